@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench faults fuzz clean
+
+demo: .venv/.runtime
+	@$(BIN)/grantgate demo
+
+test: .venv/.dev peers
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .venv-peers/.installed peers
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+faults: .venv/.dev
+	$(BIN)/pytest tests/campaigns/faults.py -o timeout=1800 -s $(ARGS)
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.campaigns.fuzz $(ARGS)
+
+.PHONY: peers
+peers:
+	@sh tests/peers/install.sh
+
+.venv/.runtime: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch .venv/.runtime $@
+
+.venv-peers/.installed: tests/benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	@touch $@
+
+clean:
+	rm -rf .venv .venv-peers .tools tests/peers/node_modules

@@ -1,0 +1,1 @@
+"""An MCP server over Parquet files that enforces grants itself."""

@@ -1,0 +1,37 @@
+"""Decide which tools an agent may call, and record every call.
+
+    with Gate() as gate:
+        ticket = gate.authorize("wallet", "send", {"amount_sats": 1000})
+        if ticket.allowed:
+            ...
+            gate.finish(ticket, "ok")
+
+Names load on first use, so that the proxy can start its server before it pays for any import.
+"""
+
+from importlib import import_module
+
+TYPE_CHECKING = False  # spares the import of `typing`
+if TYPE_CHECKING:
+    from daemon_runtime.errors import GrantgateError as GrantgateError
+    from daemon_runtime.gate import Gate as Gate
+    from daemon_runtime.grant_checker import AgentGrant as AgentGrant
+    from daemon_runtime.grant_checker import GrantChecker as GrantChecker
+    from daemon_runtime.grant_checker import check_param_constraints as check_param_constraints
+    from daemon_runtime.store.backends import open_store as open_store
+
+_MODULES = {
+    "AgentGrant": "grant_checker",
+    "Gate": "gate",
+    "GrantChecker": "grant_checker",
+    "GrantgateError": "errors",
+    "check_param_constraints": "grant_checker",
+    "open_store": "store.backends",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

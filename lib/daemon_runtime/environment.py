@@ -1,0 +1,44 @@
+"""The names of our environment variables. Imports nothing heavy: the proxy needs it before its server starts."""
+
+from collections.abc import Mapping
+
+HOME = "GRANTGATE_HOME"
+STORE = "GRANTGATE_STORE"
+NEOTOMA_URL = "NEOTOMA_BASE_URL"
+NEOTOMA_TOKEN = "NEOTOMA_BEARER_TOKEN"
+SUBJECT = ("AGENT_SUB", "ATELES_AGENT_SUB")
+GRANT_ID = ("GRANT_ID", "ATELES_AGENT_GRANT_ID")
+OPERATOR = "OPERATOR_ID"
+RUN_ID = "GRANTGATE_RUN_ID"
+RUN_TOKEN = "GRANTGATE_RUN_TOKEN"
+CONSENT_TIMEOUT = "GRANTGATE_CONSENT_TIMEOUT"
+POLICY_MAX_AGE = "GRANTGATE_POLICY_MAX_AGE"
+# Set by the dispatcher for `claude` and all that it starts.
+DISPATCHED = "GRANTGATE_DISPATCHED"
+# Set by the proxy for its server: "<device>:<inode>" of the pipe that carries the checked calls.
+PROXIED_STDIN = "GRANTGATE_PROXIED_STDIN"
+
+EMBEDDED = "embedded"
+
+
+def store_credentials(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables of `environ` that open the store."""
+    names = [NEOTOMA_TOKEN]
+    store = environ.get(STORE, "").strip().lower()
+    if store != EMBEDDED:
+        names.append(STORE)
+    if store.startswith("postgres"):
+        names += ["PGPASSWORD", "PGPASSFILE"]
+    return {name: environ[name] for name in names if environ.get(name)}
+
+
+def without_store_credentials(environ: Mapping[str, str]) -> dict[str, str]:
+    """`environ` less the store's credentials, under their own names or copied to others."""
+    credentials = store_credentials(environ)
+    # A short value may equal an unrelated setting by chance.
+    secrets = [value for value in credentials.values() if len(value) >= 12]
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in credentials and not any(secret in value for secret in secrets)
+    }
