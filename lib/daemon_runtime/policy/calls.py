@@ -1,0 +1,60 @@
+"""What is decided on: a call, and what its server says of the tool."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from daemon_runtime.exact_json import digest
+
+Kind = Literal["tool", "builtin", "resource", "prompt"]
+KINDS: tuple[Kind, ...] = ("tool", "builtin", "resource", "prompt")
+# Stands in for the server's name in calls of built-in tools.
+BUILTIN = "builtin"
+
+# Follows `..` and symlinks. Handed in, because policy touches no file.
+ResolvePath = Callable[[str], str]
+
+_PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
+
+
+def pinned_part(definition: Mapping[str, Any]) -> dict[str, Any]:
+    """What a pin holds of a `tools/list` entry: all that a model reads or a decision trusts."""
+    return {field: definition[field] for field in _PINNED_FIELDS if definition.get(field) is not None}
+
+
+class ToolInfo(Struct, frozen=True):
+    """The default describes a tool that its server does not list."""
+
+    properties: frozenset[str] | None = None
+    read_only: bool = False
+    digest: str = ""
+
+    @classmethod
+    def from_definition(cls, definition: Mapping[str, Any]) -> "ToolInfo":
+        schema, annotations = definition.get("inputSchema"), definition.get("annotations")
+        properties = schema.get("properties") if isinstance(schema, dict) else None
+        return cls(
+            properties=frozenset(properties) if properties and isinstance(properties, dict) else None,
+            read_only=isinstance(annotations, dict) and annotations.get("readOnlyHint") is True,
+            digest=digest(pinned_part(definition)),
+        )
+
+
+class Call(Struct, gc=False):
+    server: str
+    name: str
+    """The tool's or prompt's name, or the resource's URI."""
+    arguments: dict[str, Any]
+    tool: ToolInfo | None = None
+    """None where nobody has asked the server."""
+    kind: Kind = "tool"
+
+    @property
+    def label(self) -> str:
+        return f"{self.server}:{self.name}"
+
+    @property
+    def op(self) -> str:
+        """The capability that grants exactly this."""
+        return self.label if self.kind == "builtin" else f"{self.kind}:{self.label}"

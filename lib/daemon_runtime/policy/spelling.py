@@ -1,0 +1,42 @@
+"""Tells a slip of the keyboard from a word that we do not know."""
+
+import re
+from collections.abc import Iterable
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\s-]+", "_", name.strip()).lower()
+
+
+def _edits(left: str, right: str) -> int:
+    """Letters added, dropped, changed or swapped."""
+    before, above = [0], list(range(len(right) + 1))
+    for i, letter in enumerate(left, 1):
+        row = [i]
+        for j, other in enumerate(right, 1):
+            cost = min(above[j] + 1, row[-1] + 1, above[j - 1] + (letter != other))
+            if i > 1 and j > 1 and letter == right[j - 2] and left[i - 2] == other:
+                cost = min(cost, before[j - 2] + 1)
+            row.append(cost)
+        before, above = above, row
+    return above[-1]
+
+
+def near_miss(name: str, known: Iterable[str]) -> str | None:
+    """The word of `known` that `name` was probably meant to be."""
+    plain = snake_case(name[:80])
+    scored = [
+        (edits, word)
+        for word in known
+        if abs(len(word) - len(plain)) <= 2 and (edits := _edits(plain, word)) <= (1 if len(word) < 7 else 2)
+    ]
+    return min(scored)[1] if scored else None
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A clause that offers the nearest of `known`, or nothing if none is near."""
+    from difflib import get_close_matches  # only errors need it
+
+    by_folded = {word.casefold(): word for word in known}
+    nearest = get_close_matches(name.casefold(), by_folded, n=1)
+    return f" (did you mean `{by_folded[nearest[0]]}`?)" if nearest else ""

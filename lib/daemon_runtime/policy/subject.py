@@ -1,0 +1,57 @@
+"""Who is calling, and all the policy that bears on them."""
+
+from collections.abc import Mapping, Sequence
+from math import inf
+
+from msgspec import Struct
+
+from daemon_runtime.policy.acl import AclRow
+from daemon_runtime.policy.grant import AgentGrant, Mode, mode_of
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    """A caller after its proof, if it needs one, was checked."""
+
+    subject: str | None
+    operator: str = ""
+    grant_id: str | None = None
+    run_id: str = ""
+    thumbprint: str | None = None
+    issuer: str | None = None
+    expires_at: float = inf
+    """When the proof runs out."""
+    refusal: str = ""
+    """Why the caller is not believed, with the remedy."""
+    refusal_code: str = "bad_identity"
+
+
+class SubjectPolicy(Struct, frozen=True, kw_only=True):
+    identity: Identity
+    grants: Sequence[AgentGrant] = ()
+    """All that name the subject or its key, live or not."""
+    acl: Sequence[AclRow] = ()
+    """The rows that cover this operator and agent."""
+    pins: Mapping[str, Mapping[str, str]] = {}
+    """Digests by server and tool."""
+    was_enforced: bool = False
+    fallback_ended: bool = False
+    anyone_enforced: bool = False
+    """Only looked up for a caller without a subject."""
+    unavailable: str = ""
+    """Why there is no policy to go by, with the remedy."""
+
+    @property
+    def mode(self) -> Mode:
+        return mode_of(self.grants, was_enforced=self.was_enforced, fallback_ended=self.fallback_ended)
+
+    def state_of(self, grant: AgentGrant, now: float) -> str:
+        """The grant's state for this caller: `active` exactly when it counts."""
+        identity = self.identity
+        if (state := grant.state(now)) != "active":
+            return state
+        if grant.match_thumbprint and grant.match_thumbprint != identity.thumbprint:
+            return "bound to another key"
+        # An issuer is only a claim until a key vouches for it.
+        if grant.match_iss and identity.thumbprint and grant.match_iss != identity.issuer:
+            return "bound to another issuer"
+        return state
