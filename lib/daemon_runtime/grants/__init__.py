@@ -1,0 +1,1 @@
+"""Reading grant files, and changing the grants in a store."""
