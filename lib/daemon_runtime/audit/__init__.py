@@ -1,0 +1,1 @@
+"""The audit trail: journals written before each call, shipped to the store, read and verified."""

@@ -1,0 +1,89 @@
+"""The journal's format: one file for each writer, one JSON object on each line.
+
+    {"hash":"<hex>","record":{...}}
+
+`hash` is the SHA-256 of the previous line's hash in hex, followed by this line's record as written. Line 0 is a
+header with the format version. A record with a `result` is a decision; any other amends the call of its `call_id`.
+"""
+
+import os
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from daemon_runtime.errors import StoreError
+from daemon_runtime.home import Home
+
+FORMAT_VERSION = 1
+JOURNALS = "journal"
+# Journals whose writer is gone and whose every record is in the store.
+SHIPPED = "shipped"
+SUFFIX = ".jsonl"
+
+LINE = b'{"hash":"%b","record":%b}\n'
+_HASH = slice(9, 73)
+_RECORD = slice(84, -2)
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def link(previous: bytes, record: bytes) -> bytes:
+    return sha256(previous + record).hexdigest().encode()
+
+
+class Line(msgspec.Struct, gc=False):
+    number: int
+    end: int
+    """The offset just past the line."""
+    text: bytes
+    record: dict[str, Any] | None
+    """None for the header, and for a line that cannot be read."""
+
+    @property
+    def hash(self) -> bytes:
+        return self.text[_HASH]
+
+    def follows(self, previous: bytes) -> bool:
+        record = self.text[_RECORD]
+        return self.text == LINE % (link(previous, record), record)
+
+
+def journal_ids(home: Home, *, shipped: bool = False) -> list[str]:
+    """Oldest first."""
+    folder = home.folder(JOURNALS, SHIPPED) if shipped else home.folder(JOURNALS)
+    return sorted(name.removesuffix(SUFFIX) for name in os.listdir(folder) if name.endswith(SUFFIX))
+
+
+def journal_path(home: Home, chain_id: str, *, shipped: bool = False) -> Path:
+    return home.path.joinpath(JOURNALS, SHIPPED if shipped else "", chain_id + SUFFIX)
+
+
+def open_journal(home: Home, chain_id: str) -> BinaryIO | None:
+    """Wherever it is: the shipper may move it at any moment."""
+    for shipped in (False, True):
+        try:
+            return journal_path(home, chain_id, shipped=shipped).open("rb")
+        except FileNotFoundError:
+            continue
+    return None
+
+
+def read_lines(file: BinaryIO, chain_id: str, offset: int = 0, number: int = 0) -> Iterator[Line]:
+    """Whole lines only. A torn last line belongs to a call that was never forwarded."""
+    file.seek(offset)
+    for text in file:
+        if not text.endswith(b"\n"):
+            return
+        offset += len(text)
+        try:
+            record = _decode(text[_RECORD])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            record = {}
+        if number == 0 and type(version := record.get("format")) is int and version > FORMAT_VERSION:
+            raise StoreError(f"journal {chain_id} has format {version} and this grantgate reads 1; upgrade grantgate")
+        if "result" in record:
+            record.update(chain_id=chain_id, chain_seq=number, chain_hash=text[_HASH].decode(errors="replace"))
+        yield Line(number, offset, text, record if isinstance(record.get("call_id"), str) else None)
+        number += 1

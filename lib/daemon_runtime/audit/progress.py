@@ -1,0 +1,71 @@
+"""How far each journal has been shipped, and the records that were set aside."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from daemon_runtime.database import LocalDatabase
+from daemon_runtime.home import Home
+
+_TABLES = """
+CREATE TABLE cursors (
+  chain_id TEXT PRIMARY KEY, offset INTEGER NOT NULL, lines INTEGER NOT NULL, hash BLOB NOT NULL, store TEXT NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE set_aside (
+  chain_id TEXT NOT NULL, line INTEGER NOT NULL, call_id TEXT, reason TEXT NOT NULL, PRIMARY KEY (chain_id, line))
+"""
+
+
+class Cursor(Struct, frozen=True):
+    chain_id: str
+    offset: int = 0
+    lines: int = 0
+    hash: bytes = b""
+    """Of the last line shipped: a journal that is later cut short no longer reaches it."""
+    store: str = ""
+
+
+class SetAside(Struct, frozen=True):
+    """The line itself stays in its journal, which is then never pruned."""
+
+    chain_id: str
+    line: int
+    call_id: str | None
+    reason: str
+
+
+class Progress:
+    def __init__(self, home: Home) -> None:
+        self._database = LocalDatabase(home, "shipping.db", _TABLES)
+
+    def cursor(self, chain_id: str) -> Cursor:
+        rows = self._database.query("SELECT * FROM cursors WHERE chain_id = ?", (chain_id,))
+        return Cursor(*rows[0]) if rows else Cursor(chain_id)
+
+    def cursors(self) -> dict[str, Cursor]:
+        return {row[0]: Cursor(*row) for row in self._database.query("SELECT * FROM cursors")}
+
+    def set_aside(self) -> list[SetAside]:
+        return [SetAside(*row) for row in self._database.query("SELECT * FROM set_aside ORDER BY chain_id, line")]
+
+    def advance(self, cursors: Iterable[Cursor], set_aside: Iterable[SetAside]) -> None:
+        with self._database.transaction() as execute:
+            for at in cursors:
+                execute(
+                    "INSERT OR REPLACE INTO cursors VALUES (?, ?, ?, ?, ?)",
+                    (at.chain_id, at.offset, at.lines, at.hash, at.store),
+                )
+            for row in set_aside:
+                execute(
+                    "INSERT OR REPLACE INTO set_aside VALUES (?, ?, ?, ?)",
+                    (row.chain_id, row.line, row.call_id, row.reason),
+                )
+
+    def take_back(self, row: SetAside) -> None:
+        self._database.query("DELETE FROM set_aside WHERE chain_id = ? AND line = ?", (row.chain_id, row.line))
+
+    def forget(self, chain_id: str) -> None:
+        self._database.query("DELETE FROM cursors WHERE chain_id = ?", (chain_id,))
+
+    def close(self) -> None:
+        self._database.close()

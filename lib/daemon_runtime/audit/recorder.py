@@ -1,0 +1,142 @@
+"""Turns decisions into records, and sees that they reach the disk and the store."""
+
+import os
+import threading
+from contextlib import suppress
+from functools import lru_cache
+from hashlib import sha256
+from itertools import count
+from typing import Any
+
+from msgspec import Struct
+
+from daemon_runtime.audit.journal import Journal
+from daemon_runtime.errors import GrantgateError
+from daemon_runtime.exact_json import canonical, encode
+from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.decision import Decision
+from daemon_runtime.policy.subject import Identity
+from daemon_runtime.redaction import shorten, summarize
+from daemon_runtime.store.launch import Presence
+from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.timestamps import format_time
+
+_UPKEEP_SECONDS = 0.5
+_LONGEST_NAME = 256
+_LONGEST_REASON = 1024
+
+
+class Consent(Struct, frozen=True):
+    answer: str
+    by: str | None = None
+    latency_ms: float = 0.0
+
+    def fields(self) -> dict[str, Any]:
+        return {"consent": self.answer, "consent_by": self.by, "consent_latency_ms": round(self.latency_ms, 3)}
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+@lru_cache(maxsize=512)
+def _shared_fields(identity: Identity, decision: Decision, kind: str, server: str, name: str) -> bytes:
+    """What many calls have in common, encoded once, without its braces."""
+    fields = {
+        "agent_sub": identity.subject,
+        "grant_id": decision.grant_id,
+        "operator": identity.operator,
+        "run_id": identity.run_id,
+        "thumbprint": identity.thumbprint,
+        "kind": kind,
+        "mcp_server": server,
+        "tool_name": shorten(name, _LONGEST_NAME),
+        "mode": decision.mode,
+        "result": "allowed" if decision.allowed else "denied",
+        "decision": decision.code,
+        "reason": shorten(decision.reason, _LONGEST_REASON),
+        "ignored_keys": decision.ignored[:16] or None,
+        "outcome": "unknown" if decision.allowed else None,
+    }
+    return encode(_present(fields))[1:-1]
+
+
+class Recorder:
+    """One journal, and the thread that syncs it and keeps a worker running. Many gates may share one."""
+
+    def __init__(self, location: StoreLocation) -> None:
+        self._location = location
+        self._journal = Journal(location.home)
+        self._presence: Presence | None = None
+        self._presence_lock = threading.Lock()
+        self._pid = 0
+        self._prefix = ""
+        self._numbers = count(1)
+        self._second, self._second_text = -1, ""
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_up, name="grantgate-upkeep", daemon=True).start()
+
+    def new_call_id(self) -> str:
+        if self._pid != os.getpid():
+            self._prefix, self._pid = os.urandom(10).hex(), os.getpid()
+        return f"{self._prefix}-{next(self._numbers)}"
+
+    def decided(
+        self, call_id: str, now: float, identity: Identity, call: Call, decision: Decision, consent: Consent | None
+    ) -> None:
+        """Raises RecordError; the call must then not run."""
+        arguments = canonical(call.arguments)
+        durable = bool(decision.charges)
+        if durable:
+            decision = decision.without_charges()
+        shared = _shared_fields(identity, decision, call.kind, call.server, call.name[: 2 * _LONGEST_NAME + 1])
+        if consent:
+            shared += b"," + encode(_present(consent.fields()))[1:-1]
+            durable = durable or (decision.allowed and decision.code != "pre_approved")
+        second = int(now)
+        if second != self._second:
+            self._second_text, self._second = format_time(second)[:20], second
+        record = b'{"call_id":"%b","observed_at":"%b%06dZ",%b,"args_digest":"%b","args_summary":%b}' % (
+            call_id.encode(),
+            self._second_text.encode(),
+            (now - second) * 1e6,
+            shared,
+            sha256(arguments).hexdigest().encode(),
+            encode(summarize(call.arguments, arguments)),
+        )
+        self._journal.append(record, durable)
+
+    def ended(self, call_id: str, outcome: str, latency_ms: float) -> None:
+        self._journal.append(
+            b'{"call_id":"%b","outcome":"%b","latency_ms":%.3f}' % (call_id.encode(), outcome.encode(), latency_ms)
+        )
+
+    def consented(self, call_id: str, consent: Consent) -> None:
+        """The answer to a question that the server asked in the middle of a call."""
+        self._journal.append(encode({"call_id": call_id, **_present(consent.fields())}), durable=True)
+
+    def ensure_worker(self) -> bool:
+        """Whether one had to be started. Calls do not depend on it, so a failure here denies none."""
+        with self._presence_lock, suppress(OSError, GrantgateError):
+            self._presence = self._presence or Presence(self._location)
+            return self._presence.ensure_worker()
+        return False
+
+    def _keep_up(self) -> None:
+        while not self._closed.wait(_UPKEEP_SECONDS):
+            with suppress(OSError):
+                self._journal.sync()
+            if (self._journal.has_records or self._location.is_remote) and not self._closed.is_set():
+                self.ensure_worker()
+
+    def close(self) -> None:
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        self._journal.close()
+        if self._journal.has_records:
+            self.ensure_worker()
+        with self._presence_lock:
+            if self._presence:
+                self._presence.close()
+                self._presence = None

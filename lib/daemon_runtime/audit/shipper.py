@@ -1,0 +1,101 @@
+"""Moves records from the journals, those of dead writers too, into the store.
+
+A cursor moves only after the store has taken a batch. A crash in between repeats the batch, which changes nothing.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from typing import BinaryIO
+
+from daemon_runtime.audit.chain import JOURNALS, SHIPPED, Line, journal_ids, journal_path, open_journal, read_lines
+from daemon_runtime.audit.progress import Cursor, Progress, SetAside
+from daemon_runtime.home import Home, try_lock
+from daemon_runtime.store.protocol import RECORD, EntityStore, Record
+from daemon_runtime.store.schemas import register_schemas
+
+
+def ship(store: EntityStore) -> int:
+    """Delivers what the journals held when it began, and says how many records that was."""
+    home = store.location.home
+    if not journal_ids(home):
+        return 0
+    with home.locked("shipping"), closing(Progress(home)) as progress:
+        batch = _Batch(store, progress)
+        for chain_id in journal_ids(home):
+            with journal_path(home, chain_id).open("rb") as file:
+                batch.read(file, chain_id)
+        batch.send()
+        return batch.delivered
+
+
+def unshipped_lines(home: Home) -> Iterator[Line]:
+    with closing(Progress(home)) as progress:
+        cursors = [progress.cursor(chain_id) for chain_id in journal_ids(home)]
+    for cursor in cursors:
+        if file := open_journal(home, cursor.chain_id):
+            with file:
+                yield from read_lines(file, cursor.chain_id, cursor.offset, cursor.lines)
+
+
+def backlog(home: Home) -> int:
+    """The calls of which the store still lacks something."""
+    return len({line.record["call_id"] for line in unshipped_lines(home) if line.record})
+
+
+class _Batch:
+    """Gathers records across journals: hooks write one call each, and stores limit requests."""
+
+    def __init__(self, store: EntityStore, progress: Progress) -> None:
+        self._store, self._progress = store, progress
+        self._records: dict[str, Record] = {}
+        self._places: dict[str, tuple[str, int]] = {}
+        self._last_lines: dict[str, Line] = {}
+        self._set_aside: list[SetAside] = []
+        self._finished: list[str] = []
+        self.delivered = 0
+
+    def read(self, file: BinaryIO, chain_id: str) -> None:
+        # An empty file's writer may be about to lock it. Liveness is asked first, so that no line can follow.
+        finished = os.fstat(file.fileno()).st_size > 0 and try_lock(file.fileno())
+        size = os.fstat(file.fileno()).st_size
+        cursor = self._progress.cursor(chain_id)
+        for line in read_lines(file, chain_id, cursor.offset, cursor.lines):
+            if line.end > size:
+                break
+            if line.record:
+                self._add(chain_id, line.number, line.record)
+            elif line.number:
+                self._set_aside.append(SetAside(chain_id, line.number, None, "the journal's line cannot be read"))
+            self._last_lines[chain_id] = line
+        if finished:
+            self._finished.append(chain_id)
+
+    def _add(self, chain_id: str, number: int, record: Record) -> None:
+        call_id = record["call_id"]
+        if known := self._records.get(call_id):
+            known.update(record)
+            return
+        if len(self._records) >= self._store.batch_size:
+            self.send()
+        self._records[call_id], self._places[call_id] = record, (chain_id, number)
+
+    def send(self) -> None:
+        location = self._store.location
+        if self._records:
+            if not self.delivered:
+                # Without an identity rule, a store may merge all of an agent's calls into one entity.
+                register_schemas(self._store, RECORD)
+            refused = self._store.deliver(list(self._records.values()))
+            self._set_aside += [SetAside(*self._places[call_id], call_id, why) for call_id, why in refused.items()]
+            self.delivered += len(self._records) - len(refused)
+        if self._last_lines:
+            cursors = (
+                Cursor(chain, line.end, line.number + 1, line.hash, location.url)
+                for chain, line in self._last_lines.items()
+            )
+            self._progress.advance(cursors, self._set_aside)
+        for chain_id in self._finished:
+            location.home.folder(JOURNALS, SHIPPED)
+            journal_path(location.home, chain_id).rename(journal_path(location.home, chain_id, shipped=True))
+        self._records, self._places, self._last_lines, self._set_aside, self._finished = {}, {}, {}, [], []

@@ -1,0 +1,1 @@
+"""Budgets and rates, shared by all of an agent's processes."""

@@ -1,0 +1,139 @@
+"""What each agent has spent. Reserving is atomic across processes, and across hosts where the store shares it.
+
+Each row holds the total of all rows before it, so the use within a window is one subtraction however many calls it
+held. Totals are integers of `limits` units, kept as text because they outgrow SQL's.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from daemon_runtime.database import Database, Execute, LocalDatabase
+from daemon_runtime.policy.limits import LONGEST_WINDOW, Charge, Limit, from_units
+from daemon_runtime.store.backends import open_shared
+from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.store.schemas import name_digest
+from daemon_runtime.timestamps import format_duration, format_time
+
+# In SQL that SQLite and PostgreSQL both read.
+TABLES = """
+CREATE TABLE spending (
+  account TEXT NOT NULL, seq BIGINT NOT NULL, spent_at DOUBLE PRECISION NOT NULL,
+  total_before TEXT NOT NULL, amount TEXT NOT NULL, PRIMARY KEY (account, seq));
+CREATE INDEX spending_by_time ON spending (account, spent_at, seq)
+"""
+# Rows outlive their window, so that a grant applied again with a longer one still counts them.
+_KEPT_SECONDS = 35 * 86400
+
+
+class Spender(Struct, frozen=True):
+    subject: str
+    run_id: str = ""
+    shadow: bool = False
+    """Shadow mode counts apart, so that a rehearsal spends no real budget."""
+
+    def account(self, limit: Limit) -> str:
+        """Names neither the grant nor the size nor the window, so that changing those resets nothing."""
+        run = self.run_id if limit.window is None else "*"
+        return name_digest(self.subject, limit.op, limit.measure, run, "shadow" if self.shadow else "")
+
+
+class Reservation(Struct, frozen=True):
+    rows: tuple[tuple[str, int], ...] = ()
+    refusal: str = ""
+
+
+class _Account:
+    def __init__(self, execute: Execute, name: str) -> None:
+        self._execute, self.name = execute, name
+        rows = execute(
+            "SELECT seq, spent_at, total_before, amount FROM spending WHERE account = ? ORDER BY seq DESC LIMIT 1",
+            (name,),
+        )
+        seq, spent_at, before, amount = rows[0] if rows else (0, 0, 0, 0)
+        self.last_seq, self.last_at, self.total = int(seq), float(spent_at), int(before) + int(amount)
+
+    def window(self, limit: Limit, now: float) -> tuple[int, int]:
+        """The first row within the limit's window, and the units used since."""
+        rows = self._execute(
+            "SELECT seq, total_before FROM spending WHERE account = ? AND spent_at > ? ORDER BY spent_at, seq LIMIT 1",
+            (self.name, -1.0 if limit.window is None else now - limit.window),
+        )
+        return (rows[0][0], self.total - int(rows[0][1])) if rows else (self.last_seq + 1, 0)
+
+    def _row(self, seq: int) -> tuple[float, int]:
+        sql = "SELECT spent_at, total_before, amount FROM spending WHERE account = ? AND seq = ?"
+        spent_at, before, amount = self._execute(sql, (self.name, seq))[0]
+        return spent_at, int(before) + int(amount)
+
+    def refusal(self, charge: Charge, now: float) -> str:
+        limit = charge.limit
+        first, used = self.window(limit, now)
+        if used + charge.units <= limit.most:
+            return ""
+        problem = f"the limit of {limit} would be passed; {from_units(max(limit.most - used, 0)):f} left"
+        if charge.units > limit.most:
+            return f"{problem}, and this call alone is above the limit; send less, or ask the operator to raise it"
+        if limit.window is None:
+            return f"{problem}, and no more in this run"
+        must_leave = self.total + charge.units - limit.most
+        seq = first + bisect_left(range(first, self.last_seq + 1), must_leave, key=lambda seq: self._row(seq)[1])
+        free_at = self._row(seq)[0] + limit.window
+        when = f"in {format_duration(free_at - now + 0.5)}, at {format_time(free_at + 1)[:19]}Z"
+        return f"{problem}, and enough for this call {when}"
+
+    def spend(self, units: int, now: float, kept_seconds: float) -> tuple[str, int]:
+        seq = self.last_seq + 1
+        # Never earlier than the row before, so a clock set back frees nothing.
+        row = (self.name, seq, max(now, self.last_at), str(self.total), str(units))
+        self._execute("INSERT INTO spending VALUES (?, ?, ?, ?, ?)", row)
+        if seq % 256 == 0:
+            self._execute("DELETE FROM spending WHERE account = ? AND spent_at < ?", (self.name, now - kept_seconds))
+        return self.name, seq
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    @classmethod
+    def open(cls, location: StoreLocation) -> "Ledger":
+        return cls(open_shared(location) or LocalDatabase(location.home, "budgets.db", TABLES))
+
+    def reserve(self, spender: Spender, charges: Sequence[Charge], now: float) -> Reservation:
+        """All of the charges or none. Limits on one measure share an account, which is charged once."""
+        names = [spender.account(charge.limit) for charge in charges]
+        with self._database.transaction(spender.subject) as execute:
+            accounts = {name: _Account(execute, name) for name in dict.fromkeys(names)}
+            for name, charge in zip(names, charges, strict=True):
+                if refusal := accounts[name].refusal(charge, now):
+                    return Reservation(refusal=refusal)
+            kept = max(_KEPT_SECONDS, *(charge.limit.window or LONGEST_WINDOW for charge in charges))
+            units = {name: charge.units for name, charge in zip(names, charges, strict=True)}
+            return Reservation(tuple(accounts[name].spend(amount, now, kept) for name, amount in units.items()))
+
+    def refusal(self, spender: Spender, charges: Sequence[Charge], now: float) -> str:
+        """Why `reserve` would refuse now, if it would."""
+        with self._database.transaction(spender.subject) as execute:
+            refusals = (_Account(execute, spender.account(charge.limit)).refusal(charge, now) for charge in charges)
+            return next(filter(None, refusals), "")
+
+    def release(self, spender: Spender, reservation: Reservation) -> None:
+        """Only for a call that is known not to have been forwarded."""
+        with self._database.transaction(spender.subject) as execute:
+            for account, seq in reservation.rows:
+                sql = "SELECT seq, total_before, amount FROM spending WHERE account = ? AND seq >= ? ORDER BY seq"
+                (_, _, released), *later = execute(sql, (account, seq))
+                execute("UPDATE spending SET amount = '0' WHERE account = ? AND seq = ?", (account, seq))
+                for later_seq, before, _ in later:
+                    sql = "UPDATE spending SET total_before = ? WHERE account = ? AND seq = ?"
+                    execute(sql, (str(int(before) - int(released)), account, later_seq))
+
+    def used(self, spender: Spender, limit: Limit, now: float) -> int:
+        """In units."""
+        with self._database.transaction(spender.subject) as execute:
+            return _Account(execute, spender.account(limit)).window(limit, now)[1]
+
+    def close(self) -> None:
+        self._database.close()

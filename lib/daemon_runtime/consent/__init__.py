@@ -1,0 +1,1 @@
+"""Holds a call until a person answers."""

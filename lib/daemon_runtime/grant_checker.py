@@ -1,0 +1,158 @@
+"""Looks at grants, and changes and records nothing. Code that goes on to run a tool uses `Gate`."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from daemon_runtime.budget.ledger import Ledger, Spender
+from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.identity.claim import Claim
+from daemon_runtime.live_policy import LivePolicy
+from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.capability import parse_capability
+from daemon_runtime.policy.constraints import parse_constraints
+from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.grant import AgentGrant as AgentGrant
+from daemon_runtime.policy.grant import Mode
+from daemon_runtime.store.backends import open_location
+from daemon_runtime.store.launch import Presence
+from daemon_runtime.store.location import locate
+from daemon_runtime.store.protocol import EntityStore
+from daemon_runtime.store.refresh import refresh
+
+_WORKER_CHECK_SECONDS = 1.0
+
+
+def check_param_constraints(
+    constraints: Mapping[str, Any] | None, params: Mapping[str, Any] | None
+) -> tuple[bool, str]:
+    """(True, "") or (False, how to mend the call). None, like {}, constrains nothing."""
+    try:
+        parsed = parse_constraints({} if constraints is None else constraints)
+    except InputError as error:
+        return False, f"the constraints are malformed: {error}"
+    if params is not None and not isinstance(params, Mapping):
+        return False, "send the arguments as an object"
+    failure = parsed.failure(dict(params or {}), None, os.path.realpath)
+    return failure is None, failure or ""
+
+
+class GrantChecker:
+    """One subject's grants. Each answer follows the policy as it is at that moment."""
+
+    def __init__(
+        self, sub: str | None, store: EntityStore | None = None, *,
+        environ: Mapping[str, str] = os.environ, grant_id: str | None = None,
+    ) -> None:  # fmt: skip
+        claim = Claim.from_environment(environ)
+        # The environment's grant and token are those of the environment's subject.
+        if claim.subject != sub:
+            claim = Claim(subject=sub, operator=claim.operator)
+        self.sub = sub
+        self._store = store
+        self._location = store.location if store else locate(environ)
+        self._policy = LivePolicy(self._location, replace(claim, grant_id=grant_id or claim.grant_id))
+        self._presence: Presence | None = None
+        self._worker_checked_at = time.monotonic()
+
+    def load(self) -> Self:
+        """Fetches a remote store's policy. If that fails, the last good copy serves for as long as it may."""
+        location = self._location
+        if location.is_remote and location.has_credentials:
+            with suppress(StoreError):
+                if self._store:
+                    refresh(self._store)
+                else:
+                    with closing(open_location(location)) as store:
+                        refresh(store)
+        return self
+
+    def decider(self) -> Decider:
+        # A checker that is kept for longer than one question keeps the worker running, and so its copy fresh.
+        if self._location.is_remote and time.monotonic() - self._worker_checked_at > _WORKER_CHECK_SECONDS:
+            self._presence = self._presence or Presence(self._location)
+            if self._presence.ensure_worker():
+                self.load()
+            self._worker_checked_at = time.monotonic()
+        return self._policy.current(time.time())
+
+    @property
+    def grants(self) -> list[AgentGrant]:
+        return list(self.decider().counted)
+
+    @property
+    def mode(self) -> Mode:
+        return self.decider().mode
+
+    def is_active(self) -> bool:
+        """Whether steps 1 to 3 hold. A subject without any grant is active, and permissive."""
+        return self.decider().blocked is None
+
+    def is_suspended(self) -> bool:
+        decider = self.decider()
+        return not decider.live and any(grant.status == "suspended" for grant in decider.counted)
+
+    def is_revoked(self) -> bool:
+        """Its key is revoked, or all of its grants are."""
+        decider = self.decider()
+        if decider.blocked and decider.blocked.code == "key_revoked":
+            return True
+        return bool(decider.counted) and all(grant.status == "revoked" for grant in decider.counted)
+
+    def check_capability(self, op: str) -> bool:
+        """For an op of ours, as `check_tool` answers. Any other op must be listed, once the subject has a grant."""
+        decider = self.decider()
+        asked = parse_capability({"op": op})
+        if asked.kind:
+            return self._constraints(decider, Call(asked.server, asked.name, {}, kind=asked.kind))[0]
+        if decider.blocked or not decider.counted:
+            return not decider.blocked and decider.mode != "enforced"
+        return any(op in grant.ops for grant in decider.live)
+
+    def check_tool(self, server: str, tool: str) -> tuple[bool, dict[str, Any] | None]:
+        """(True, constraints to check), (True, None) where nothing is enforced, or (False, None).
+
+        It says no where consent or limits apply, since it can neither ask nor spend.
+        """
+        return self._constraints(self.decider(), Call(server, tool, {}))
+
+    def _constraints(self, decider: Decider, call: Call) -> tuple[bool, dict[str, Any] | None]:
+        route = decider.route(call.kind, call.server, call.name)
+        if route.settled or decider.mode == "shadow":
+            return route.settled is None or route.settled.allowed, None
+        entries = [entry for entry in route.entries if not entry.capability.problem]
+        terms = (entry.capability for entry in entries)
+        if not entries or any(term.consent != "never" or term.limits or term.rules is not None for term in terms):
+            return False, None
+        chosen = min(entries, key=lambda entry: bool(entry.capability.constraints.checks))
+        constraints = dict(chosen.capability.entry.get("param_constraints") or {})
+        if constraints.get("to_allowlist") is True:
+            grant = next(grant for grant in decider.live if grant.grant_id == chosen.granted.grant_id)
+            constraints["to_allowlist"] = list(grant.recipients)
+        return True, constraints
+
+    def explain(self, call: Call) -> Decision:
+        """What the gate would decide now, limits included. `asks` says that it would first ask a person."""
+        decider = self.decider()
+        decision = decider.decide(call)
+        if not decision.charges:
+            return decision
+        identity = decider.policy.identity
+        spender = Spender(identity.subject or "", identity.run_id, shadow=decider.mode == "shadow")
+        with closing(Ledger.open(self._location)) as ledger:
+            refusal = ledger.refusal(spender, decision.charges, time.time())
+        return decider.in_mode(decision.denied("limit", f"{call.label}: {refusal}")) if refusal else decision
+
+    def close(self) -> None:
+        self._policy.close()
+        if self._presence:
+            self._presence.close()
+            self._presence = None
+
+    def __del__(self) -> None:
+        if hasattr(self, "_presence"):
+            self.close()

@@ -1,0 +1,1 @@
+"""Who a caller claims to be, and the keys that prove it."""
