@@ -1,0 +1,1 @@
+"""The MCP proxy: an I/O-free session between thin transports."""

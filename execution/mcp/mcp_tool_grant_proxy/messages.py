@@ -1,0 +1,199 @@
+"""Reads and writes JSON-RPC messages.
+
+A client's message is parsed whole, since a fresh serialisation of what was checked is what gets forwarded. Of a
+server's message only the envelope is parsed, and its own bytes go on.
+"""
+
+import re
+from collections.abc import Set
+from typing import Any
+
+import msgspec
+
+from daemon_runtime import exact_json
+from mcp_tool_grant_proxy.framing import EDGE_BYTES, MOST_BYTES, Oversize
+
+Id = int | str
+Message = dict[str, Any]
+
+MOST_DEPTH = 200
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+# Ours lies outside the range that JSON-RPC and MCP reserve.
+DENIED = 4030
+
+META_PREFIX = "io.modelcontextprotocol/"
+CLIENT_CAPABILITIES = META_PREFIX + "clientCapabilities"
+SUBSCRIPTION_ID = META_PREFIX + "subscriptionId"
+DECISION_META = "grantgate/decision"
+
+ENVELOPE_KEYS = frozenset(["jsonrpc", "id", "method", "params", "result", "error"])
+PARAMS_KEYS = frozenset(["name", "arguments", "uri", "ref", "notifications", "_meta", "capabilities", "inputResponses"])
+
+_TOO_LARGE = f"the message is larger than {MOST_BYTES >> 20} MiB, the most that grantgate relays; send less at once"
+_TOO_DEEP = f"the message is nested more than {MOST_DEPTH} deep, the most that grantgate relays; flatten it"
+_ID = rb'"id"\s*:\s*(-?\d{1,30}|"[^"\\]{0,200}")'
+_SCALAR_MEMBER = rb'"\w+"\s*:\s*"[^"\\]*"'
+
+
+class Unreadable(Exception):
+    """The peer's fault. `id` is that of the request or response, where it could be made out."""
+
+    def __init__(self, code: int, text: str, id: Id | None = None) -> None:
+        super().__init__(text)
+        self.code, self.id = code, id
+
+
+class Junk(Exception):
+    """A server's line that is not JSON-RPC at all."""
+
+
+def _edge_id(line: bytes | Oversize) -> Id | None:
+    """Writers put the id before the large member or after it, among other scalars."""
+    head, tail = (line.head, line.tail) if isinstance(line, Oversize) else (line[:EDGE_BYTES], line[-EDGE_BYTES:])
+    found = re.match(rb"\s*\{\s*(?:%b\s*,\s*)*%b\s*," % (_SCALAR_MEMBER, _ID), head) or re.search(
+        rb",\s*%b(?:\s*,\s*%b)*\s*\}\s*$" % (_ID, _SCALAR_MEMBER), tail
+    )
+    try:
+        return msgspec.json.decode(found[1], type=Id) if found else None
+    except exact_json.DECODE_ERRORS:
+        return None
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        level = [
+            child
+            for holder in level
+            for child in (holder.values() if type(holder) is dict else holder)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def read_client_line(line: bytes | Oversize) -> Any:
+    if isinstance(line, Oversize):
+        raise Unreadable(INVALID_REQUEST, _TOO_LARGE, _edge_id(line))
+    try:
+        value = exact_json.decode(line)
+    except RecursionError:
+        raise Unreadable(INVALID_REQUEST, _TOO_DEEP, _edge_id(line)) from None
+    except exact_json.DECODE_ERRORS:
+        text = (
+            "the message is not JSON in UTF-8, or holds half of a surrogate pair; send one whole message on each line"
+        )
+        raise Unreadable(PARSE_ERROR, text, _edge_id(line)) from None
+    if len(line) > 2 * MOST_DEPTH and type(value) in (dict, list) and _is_too_deep(value):
+        raise Unreadable(INVALID_REQUEST, _TOO_DEEP, _edge_id(line))
+    return value
+
+
+def has_twin_key(holder: Message, known: Set[str]) -> bool:
+    """Go's JSON readers ignore case, so they would take `Name` in place of the `name` that we checked."""
+    if holder.keys() <= known:
+        return False
+    folded = {key.casefold() for key in known}
+    return any(key.casefold() in folded for key in holder.keys() - known)
+
+
+class Envelope(msgspec.Struct, gc=False):
+    jsonrpc: str = ""
+    id: Id | None = None
+    method: str | None = None
+    params: msgspec.Raw = msgspec.Raw()
+    result: msgspec.Raw = msgspec.Raw()
+    error: msgspec.Raw = msgspec.Raw()
+    vervain: str | None = None
+    call_id: Id | None = None
+
+
+class CallResult(msgspec.Struct, rename="camel", gc=False):
+    is_error: bool | None = None
+    result_type: str | None = None
+    request_state: str | None = None
+    task: msgspec.Raw = msgspec.Raw()
+
+
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
+_decode_server_line = msgspec.json.Decoder(Envelope | list[msgspec.Raw]).decode
+decode_call_result = msgspec.json.Decoder(CallResult).decode
+
+
+def _mend_surrogates(line: bytes) -> bytes:
+    """Node cuts strings in the middle of a pair, which msgspec refuses. Only our own reading is mended."""
+    escape = rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)"
+    return re.sub(escape, lambda match: rb"\ufffd" if match[1] else match[0], line)
+
+
+def read_server_line(line: bytes | Oversize) -> Envelope | list[msgspec.Raw]:
+    if isinstance(line, Oversize):
+        raise Unreadable(INTERNAL_ERROR, f"the server's answer: {_TOO_LARGE}", _edge_id(line))
+    try:
+        try:
+            return _decode_server_line(line)
+        except msgspec.DecodeError:
+            return _decode_envelope(_mend_surrogates(line))
+    except RecursionError:
+        raise Unreadable(INTERNAL_ERROR, f"the server's answer: {_TOO_DEEP}", _edge_id(line)) from None
+    except exact_json.DECODE_ERRORS:
+        if b'"jsonrpc"' in line and (id := _edge_id(line)) is not None and b'"method"' not in line[:EDGE_BYTES]:
+            raise Unreadable(INTERNAL_ERROR, "the server's answer is not valid JSON; mend the server", id) from None
+        raise Junk from None
+
+
+def read_object(raw: msgspec.Raw) -> Message:
+    """A server's `params`, `result` or `error`, for the few that we look into. Empty if it is no object."""
+    try:
+        value = exact_json.decode(bytes(raw).decode(errors="replace"))
+    except exact_json.DECODE_ERRORS:
+        return {}
+    return value if type(value) is dict and not _is_too_deep(value) else {}
+
+
+def member(holder: Any, *path: str) -> Any:
+    """The value at `path` in nested objects, or None."""
+    for key in path:
+        holder = holder.get(key) if type(holder) is dict else None
+    return holder
+
+
+def is_id(value: object) -> bool:
+    return type(value) is int or type(value) is str
+
+
+def line_of(message: Message) -> bytes:
+    return exact_json.encode_lines((message,))
+
+
+def request(id: Id, method: str, params: Message) -> bytes:
+    return line_of({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+
+
+def notification(method: str, params: Message | None = None) -> bytes:
+    return line_of({"jsonrpc": "2.0", "method": method, **({"params": params} if params else {})})
+
+
+def response(id: Id, result: Message) -> bytes:
+    return line_of({"jsonrpc": "2.0", "id": id, "result": result})
+
+
+def error(id: Id | None, code: int, text: str) -> bytes:
+    return line_of({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": f"grantgate: {text}"}})
+
+
+def tool_denial(id: Id, code: str, reason: str, call_id: str) -> bytes:
+    """A result, not an error, so that the model reads it. Clients of every revision accept this one shape."""
+    result = {
+        "content": [{"type": "text", "text": f"grantgate denied this call: {reason}"}],
+        "isError": True,
+        "resultType": "complete",
+        "_meta": {DECISION_META: {"code": code, "call_id": call_id}},
+    }
+    return response(id, result)

@@ -1,0 +1,70 @@
+"""A stdio MCP server as a child process, in a process group of its own so that all of it can be ended."""
+
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+
+from daemon_runtime import environment
+from daemon_runtime.errors import InputError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# `claude` kills us 500 ms after it asks us to stop, and the server must be gone by then.
+_TERM_SECONDS = 0.25
+
+
+class ServerProcess:
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+        its_input, self.write_fd = os.pipe()
+        self.read_fd, its_output = os.pipe()
+        pipe = os.fstat(its_input)
+        self._status: int | None = None
+        try:
+            self._pid = os.posix_spawnp(
+                command[0],
+                list(command),
+                {**environ, environment.PROXIED_STDIN: f"{pipe.st_dev}:{pipe.st_ino}"},
+                file_actions=[(os.POSIX_SPAWN_DUP2, its_input, 0), (os.POSIX_SPAWN_DUP2, its_output, 1)],
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except (OSError, ValueError) as error:
+            os.close(self.write_fd)
+            os.close(self.read_fd)
+            cause = getattr(error, "strerror", error)
+            raise InputError(f"cannot start the server {command[0]!r} ({cause}); check its path") from error
+        finally:
+            os.close(its_input)
+            os.close(its_output)
+
+    def exit_status(self) -> int | None:
+        """None while it runs; 128 + N after signal N."""
+        if self._status is None:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            if pid:
+                code = os.waitstatus_to_exitcode(status)
+                self._status = code if code >= 0 else 128 - code
+        return self._status
+
+    def _signal_group(self, number: int) -> bool:
+        self.exit_status()
+        try:
+            os.killpg(self._pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def stop(self) -> None:
+        deadline = time.monotonic() + _TERM_SECONDS
+        alive = self._signal_group(signal.SIGTERM)
+        while alive and time.monotonic() < deadline:
+            time.sleep(0.005)
+            alive = self._signal_group(0)
+        if alive:
+            self._signal_group(signal.SIGKILL)
+        if self._status is None:
+            # In case it has left its group.
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            self._status = 128 + signal.SIGKILL

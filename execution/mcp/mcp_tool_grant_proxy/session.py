@@ -1,0 +1,264 @@
+"""One client's conversation with one server, in any MCP revision. It takes lines and gives lines, and owns no pipe.
+
+The era is never assumed: each request is judged by itself, from the first line on.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from daemon_runtime.gate import POLL_SECONDS, Gate, Outcome
+from daemon_runtime.policy.decision import Decider
+from daemon_runtime.redaction import shorten
+from mcp_tool_grant_proxy import messages, requests, view
+from mcp_tool_grant_proxy.calls import Calls
+from mcp_tool_grant_proxy.catalog import Catalog
+from mcp_tool_grant_proxy.exchanges import Batch, Exchange, Exchanges, Send
+from mcp_tool_grant_proxy.framing import Oversize
+from mcp_tool_grant_proxy.messages import Envelope, Junk, Message, Unreadable
+
+MOST_JUNK_LINES = 1024
+_IDLE_TICK_SECONDS = 0.25
+_CANCELLED = "notifications/cancelled"
+
+
+class Session:
+    """Each line that it sends ends in a line feed. Call `tick` at least every `tick_seconds`. Not thread-safe."""
+
+    def __init__(self, gate: Gate, server: str, to_client: Send, to_server: Send, log: Callable[[str], None]) -> None:
+        self._gate, self._server = gate, server
+        self._to_client, self._to_server, self._log = to_client, to_server, log
+        self._catalog = Catalog()
+        self._exchanges = Exchanges(to_client)
+        self._view = view.View(server, self._catalog)
+        self._calls = Calls(gate, self._catalog, self._exchanges, to_server)
+        self._known_decider: Decider | None = None
+        self._junk_lines = 0
+
+    @property
+    def tick_seconds(self) -> float:
+        return POLL_SECONDS if self._calls.awaiting_person else _IDLE_TICK_SECONDS
+
+    @property
+    def owes_answers(self) -> bool:
+        return any(exchange.method != view.LISTEN for exchange in self._exchanges.open.values())
+
+    @property
+    def has_more_for_server(self) -> bool:
+        return self._calls.awaits_list
+
+    def tick(self) -> None:
+        if self._known_decider:
+            self._decider()
+        self._calls.tick()
+
+    def _decider(self) -> Decider:
+        decider = self._gate.decider()
+        if decider is not self._known_decider:
+            self._known_decider = decider
+            for notice in self._view.notices(decider):
+                self._to_client(notice)
+        return decider
+
+    def from_client(self, line: bytes | Oversize) -> None:
+        try:
+            message = messages.read_client_line(line)
+        except Unreadable as unreadable:
+            if isinstance(line, Oversize) or line.strip():
+                self._to_client(messages.error(unreadable.id, unreadable.code, str(unreadable)))
+            return
+        assert isinstance(line, bytes)
+        if type(message) is not list or not message:
+            self._client_message(message, len(line), None)
+            return
+        # Servers differ in what they do with an array, so they only ever get its parts.
+        batch = Batch(self._to_client)
+        for part in message:
+            self._client_message(part, len(line) // len(message), batch)
+        batch.done()
+
+    def _client_message(self, message: Any, size: int, batch: Batch | None) -> None:
+        try:
+            if type(message) is not dict or messages.has_twin_key(message, messages.ENVELOPE_KEYS):
+                raise Unreadable(messages.INVALID_REQUEST, "this is no JSON-RPC message; send an object with `method`")
+            # A consent frame is ours to send. Beside a method it would be forwarded, and might pass for one.
+            message.pop("vervain", None)
+            method = message.get("method")
+            if type(method) is not str:
+                self._client_response(message)
+            elif "id" in message:
+                self._client_request(message, method, size, batch)
+            else:
+                self._client_notification(message, method)
+        except Unreadable as unreadable:
+            id = messages.member(message, "id")
+            answer = messages.error(id if messages.is_id(id) else None, unreadable.code, str(unreadable))
+            (batch.add if batch else self._to_client)(answer)
+
+    def _client_response(self, message: Message) -> None:
+        if "method" in message or not message.keys() & {"result", "error"}:
+            raise Unreadable(messages.INVALID_REQUEST, "send `method` as a string")
+        self._to_server(messages.line_of(message))
+
+    def _client_request(self, message: Message, method: str, size: int, batch: Batch | None) -> None:
+        id, params = message["id"], message.get("params")
+        call, fault = requests.read_call(self._server, method, params) if method in requests.CALLS else (None, "")
+        exchange = Exchange(id, method, message, size, batch, self._junk_lines, None, call)
+        code = messages.INVALID_PARAMS
+        if type(params) is dict:
+            if messages.has_twin_key(params, messages.PARAMS_KEYS):
+                fault = "send each member of `params` once, in its usual letter case"
+            if "_meta" in params and messages.is_id(token := messages.member(params, "_meta", "progressToken")):
+                exchange.token = token
+        if not messages.is_id(id):
+            code, fault = messages.INVALID_REQUEST, "send `id` as a string or an integer"
+        elif not fault:
+            code, fault = messages.INVALID_REQUEST, self._exchanges.begin(exchange) or ""
+        if fault:
+            if call:
+                self._gate.refuse(call, "malformed", fault)
+            raise Unreadable(code, fault)
+        decider = self._decider()
+        if decider.mode == "enforced" and type(params) is dict:
+            requests.withhold_roots(params)
+        if call:
+            self._calls.start(exchange, decider)
+        elif reason := requests.refusal(decider, self._server, method, params):
+            self._exchanges.end(exchange, messages.error(id, messages.DENIED, reason))
+        else:
+            if method == view.LISTEN:
+                self._view.listen(id, messages.member(params, "notifications"))
+            exchange.forwarded = True
+            self._to_server(messages.line_of(message))
+
+    def _client_notification(self, message: Message, method: str) -> None:
+        params = message.get("params")
+        if method in requests.CALLS:
+            call, _ = requests.read_call(self._server, method, params)
+            self._gate.refuse(call, "malformed", "the call has no `id`; send it as a request")
+            return
+        if method == _CANCELLED:
+            id = messages.member(params, "requestId")
+            if exchange := self._exchanges.open.get(id) if messages.is_id(id) else None:
+                self._abandon(exchange, None, "cancelled")
+                if exchange.forwarded:
+                    self._to_server(messages.line_of(message))
+            return
+        if method == "notifications/initialized":
+            self._view.initialized()
+        decider = self._decider()
+        if method == "notifications/roots/list_changed" and decider.mode == "enforced":
+            return
+        # Some servers run a request that has no id.
+        if method.startswith("notifications/") or decider.opens(self._server):
+            self._to_server(messages.line_of(message))
+
+    def client_closed(self) -> None:
+        """Nobody is left to want what is being asked about. Calls that are running may still finish."""
+        for exchange in list(self._calls.awaiting_person.values()):
+            self._fail(exchange, "the client left before anyone consented", "cancelled")
+
+    def from_server(self, line: bytes | Oversize) -> None:
+        try:
+            message = messages.read_server_line(line)
+            assert isinstance(line, bytes)
+            # Some clients end a line at a carriage return. In valid JSON one can only be white space.
+            clean = line.replace(b"\r", b"")
+            if isinstance(message, Envelope):
+                self._server_message(message, clean)
+            elif message and all(bytes(part).startswith(b"{") for part in message):
+                for part in message:
+                    self.from_server(bytes(part) + b"\n")
+            else:
+                raise Junk
+        except Junk:
+            assert isinstance(line, bytes)
+            self._junk(line)
+        except Unreadable as unreadable:
+            self._log(str(unreadable))
+            if unreadable.id is not None and unreadable.id == self._catalog.request_id:
+                self._calls.list_failed()
+            # Where the id cannot be made out, any open request may be the one that will never be answered.
+            for exchange in list(self._exchanges.open.values()):
+                if exchange.forwarded and exchange.method != view.LISTEN and unreadable.id in (None, exchange.id):
+                    self._fail(exchange, str(unreadable), "unknown")
+
+    def _server_message(self, message: Envelope, line: bytes) -> None:
+        if message.vervain is not None:
+            if message.vervain == "consent_request":
+                self._calls.server_asks(message.call_id)
+        elif message.jsonrpc != "2.0" or (message.method is None) != bool(message.result or message.error):
+            raise Junk
+        elif message.method is not None:
+            self._server_request(message, line)
+        elif message.id is None:
+            self._to_client(line)
+        elif message.id == self._catalog.request_id:
+            self._calls.list_answered(message)
+        elif (exchange := self._exchanges.open.get(message.id)) and exchange.forwarded:
+            if exchange.ticket is not None:
+                self._exchanges.end(exchange, line)
+                self._calls.answered(exchange, exchange.ticket, message)
+            else:
+                self._server_response(exchange, message, line)
+
+    def _server_response(self, exchange: Exchange, message: Envelope, line: bytes) -> None:
+        method, amended = exchange.method, None
+        if message.result and method in view.LISTS:
+            amended = self._view.filter_list(method, messages.read_object(message.result), self._decider())
+        elif message.result and method in view.OPENINGS:
+            amended = self._view.declare_changes(method, messages.read_object(message.result))
+        elif method == view.LISTEN:
+            self._view.stop_listening(exchange.id)
+        self._exchanges.end(exchange, line if amended is None else messages.response(exchange.id, amended))
+
+    def _server_request(self, message: Envelope, line: bytes) -> None:
+        """Notifications too."""
+        method = message.method
+        if method == "notifications/progress":
+            self._exchanges.relay_progress(messages.read_object(message.params), line)
+            return
+        if method == "roots/list" and self._decider().mode == "enforced":
+            self._to_server(messages.error(message.id, messages.METHOD_NOT_FOUND, "an enforced agent offers no roots"))
+            return
+        if method == "notifications/resources/updated":
+            uri = messages.read_object(message.params).get("uri")
+            if type(uri) is not str or not self._decider().shows("resource", self._server, uri):
+                return
+        elif method == "notifications/tools/list_changed":
+            self._catalog.forget()
+        elif method == view.ACKNOWLEDGED:
+            line = self._view.acknowledge(messages.read_object(message.params)) or line
+        self._to_client(line)
+
+    def _junk(self, line: bytes) -> None:
+        if not line.strip():
+            return
+        self._log(shorten(line[:8192].decode(errors="replace").rstrip(), 4096))
+        self._junk_lines += 1
+        flooded = []
+        for exchange in self._exchanges.open.values():
+            if self._junk_lines - exchange.junk_before <= MOST_JUNK_LINES:
+                break
+            if exchange.call and exchange.forwarded:
+                flooded.append(exchange)
+        for exchange in flooded:
+            reason = f"the server wrote over {MOST_JUNK_LINES} lines that are not JSON-RPC; make it log to stderr"
+            self._fail(exchange, reason, "unknown")
+            self._to_server(messages.notification(_CANCELLED, {"requestId": exchange.id, "reason": reason}))
+
+    def close(self, reason: str) -> None:
+        """The server is gone, or is about to be. Every open request gets an error."""
+        for exchange in list(self._exchanges.open.values()):
+            if exchange.method == view.LISTEN:
+                self._abandon(exchange, None, "unknown")
+            else:
+                self._fail(exchange, reason, "unknown")
+
+    def _fail(self, exchange: Exchange, reason: str, outcome: Outcome) -> None:
+        self._abandon(exchange, messages.error(exchange.id, messages.INTERNAL_ERROR, reason), outcome)
+
+    def _abandon(self, exchange: Exchange, answer: bytes | None, outcome: Outcome) -> None:
+        self._calls.ended(exchange, outcome)
+        self._view.stop_listening(exchange.id)
+        self._exchanges.silence(exchange)
+        self._exchanges.end(exchange, answer)

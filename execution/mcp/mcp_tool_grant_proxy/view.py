@@ -1,0 +1,94 @@
+"""What the client is shown of a server: filtered lists, and notices when the policy changes them."""
+
+from typing import Any
+
+from daemon_runtime.policy.calls import Kind
+from daemon_runtime.policy.decision import Decider
+from mcp_tool_grant_proxy import messages
+from mcp_tool_grant_proxy.catalog import Catalog
+from mcp_tool_grant_proxy.messages import Id, Message
+
+# method: (kind, the result's list, the member that names an item)
+LISTS: dict[str, tuple[Kind, str, str]] = {
+    "tools/list": ("tool", "tools", "name"),
+    "prompts/list": ("prompt", "prompts", "name"),
+    "resources/list": ("resource", "resources", "uri"),
+    "resources/templates/list": ("resource", "resourceTemplates", "uriTemplate"),
+}
+OPENINGS = ("initialize", "server/discover")
+LISTEN = "subscriptions/listen"
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+_FAMILIES = ("tools", "prompts", "resources")
+
+
+class View:
+    def __init__(self, server: str, catalog: Catalog) -> None:
+        self._server, self._catalog = server, catalog
+        self._outline: object = None
+        self._offered: list[str] = []
+        self._initialized = False
+        self._asked: dict[Id, list[str]] = {}
+        self._listeners: dict[Id, list[str]] = {}
+
+    def filter_list(self, method: str, result: Message, decider: Decider) -> Message | None:
+        """The page to send in place of the server's, or None where the server's may pass."""
+        kind, key, name_key = LISTS[method]
+        items = result.get(key)
+        shown = []
+        for item in items if type(items) is list else ():
+            tool = self._catalog.learn(item) if kind == "tool" else None
+            name = messages.member(item, name_key)
+            if type(name) is str and decider.shows(kind, self._server, name, tool):
+                shown.append(item)
+        if decider.mode != "enforced" and type(items) is list and len(shown) == len(items):
+            return None
+        # Clients really do cache, and this page holds for one agent until its grant next changes.
+        hints = {"ttlMs": 0, "cacheScope": "private"} if result.keys() & {"ttlMs", "cacheScope", "resultType"} else {}
+        return result | {key: shown} | hints
+
+    def declare_changes(self, method: str, result: Message) -> Message | None:
+        """The server's opening, amended to say that its lists can change, which clients need to hear."""
+        capabilities = result.get("capabilities")
+        if type(capabilities) is not dict:
+            return None
+        offered = [family for family in _FAMILIES if type(capabilities.get(family)) is dict]
+        if method == "initialize":
+            self._offered = offered
+        return result | {
+            "capabilities": capabilities | {it: capabilities[it] | {"listChanged": True} for it in offered}
+        }
+
+    def initialized(self) -> None:
+        self._initialized = True
+
+    def listen(self, id: Id, wanted: Any) -> None:
+        self._asked[id] = [family for family in _FAMILIES if messages.member(wanted, f"{family}ListChanged") is True]
+
+    def acknowledge(self, params: Message) -> bytes | None:
+        """The server's acknowledgement, amended with the notices that we send ourselves."""
+        id = messages.member(params, "_meta", messages.SUBSCRIPTION_ID)
+        if not messages.is_id(id) or id not in self._asked:
+            return None
+        families = self._listeners[id] = self._asked.pop(id)
+        agreed = params.get("notifications")
+        agreed = (agreed if type(agreed) is dict else {}) | {f"{family}ListChanged": True for family in families}
+        return messages.notification(ACKNOWLEDGED, params | {"notifications": agreed})
+
+    def stop_listening(self, id: Id) -> None:
+        self._asked.pop(id, None)
+        self._listeners.pop(id, None)
+
+    def notices(self, decider: Decider) -> list[bytes]:
+        before, self._outline = self._outline, decider.outline(self._server)
+        if before is None or before == self._outline:
+            return []
+        legacy = [(family, None) for family in self._offered if self._initialized]
+        modern = [
+            (it, {"_meta": {messages.SUBSCRIPTION_ID: id}})
+            for id, families in self._listeners.items()
+            for it in families
+        ]
+        return [
+            messages.notification(f"notifications/{family}/list_changed", params)
+            for family, params in (*legacy, *modern)
+        ]
