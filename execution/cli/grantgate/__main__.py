@@ -1,0 +1,5 @@
+import sys
+
+from grantgate.main import main
+
+sys.exit(main())

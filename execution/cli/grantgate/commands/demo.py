@@ -1,0 +1,17 @@
+from pathlib import Path
+
+from grantgate.shell import new_app
+
+app = new_app()
+
+
+@app.command()
+def demo() -> None:
+    """Watch a real MCP client call a real MCP server through the proxy. Your own home and store are not touched."""
+    import asyncio
+    from tempfile import TemporaryDirectory
+
+    from grantgate.demo.story import Story
+
+    with TemporaryDirectory(prefix="grantgate-demo-", ignore_cleanup_errors=True) as folder:
+        asyncio.run(Story(Path(folder)).tell())

@@ -1,0 +1,17 @@
+import typer
+
+from daemon_runtime.doctor import examine
+from grantgate.shell import JsonFlag, new_app, print_json, print_table
+
+app = new_app()
+
+
+@app.command()
+def doctor(as_json: JsonFlag = False) -> None:
+    """Check this home and its store, and say how to mend what is wrong. Exits 1 if any check fails."""
+    findings = list(examine())
+    if as_json:
+        print_json(findings)
+    else:
+        print_table(["check", "state", "detail"], ([it.check, it.level, it.detail] for it in findings))
+    raise typer.Exit(any(finding.level == "fail" for finding in findings))
