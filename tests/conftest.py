@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support", "tests.store.contract")
+
+from tests.support.host import Host  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_real_home(monkeypatch, tmp_path):
+    """No test can reach the developer's own home, store or identity."""
+    for name in list(os.environ):
+        ours = name.startswith(("GRANTGATE_", "NEOTOMA_", "ATELES_")) and not name.startswith("NEOTOMA_TEST_")
+        if ours or name in ("AGENT_SUB", "GRANT_ID", "OPERATOR_ID"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GRANTGATE_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def host(tmp_path):
+    host = Host(tmp_path)
+    yield host
+    host.close()
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -1,0 +1,64 @@
+import sqlite3
+import stat
+
+import pytest
+
+from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.store.location import locate
+from tests.store.contract import StoreContract
+
+
+class TestEmbedded(StoreContract):
+    @pytest.fixture
+    def store(self, host):
+        with host.store() as store:
+            yield store
+
+
+def test_the_home_and_its_files_are_private(host):
+    host.grant("tool:*")
+    host.gate().authorize("bank", "echo")
+    for path in [host.home.path, *host.home.path.rglob("*")]:
+        assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
+
+
+def test_a_newer_format_is_refused(host):
+    host.grant("tool:*")
+    with sqlite3.connect(host.home.path / "store.db") as connection:
+        assert connection.execute("PRAGMA user_version").fetchone() == (1,)
+        connection.execute("PRAGMA user_version = 2")
+    assert "upgrade grantgate" in host.gate().authorize("bank", "echo").reason
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"")])
+def test_a_lost_store_is_not_taken_for_an_empty_one(host, damage):
+    host.grant("tool:bank:echo")
+    damage(host.home.path / "store.db")
+    ticket = host.gate().authorize("bank", "wipe")
+    assert (ticket.allowed, ticket.decision.code) == (False, "no_policy")
+    assert "restore it" in ticket.reason
+
+
+def test_a_damaged_store_denies(host):
+    host.grant("tool:*")
+    (host.home.path / "store.db").write_bytes(b"not a database" * 1000)
+    ticket = host.gate().authorize("bank", "echo")
+    assert not ticket.allowed
+    assert "is damaged" in ticket.reason
+
+
+def test_a_token_without_a_url_is_an_error(host):
+    with pytest.raises(InputError, match="without NEOTOMA_BASE_URL"):
+        locate(host.env | {"NEOTOMA_BEARER_TOKEN": "t"})
+
+
+def test_a_home_keeps_to_its_remote_store(host):
+    locate(host.env | {"GRANTGATE_STORE": "postgresql://user:hunter2@db.example/gate?password=hunter2"}).remember()
+    assert host.location.url == "postgresql://db.example/gate"
+    assert host.gate().authorize("bank", "echo").decision.code == "no_policy"
+    with pytest.raises(StoreError, match="no credentials"):
+        host.grant("tool:*")
+
+
+def test_an_unknown_scheme_names_the_remedy(host):
+    assert "no back end opens `mysql:`" in host.run("grant", "list", status=2, GRANTGATE_STORE="mysql://x").stderr

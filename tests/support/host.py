@@ -1,0 +1,92 @@
+"""One scratch home, with the ways in which users reach it. The `host` fixture gives one; benchmarks make their own."""
+
+import contextlib
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from daemon_runtime import Gate, GrantChecker, open_store
+from daemon_runtime.audit.trail import read_trail
+from daemon_runtime.grants.registry import apply_grants
+from daemon_runtime.home import Home
+from daemon_runtime.store.location import locate
+from daemon_runtime.store.protocol import Change, RecordQuery
+from daemon_runtime.store.refresh import commit
+from tests.support.peers import GRANTGATE, PATH
+from tests.support.wire import Wire
+
+AGENT = "heron@example.org"
+OPERATOR = "ops"
+SCRIPTED_SERVER = str(Path(__file__).with_name("scripted_server.py"))
+SDK_SERVER = str(Path(__file__).with_name("sdk_server.py"))
+
+
+class Host:
+    def __init__(self, folder, **env):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.home = Home(self.folder / "home")
+        self.env = {"PATH": PATH, "HOME": str(folder), "GRANTGATE_HOME": str(self.home.path), "OPERATOR_ID": OPERATOR}
+        self.env |= env
+        self._cleanup = contextlib.ExitStack()
+        self._numbers = itertools.count()
+
+    @property
+    def location(self):
+        return locate(self.env)
+
+    def store(self):
+        return contextlib.closing(open_store(self.env))
+
+    def grant(self, *capabilities, sub=AGENT, **fields):
+        """Applies a grant as an operator would, and returns its id."""
+        with self.store() as store:
+            applied = apply_grants(store, [{"match_sub": sub, "capabilities": list(capabilities), **fields}])
+        return applied[0].stored.grant.grant_id
+
+    def put(self, entity_type, **fields):
+        """Writes an entity unchecked, as another program might, and returns its id."""
+        with self.store() as store:
+            return commit(store, [Change(entity_type, fields)])[0].entity_id
+
+    def records(self, **query):
+        with self.store() as store:
+            return list(read_trail(store, RecordQuery(**query)))
+
+    def gate(self, sub=AGENT, **env):
+        return self._cleanup.enter_context(Gate(sub, environ=self.env | env))
+
+    def checker(self, sub=AGENT, **env):
+        return self._cleanup.enter_context(contextlib.closing(GrantChecker(sub, environ=self.env | env).load()))
+
+    def run(self, *arguments, status=0, input=None, **env):
+        """Runs `grantgate`, and checks its exit status unless that is None."""
+        command = [GRANTGATE, *map(str, arguments)]
+        done = subprocess.run(
+            command, env=self.env | env, cwd=self.folder, input=input or "", capture_output=True, text=True, timeout=100
+        )
+        assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return [json.loads(line) for line in self.run(*arguments, "--json", **options).stdout.splitlines()]
+
+    def proxy_command(self, *server, name="bank"):
+        return [GRANTGATE, "proxy", "--server-name", name, "--", *server]
+
+    def proxy(self, *server, name="bank", sub=AGENT, **env):
+        """A proxy in front of `server`, or of the scripted server."""
+        log = self.folder / f"server-{next(self._numbers)}.log"
+        command = self.proxy_command(*(server or [sys.executable, "-S", SCRIPTED_SERVER, str(log)]), name=name)
+        return self.wire(command, log, **({"AGENT_SUB": sub} if sub else {}), **env)
+
+    def wire(self, command, server_log=None, **env):
+        wire = Wire(command, self.env | env, server_log)
+        self._cleanup.callback(wire.stop)
+        return wire
+
+    def close(self):
+        self._cleanup.close()
