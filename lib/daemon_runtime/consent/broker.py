@@ -48,6 +48,7 @@ CREATE INDEX answers_by_run ON answers (run_id)
 """
 _SCOPE = "operator, agent_sub, run_id, kind, mcp_server, tool_name"
 _PROMPT = f"consent_id, {_SCOPE}, asked_by, created_at, expires_at"
+_ANSWER = "SELECT choice, answered_by FROM answers WHERE consent_id = ?"
 
 
 class Prompt(Struct, frozen=True):
@@ -63,14 +64,14 @@ class Prompt(Struct, frozen=True):
     created_at: float
     expires_at: float
 
+    @property
+    def label(self) -> str:
+        return f"{self.mcp_server}:{self.tool_name}"
+
 
 class Answer(Struct, frozen=True):
     choice: str
     by: str
-
-    @property
-    def allows(self) -> bool:
-        return self.choice in ("allow", "allow_for_session")
 
 
 class TooManyPrompts(GrantgateError):
@@ -145,7 +146,7 @@ class Broker:
         return consent_id
 
     def answer_to(self, consent_id: str) -> Answer | None:
-        rows = self._database.query("SELECT choice, answered_by FROM answers WHERE consent_id = ?", (consent_id,))
+        rows = self._database.query(_ANSWER, (consent_id,))
         return Answer(*rows[0]) if rows else None
 
     def keep_alive(self, consent_id: str) -> bool:
@@ -195,7 +196,8 @@ class Broker:
         for prompt in prompts:
             if prompt.consent_id == consent_id:
                 return prompt
-        if rows := execute("SELECT choice, answered_by FROM answers WHERE consent_id = ?", (consent_id,)):
+        # Text that we did not mint may hold what a database refuses, such as NUL.
+        if consent_id.isalnum() and (rows := execute(_ANSWER, (consent_id,))):
             raise AlreadyAnswered(f"{rows[0][1]} already answered {rows[0][0]}; the first answer stands")
         raise NoSuchPrompt(
             "no such prompt is pending: it may have timed out or been withdrawn; see `grantgate consent list`"

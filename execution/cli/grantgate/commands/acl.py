@@ -1,0 +1,67 @@
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from daemon_runtime.acl import StoredRow, add_row, find_row, list_rows, remove_row
+from daemon_runtime.identity.claim import operator_name
+from daemon_runtime.policy.acl import matches
+from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, writing_store
+
+app = new_app("Deny or pre-approve tools by operator and agent. A change binds the very next call.", group=True)
+
+
+def _print(rows: Sequence[StoredRow], as_json: bool) -> None:
+    if as_json:
+        print_json(rows)
+    else:
+        cells = ([row.id, row.effect, row.operator, row.agent, row.tool] for row in rows)
+        print_table(["id", "effect", "operator", "agent", "tool"], cells)
+
+
+@app.command()
+def add(
+    operator: Annotated[str, typer.Option(help="For whom the agent runs: a name, a glob, or * for all.")],
+    agent: Annotated[str, typer.Option(help="A subject, a glob, or * for all.")],
+    tool: Annotated[str, typer.Option(help="A glob of SERVER:TOOL or, without a colon, of a tool on any server.")],
+    effect: Annotated[str, typer.Option(help="deny, pre_approve (skips the prompt) or allow (still asks).")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a row, unless it is there already."""
+    with writing_store() as store:
+        row, is_new = add_row(store, operator, agent, tool, effect, operator_name())
+    _print([row], as_json)
+    if not is_new:
+        note("This row was there already.")
+
+
+@app.command("list")
+def list_(
+    operator: Annotated[str | None, typer.Option(help="Only the rows that cover this operator.")] = None,
+    agent: Annotated[str | None, typer.Option(help="Only the rows that cover this agent.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the rows."""
+    with reading_store() as store:
+        rows = [
+            row
+            for row in list_rows(store)
+            if (operator is None or matches(operator, row.operator)) and (agent is None or matches(agent, row.agent))
+        ]
+    if rows or as_json:
+        _print(rows, as_json)
+    else:
+        note("No ACL row matches." if operator or agent else "The ACL is empty. Add a row with `grantgate acl add`.")
+
+
+@app.command()
+def remove(
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="As `acl list` shows them.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Remove rows."""
+    with writing_store() as store:
+        rows = [find_row(store, row_id) for row_id in dict.fromkeys(ids)]
+        for row in rows:
+            remove_row(store, row)
+    _print(rows, as_json)
