@@ -1,0 +1,76 @@
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing
+from typing import Annotated
+
+import typer
+
+from daemon_runtime.home import Home
+from daemon_runtime.operators import Operator, Operators
+from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say
+from mcp_gateway.address import DEFAULT_URL, PUBLIC_URL, origin_of
+
+app = new_app("Manage who may use this home's console and HTTP API.", group=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The OPERATOR_ID under which this person's agents run.")]
+
+
+def _operators() -> AbstractContextManager[Operators]:
+    return closing(Operators(Home.from_environment()))
+
+
+def _print(operators: Sequence[Operator], as_json: bool) -> None:
+    if as_json:
+        print_json(operators)
+        return
+    rows = (
+        [it.name, "revoked" if it.revoked_at else "active", it.created_at[:10], " ".join(it.admin_of)]
+        for it in operators
+    )
+    print_table(["name", "state", "added", "admin of"], rows)
+
+
+@app.command()
+def add(
+    name: Name,
+    admin: Annotated[bool, typer.Option("--admin", help="An admin of every agent.")] = False,
+    admin_of: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="An admin of the agents that match. May be repeated.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="End this name's token and sessions.")] = False,
+) -> None:
+    """Add an operator and print the token, once."""
+    refuse_inside_agent()
+    with _operators() as operators:
+        # With both options the narrower one holds: `--admin --admin-of 'team-*'` reads as a limit.
+        say(operators.add(name, admin_of or (["*"] if admin else []), replace=replace))
+    note("Keep this token now: only its hash is stored.")
+
+
+@app.command("list")
+def list_(as_json: JsonFlag = False) -> None:
+    """List the operators and their rights."""
+    with _operators() as operators:
+        found = operators.all()
+    if found or as_json:
+        _print(found, as_json)
+    else:
+        note("There are no operators. Add one with `grantgate operator add NAME`.")
+
+
+@app.command()
+def revoke(name: Name, as_json: JsonFlag = False) -> None:
+    """End an operator's token and sessions, at once."""
+    refuse_inside_agent()
+    with _operators() as operators:
+        _print([operators.revoke(name)], as_json)
+
+
+@app.command()
+def link(
+    name: Name,
+    url: Annotated[str, typer.Option(envvar=PUBLIC_URL, help="Where the console is served.")] = DEFAULT_URL,
+) -> None:
+    """Print a link that signs a browser in, once, within 15 minutes."""
+    refuse_inside_agent()
+    with _operators() as operators:
+        say(operators.link(name, origin_of(url)))
