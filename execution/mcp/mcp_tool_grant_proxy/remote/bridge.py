@@ -1,0 +1,297 @@
+"""Turns each line for a server into an HTTP request, and what comes back into lines. Every request gets an answer."""
+
+import asyncio
+import os
+import time
+from codecs import BOM_UTF8
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import aclosing, suppress
+
+import httpx
+
+from daemon_runtime import exact_json
+from mcp_tool_grant_proxy import messages, view
+from mcp_tool_grant_proxy.catalog import LISTING_SECONDS, ListingFailed
+from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
+from mcp_tool_grant_proxy.remote import headers
+from mcp_tool_grant_proxy.remote.endpoint import LOST, Endpoint, Failure, Lost, read_body
+from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge
+from mcp_tool_grant_proxy.remote.headers import EVENTS, SESSION, VERSION, MirroredArguments
+
+# Each takes a connection. Further requests wait their turn.
+MOST_IN_FLIGHT = 128
+_MOST_NOTICES = 32
+_NOTICE_SECONDS = 10.0
+_OPENING_SECONDS = 60.0
+_LINGER_SECONDS = 0.02
+_MOST_IDLE_RESUMPTIONS = 3
+_LONGEST_PAUSE_SECONDS = 30.0
+_INITIALIZED = "notifications/initialized"
+_TOOLS_CHANGED = "notifications/tools/list_changed"
+
+Task = asyncio.Task[None]
+Answer = tuple[Envelope, bytes]
+
+
+class Bridge:
+    def __init__(self, endpoint: Endpoint, emit: Callable[[bytes], Awaitable[None]]) -> None:
+        self._endpoint, self._emit = endpoint, emit
+        self._tasks: set[Task] = set()
+        self._requests: dict[Id, tuple[Task, Message]] = {}
+        # What later messages must not overtake: the opening, and notifications.
+        self._barrier: Task | None = None
+        self._turns, self._notices = asyncio.Semaphore(MOST_IN_FLIGHT), asyncio.Semaphore(_MOST_NOTICES)
+        self._stateless = False
+        self._mirrored, self._listing = MirroredArguments(), asyncio.Lock()
+        # Of the older revisions' session.
+        self._session: dict[str, str] = {}
+        self._opening: Message = {}
+        self._expired, self._reopening = False, asyncio.Lock()
+        self._listener: Task | None = None
+
+    async def take(self, line: bytes) -> None:
+        """`line` is a message that the session has checked and written."""
+        message = exact_json.decode(line)
+        method, barrier = message.get("method"), self._barrier
+        if method is not None and "id" in message:
+            self._stateless = headers.is_stateless(message)
+            task = self._spawn(self._request(message, line, barrier))
+            self._requests[message["id"]] = task, message
+            if method == "initialize":
+                self._barrier = task
+            return
+        if method == "notifications/cancelled" and (found := self._requests.pop(message["params"]["requestId"], None)):
+            # Closing its stream is how a stateless request is cancelled. One that still waits is never sent.
+            found[0].cancel()
+        if method is None or not self._stateless:
+            await self._notices.acquire()
+            # The server may be waiting for a response before it ends the opening.
+            task = self._spawn(self._notify(method, line, barrier if method else None))
+            task.add_done_callback(lambda _: self._notices.release())
+            if method:
+                self._barrier = task
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> Task:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _notify(self, method: str | None, line: bytes, barrier: Task | None) -> None:
+        if barrier:
+            await asyncio.wait([barrier])
+        try:
+            async with asyncio.timeout(_NOTICE_SECONDS), self._endpoint.send("POST", self._session, line) as response:
+                await read_body(response)
+        except (Failure, TimeoutError) as failure:
+            # The session logs what is not JSON-RPC.
+            await self._emit(f"a notification or response was not taken: {str(failure) or 'timed out'}\n".encode())
+        if method == _INITIALIZED:
+            if self._listener:
+                self._listener.cancel()
+            self._listener = self._spawn(self._listen(self._session))
+
+    async def _request(self, message: Message, line: bytes, barrier: Task | None) -> None:
+        id = message["id"]
+        try:
+            if barrier and not barrier.done():
+                await asyncio.wait([barrier])
+            async with self._turns:
+                if headers.is_stateless(message):
+                    answer = await self._ask_stateless(message, line)
+                elif message["method"] == "initialize":
+                    answer = await self._open(message)
+                else:
+                    answer = await self._ask_in_session(id, line)
+        except Failure as failure:
+            answer = _error(id, failure.error)
+        self._requests.pop(id, None)
+        await self._emit(answer)
+
+    async def _ask_stateless(self, message: Message, line: bytes) -> bytes:
+        sent, params = headers.routing_headers(message), message["params"]
+        if message["method"] == "tools/call":
+            await self._learn_schema(params, sent.get(VERSION, ""))
+            sent |= self._mirrored.headers(params)
+        try:
+            answer, line = await self._ask(message["id"], line, sent)
+        except Failure as failure:
+            if failure.error["code"] == headers.HEADER_MISMATCH:
+                self._mirrored.forget()
+            raise
+        if (
+            message["method"] == "tools/list"
+            and type(tools := messages.read_object(answer.result).get("tools")) is list
+        ):
+            for definition in tools:
+                self._mirrored.learn(definition)
+        return line
+
+    async def _learn_schema(self, params: Message, version: str) -> None:
+        """Without it the call is sent all the same: a server that misses a header refuses it, and says so."""
+        mirrored = self._mirrored
+        if params["name"] in mirrored.tools:
+            return
+        with suppress(Failure, ListingFailed, TimeoutError):
+            async with asyncio.timeout(LISTING_SECONDS), self._listing:
+                if params["name"] in mirrored.tools or mirrored.unlisted(time.monotonic()):
+                    return
+                page: bytes | None = mirrored.start_listing(params, time.monotonic())
+                while page and (id := mirrored.request_id):
+                    answer, _ = await self._ask(id, page, {VERSION: version, headers.METHOD: "tools/list"})
+                    page = mirrored.continue_listing(answer, time.monotonic())
+
+    async def _open(self, message: Message) -> bytes:
+        session: dict[str, str] = {}
+        try:
+            async with asyncio.timeout(_OPENING_SECONDS):
+                answer, line = await self._ask(message["id"], messages.line_of(message), session, opens=True)
+        except TimeoutError:
+            raise Failure(f"the server did not answer `initialize` in {_OPENING_SECONDS:.0f} s; see its log") from None
+        if type(version := messages.read_object(answer.result).get("protocolVersion")) is str:
+            session[VERSION] = headers.header_value(version)
+            self._opening, self._expired = message, False
+        return line
+
+    async def _ask_in_session(self, id: Id, line: bytes) -> bytes:
+        async with self._reopening:
+            if self._expired:
+                await self._reopen()
+        session = self._session
+        try:
+            return (await self._ask(id, line, session))[1]
+        except Failure as failure:
+            if not self._has_expired(session, failure):
+                raise
+            raise Failure("the server had ended its session, and did not run this request; send it again") from None
+
+    def _has_expired(self, session: Mapping[str, str], failure: Failure) -> bool:
+        # The specification says 404. The reference server, and the many modelled on it, say 400.
+        is_unknown = failure.status == 400 and "session id" in failure.error["message"].lower()
+        if SESSION not in session or not (failure.status == 404 or is_unknown):
+            return False
+        self._expired = self._expired or session is self._session
+        return True
+
+    async def _reopen(self) -> None:
+        """A stdio client opens only once, so its opening is said again for it."""
+        await self._open(self._opening | {"id": f"grantgate-{os.urandom(8).hex()}"})
+        if self._expired:
+            raise Failure("the server ended its session and refuses a new one; see its log")
+        await self._notify(_INITIALIZED, messages.notification(_INITIALIZED), None)
+        # It may be another version of the server.
+        await self._emit(messages.notification(_TOOLS_CHANGED))
+
+    async def _ask(self, id: Id, line: bytes, sent: dict[str, str], opens: bool = False) -> Answer:
+        """Posts a request, once. Returns its answer, and passes on all that comes before that."""
+        events = EventReader()
+        try:
+            async with self._endpoint.send("POST", sent, line) as response:
+                if opens:
+                    if (session_id := response.headers.get(SESSION, "")).isascii() and session_id:
+                        sent[SESSION] = session_id
+                    self._session = sent
+                if answer := await self._relay(response, events, id):
+                    return answer
+        except Lost:
+            if SESSION not in sent or not events.last_id:
+                raise
+        # A server may close the stream, and keep the rest of it for a client that asks.
+        idle = 0
+        while SESSION in sent and events.last_id and idle < _MOST_IDLE_RESUMPTIONS:
+            before = events.last_id
+            await asyncio.sleep(min(events.retry_seconds, _LONGEST_PAUSE_SECONDS))
+            with suppress(Failure):
+                if answer := await self._resume(sent, events, id):
+                    return answer
+            idle = idle + 1 if events.last_id == before else 0
+        raise Lost("the server's reply held no answer")
+
+    async def _resume(self, session: Mapping[str, str], events: EventReader, id: Id | None) -> Answer | None:
+        events.restart()
+        sent = {**session, "accept": EVENTS, **({"last-event-id": events.last_id} if events.last_id else {})}
+        async with self._endpoint.send("GET", sent) as response:
+            if headers.media_type(response.headers.get("content-type", "")) != EVENTS:
+                raise Failure("the server offers no stream", status=405)
+            return await self._relay(response, events, id)
+
+    async def _listen(self, session: Mapping[str, str]) -> None:
+        """The stream for what the server says unasked, for as long as it offers one."""
+        events, failures = EventReader(), 0
+        while True:
+            try:
+                await self._resume(session, events, None)
+                failures = 0
+            except Failure as failure:
+                if 300 <= failure.status < 500 and failure.status not in (409, 429):
+                    return
+                failures = min(failures + 1, 10)
+            await asyncio.sleep(min(max(events.retry_seconds, 0.1) * 2**failures, _LONGEST_PAUSE_SECONDS))
+
+    async def _relay(self, response: httpx.Response, events: EventReader, id: Id | None) -> Answer | None:
+        async with aclosing(_messages(response, events)) as found:
+            async for message, line in found:
+                if id is not None and (answer := _as_answer(message, line, id)):
+                    # Only a connection that was read to its end serves another request.
+                    with suppress(httpx.HTTPError, TooLarge, Failure, TimeoutError):
+                        async with asyncio.timeout(_LINGER_SECONDS):
+                            await anext(found, None)
+                    return answer
+                if message.method == _TOOLS_CHANGED:
+                    self._mirrored.forget()
+                await self._emit(line)
+        return None
+
+    async def finish(self) -> None:
+        """No more will come. Waits for the answers that are owed."""
+        endless = [task for task, message in self._requests.values() if message["method"] == view.LISTEN]
+        if owed := self._tasks - {self._listener, *endless}:
+            await asyncio.wait(owed)
+
+    async def close(self, seconds: float) -> None:
+        for task in self._tasks:
+            task.cancel()
+        with suppress(Failure, TimeoutError):
+            async with asyncio.timeout(seconds):
+                if SESSION in self._session and not self._expired:
+                    async with self._endpoint.send("DELETE", self._session):
+                        pass
+        await self._endpoint.close()
+
+
+def _as_answer(message: Envelope, line: bytes, id: Id) -> Answer | None:
+    if message.method is not None or message.vervain is not None:
+        return None
+    if message.id is None and message.error:
+        return message, _error(id, messages.read_object(message.error))
+    is_answer = message.id == id and message.jsonrpc == "2.0" and (message.result or message.error)
+    return (message, line) if is_answer else None
+
+
+def _error(id: Id, error: Message) -> bytes:
+    return messages.line_of({"jsonrpc": "2.0", "id": id, "error": error})
+
+
+async def _messages(response: httpx.Response, events: EventReader) -> AsyncGenerator[tuple[Envelope, bytes], None]:
+    if headers.media_type(response.headers.get("content-type", "")) != EVENTS:
+        for found in _parse((await read_body(response)).removeprefix(BOM_UTF8)):
+            yield found
+        return
+    async for chunk in response.aiter_bytes():
+        for data in events.feed(chunk):
+            for found in _parse(data):
+                yield found
+
+
+def _parse(data: bytes) -> list[tuple[Envelope, bytes]]:
+    # In valid JSON a line break can only be white space.
+    line = data.replace(b"\n", b" ") + b"\n"
+    try:
+        message = messages.read_server_line(line)
+    except Junk:
+        return []
+    except Unreadable as unreadable:
+        raise Failure(str(unreadable), LOST) from None
+    if isinstance(message, Envelope):
+        return [(message, line)]
+    return [found for part in map(bytes, message) if part.startswith(b"{") for found in _parse(part)]

@@ -1,0 +1,163 @@
+"""One URL and its credentials. Nothing is ever sent twice, or to another origin, and no error holds a credential."""
+
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import cache
+from typing import Any
+
+import httpx
+
+from daemon_runtime import exact_json
+from daemon_runtime.errors import InputError
+from mcp_tool_grant_proxy import messages
+from mcp_tool_grant_proxy.framing import MOST_BYTES
+from mcp_tool_grant_proxy.messages import Message
+from mcp_tool_grant_proxy.remote.events import TooLarge
+from mcp_tool_grant_proxy.remote.headers import EVENTS, JSON, TOKEN
+
+LOST = 5020
+_CONNECT_SECONDS = 10.0
+# Node and uvicorn close an idle connection after 5 s, and a call that crosses that would be lost.
+_KEEP_ALIVE_SECONDS = 3.0
+_MOST_REDIRECTS = 3
+_MOST_ERROR_BYTES = 64 << 10
+# Shorter values, such as `true` or `Bearer`, would match by chance.
+_SHORTEST_SECRET = 8
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_REMEDIES = {
+    401: "check the credentials in its `headers`",
+    403: "check the credentials in its `headers`",
+    404: "check its URL",
+    405: "check that its URL speaks Streamable HTTP, and not the older SSE transport",
+    413: "send less at once",
+}
+
+
+class Failure(Exception):
+    """A message got no answer. `error` is the JSON-RPC error to give in place of one."""
+
+    def __init__(self, text: str, code: int = messages.INTERNAL_ERROR, status: int = 0) -> None:
+        super().__init__(text)
+        self.status = status
+        self.error: Message = {"code": code, "message": f"grantgate: {text}"}
+
+
+class Lost(Failure):
+    """The message may have arrived."""
+
+    def __init__(self, cause: str, status: int = 0) -> None:
+        super().__init__(f"{cause}, so the outcome is unknown; check before you retry", LOST, status)
+
+
+@cache
+def _trusted_authorities() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+def _cause(error: BaseException) -> str:
+    """The system's word for it. The text of httpx's own errors may quote a header."""
+    while not isinstance(error, ssl.SSLError) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    if isinstance(error, BaseExceptionGroup):
+        return _cause(error.exceptions[0])
+    if isinstance(error, ssl.SSLError):
+        return f"TLS: {getattr(error, 'verify_message', None) or error.reason}"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    return "no usable reply"
+
+
+async def read_body(response: httpx.Response, most_bytes: int = MOST_BYTES) -> bytes:
+    pieces, size = [], 0
+    async for piece in response.aiter_bytes():
+        if (size := size + len(piece)) > most_bytes:
+            raise TooLarge
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+class Endpoint:
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        try:
+            self._url = httpx.URL(url.strip())
+        except (httpx.InvalidURL, ValueError):
+            self._url = httpx.URL()
+        if self._url.scheme not in ("http", "https") or not self._url.host or (self._url.port or 0) > 65535:
+            raise InputError("the server's address is not an HTTP URL; write it as https://HOST/PATH")
+        for name, value in headers.items():
+            if not TOKEN.fullmatch(name):
+                raise InputError("a header's name holds a space or another odd character; write it as `X-Api-Key`")
+            if not (value.isascii() and value.strip().isprintable()):
+                raise InputError(f"the header {name} holds a line break or is not ASCII; mend its value")
+        self._name = f"the server at {self._url.netloc.decode()}"
+        given = [*headers.values(), *self._url.params.values(), self._url.password]
+        self._secrets = [word for value in given for word in value.split() if len(word) >= _SHORTEST_SECRET]
+        fixed = {name.lower(): value.strip() for name, value in headers.items()}
+        try:
+            self._client = httpx.AsyncClient(
+                headers=fixed | {"accept": f"{JSON}, {EVENTS}", "accept-encoding": "identity"},
+                # Loading the authorities is slow, and a plain URL never leads to TLS.
+                verify=_trusted_authorities()
+                if self._url.scheme == "https"
+                else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+                timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+                limits=httpx.Limits(max_keepalive_connections=16, keepalive_expiry=_KEEP_ALIVE_SECONDS),
+                trust_env=self._url.host not in _LOOPBACK,
+            )
+        except (OSError, ValueError, ImportError, httpx.InvalidURL):
+            raise InputError("cannot set up HTTP; check SSL_CERT_FILE, HTTPS_PROXY and ALL_PROXY") from None
+
+    @asynccontextmanager
+    async def send(self, method: str, headers: Mapping[str, Any], body: bytes = b"") -> AsyncIterator[httpx.Response]:
+        """Yields a successful response, whose body is still to be read. Raises Failure, also while that is read."""
+        if body:
+            headers = {**headers, "content-type": JSON}
+        try:
+            for _ in range(_MOST_REDIRECTS + 1):
+                async with self._client.stream(method, self._url, headers=headers, content=body) as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    if not self._follow(response):
+                        raise await self._refusal(response)
+            raise Failure(f"{self._name} redirects without end; check its URL")
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise Failure(f"cannot reach {self._name} ({_cause(error)}); check its URL, and that it runs") from None
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            raise Lost(f"the connection to {self._name} broke ({_cause(error)})") from None
+        except TooLarge:
+            raise Lost(f"{self._name} sent over {MOST_BYTES >> 20} MiB, the most that grantgate relays") from None
+
+    def _follow(self, response: httpx.Response) -> bool:
+        """Servers commonly move /mcp to /mcp/. These two statuses say that the request was not acted on."""
+        if response.status_code not in (307, 308) or response.next_request is None:
+            return False
+        target = response.next_request.url
+        if (target.scheme, target.netloc) != (self._url.scheme, self._url.netloc):
+            return False
+        self._url = self._url.copy_with(raw_path=target.raw_path)
+        return True
+
+    async def _refusal(self, response: httpx.Response) -> Failure:
+        status = response.status_code
+        said = f"{self._name} answered HTTP {status}"
+        if response.is_redirect:
+            return Failure(f"{said}, a redirect that is not followed; give the final URL", status=status)
+        remedy = _REMEDIES.get(status, "try again later, or see its log")
+        failure = Lost(said, status) if status >= 500 else Failure(f"{said}; {remedy}", status=status)
+        try:
+            error = messages.member(exact_json.decode(await read_body(response, _MOST_ERROR_BYTES)), "error")
+            if type(messages.member(error, "code")) is int and type(error.get("message")) is str:
+                # Servers like to quote the token that they refuse.
+                text = exact_json.encode(error)
+                for secret in self._secrets:
+                    text = text.replace(exact_json.encode(secret)[1:-1], b"[redacted]")
+                failure.error = exact_json.decode(text)
+        except (TooLarge, *exact_json.DECODE_ERRORS):
+            pass
+        return failure
+
+    async def close(self) -> None:
+        await self._client.aclose()
