@@ -47,11 +47,6 @@ class Document:
             # JSON allows tabs between tokens and astral characters as two escapes; YAML reads neither.
             text = re.sub(r"\\\\|\\u[dD][89abAB]..\\u[dD]...", _join_surrogates, text.replace("\t", " "))
         try:
-            depth = 0
-            for event in yaml.parse(text, yaml.CBaseLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-                if depth > _MOST_DEPTH:
-                    raise InputError(f"{name} is nested more than {_MOST_DEPTH} deep; flatten it")
             self._nodes: list[yaml.Node] = [node for node in yaml.compose_all(text, yaml.CBaseLoader) if node.value]
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
@@ -86,7 +81,7 @@ class Document:
     def _value(self, node: yaml.Node, depth: int) -> Any:
         self._allowance -= 1
         if self._allowance < 0 or depth > _MOST_DEPTH:
-            raise InputError(f"{self._at(node.start_mark)}: aliases expand too far; write the values out")
+            raise InputError(f"{self._at(node.start_mark)}: nesting or aliases expand too far; flatten it")
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.ScalarNode):

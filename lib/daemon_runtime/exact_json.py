@@ -23,3 +23,8 @@ def digest(value: Any) -> str:
 def plain_copy(value: Any) -> Any:
     """A Python value as JSON would carry it to a tool. Raises for what JSON cannot hold."""
     return msgspec.json.decode(encode(value))
+
+
+def by_value(value: Any) -> Any:
+    """A copy whose fractions are floats, however they were written."""
+    return msgspec.json.Decoder(float_hook=float).decode(encode(value))

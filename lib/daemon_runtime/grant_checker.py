@@ -18,6 +18,7 @@ from daemon_runtime.policy.constraints import parse_constraints
 from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.policy.grant import AgentGrant as AgentGrant
 from daemon_runtime.policy.grant import Mode
+from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.launch import Presence
 from daemon_runtime.store.location import locate
@@ -37,7 +38,7 @@ def check_param_constraints(
         return False, f"the constraints are malformed: {error}"
     if params is not None and not isinstance(params, Mapping):
         return False, "send the arguments as an object"
-    failure = parsed.failure(dict(params or {}), None, os.path.realpath)
+    failure = parsed.failure(dict(params or {}), None, resolve_path)
     return failure is None, failure or ""
 
 

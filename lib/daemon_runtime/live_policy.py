@@ -1,6 +1,5 @@
 """One caller's policy, read from the home and read again the moment that it changes."""
 
-import os
 import sqlite3
 import threading
 import time
@@ -16,7 +15,8 @@ from daemon_runtime.policy.acl import AclRow
 from daemon_runtime.policy.decision import Decider
 from daemon_runtime.policy.grant import AgentGrant, Mode, key_holder, mode_of
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
-from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of
+from daemon_runtime.real_paths import resolve_path
+from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_standing_mark
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import ACL, FALLBACK_ENDED, GRANT, MARK, PIN, SETTING
 from daemon_runtime.timestamps import format_duration, parse_duration
@@ -51,9 +51,7 @@ def modes(table: EntityTable, every_grant: Iterable[AgentGrant] | None = None) -
     grants: dict[str, list[AgentGrant]] = defaultdict(list)
     for grant in every_grant or map(AgentGrant.from_entity, table.of_type(GRANT)):
         grants[grant.holder].append(grant)
-    marked = {
-        holder_of(MARK, mark.snapshot) for mark in table.of_type(MARK) if mark.snapshot.get("enforced") is not False
-    }
+    marked = {holder_of(MARK, mark.snapshot) for mark in table.of_type(MARK) if is_standing_mark(mark)}
     ended = setting(table, FALLBACK_ENDED) is not None
     return {
         holder: mode_of(grants[holder], was_enforced=holder in marked, fallback_ended=ended)
@@ -122,7 +120,7 @@ class LivePolicy:
             return self._decider
         claim, self._policy_key = self._claim, None
         identity = Identity(subject=claim.subject, operator=claim.operator, run_id=claim.run_id or "")
-        return Decider(SubjectPolicy(identity=identity, was_enforced=True, unavailable=reason), now, os.path.realpath)
+        return Decider(SubjectPolicy(identity=identity, was_enforced=True, unavailable=reason), now, resolve_path)
 
     def table(self) -> EntityTable:
         if self._table is None or self._table.database.inode() != self._inode:
@@ -146,10 +144,10 @@ class LivePolicy:
         if decider is None or self._policy_key != state["policy_version"]:
             identity = identify(self._claim, self.location.home, table)
             with table.database.snapshot():
-                decider = Decider(read_policy(table, identity), now, os.path.realpath)
+                decider = Decider(read_policy(table, identity), now, resolve_path)
             self._policy_key = state["policy_version"]
         elif now >= decider.valid_until:
-            decider = Decider(decider.policy, now, os.path.realpath)
+            decider = Decider(decider.policy, now, resolve_path)
         return decider, fresh_until
 
     def _why_stale(self, error: str | None, refreshed_at: float | None) -> str:

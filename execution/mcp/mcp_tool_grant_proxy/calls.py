@@ -4,6 +4,7 @@ import time
 
 from daemon_runtime import exact_json
 from daemon_runtime.gate import Gate, Outcome, Ticket
+from daemon_runtime.mcp_rules.results import DENIED, Continuations, denial_result, outcome_of
 from daemon_runtime.policy.decision import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.catalog import Catalog, ListingFailed
@@ -11,9 +12,6 @@ from mcp_tool_grant_proxy.exchanges import Exchange, Exchanges, Send
 from mcp_tool_grant_proxy.messages import Envelope, Id
 
 _PROGRESS_SECONDS = 5.0
-_MOST_CONTINUATIONS = 256
-_CONTINUATION_SECONDS = 3600
-_MOST_ROUNDS = 10
 _NO_LIST = "the server did not list its tools, so this call cannot be checked against its schema; try again"
 
 
@@ -22,7 +20,7 @@ class Calls:
         self._gate, self._catalog, self._exchanges, self._to_server = gate, catalog, exchanges, to_server
         self._awaiting_list: dict[Id, Exchange] = {}
         self.awaiting_person: dict[Id, Exchange] = {}
-        self._continuations: dict[str, Ticket] = {}
+        self._continuations = Continuations()
 
     @property
     def awaits_list(self) -> bool:
@@ -40,7 +38,7 @@ class Calls:
                 if catalog.request_id is None:
                     self._to_server(catalog.start_listing(exchange.message["params"], time.monotonic()))
                 return
-        continues = self._continued(exchange) if self._continuations else None
+        continues = self._continuations.take(call, exchange.message["params"])
         ticket = exchange.ticket = self._gate.begin(call, decider, continues)
         self._advance(exchange, ticket)
 
@@ -53,11 +51,10 @@ class Calls:
             exchange.forwarded = True
             self._to_server(messages.line_of(exchange.message))
         elif ticket.call.kind == "tool":
-            self._exchanges.end(
-                exchange, messages.tool_denial(exchange.id, ticket.decision.code, ticket.reason, ticket.call_id)
-            )
+            denial = denial_result(ticket.decision.code, ticket.reason, ticket.call_id)
+            self._exchanges.end(exchange, messages.response(exchange.id, denial))
         else:
-            self._exchanges.end(exchange, messages.error(exchange.id, messages.DENIED, ticket.reason))
+            self._exchanges.end(exchange, messages.error(exchange.id, DENIED, ticket.reason))
 
     def list_answered(self, answer: Envelope) -> None:
         try:
@@ -131,12 +128,9 @@ class Calls:
                 result = messages.decode_call_result(answer.result)
             except exact_json.DECODE_ERRORS:
                 result = messages.CallResult(result_type="unreadable")
-            if result.task or result.result_type not in (None, "complete"):
-                outcome = "unknown"  # The work goes on, in a task or in another request.
-            elif not result.is_error:
-                outcome = "ok"
-            if result.result_type == "input_required" and (ticket.confirmed or ticket.paid):
-                self._expect_continuation(ticket, result.request_state)
+            outcome = outcome_of(result.result_type, result.is_error, bool(result.task))
+            if result.result_type == "input_required":
+                self._continuations.expect(ticket, result.request_state)
         self.ended(exchange, outcome)
 
     def ended(self, exchange: Exchange, outcome: Outcome) -> None:
@@ -150,21 +144,6 @@ class Calls:
             self._gate.withdraw(ticket)
             self._answer_frames(exchange, False)
         self._gate.finish(ticket, outcome)
-
-    def _expect_continuation(self, ticket: Ticket, state: str | None) -> None:
-        """One retry may follow, with these arguments and the state that the server really gave."""
-        if ticket.round < _MOST_ROUNDS:
-            call = ticket.call
-            self._continuations[exact_json.digest([call.op, call.arguments, state])] = ticket
-            if len(self._continuations) > _MOST_CONTINUATIONS:
-                del self._continuations[next(iter(self._continuations))]
-
-    def _continued(self, exchange: Exchange) -> Ticket | None:
-        call, params = exchange.call, exchange.message["params"]
-        if call is None or not params.keys() & {"requestState", "inputResponses"}:
-            return None
-        found = self._continuations.pop(exact_json.digest([call.op, call.arguments, params.get("requestState")]), None)
-        return found if found and time.monotonic() - found.allowed_at < _CONTINUATION_SECONDS else None
 
 
 def _consent_response(call_id: Id | None, allowed: bool) -> bytes:

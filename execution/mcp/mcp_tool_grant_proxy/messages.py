@@ -11,10 +11,12 @@ from typing import Any
 import msgspec
 
 from daemon_runtime import exact_json
+from daemon_runtime.mcp_rules.requests import META_PREFIX as META_PREFIX
+from daemon_runtime.mcp_rules.requests import Message as Message
+from daemon_runtime.mcp_rules.requests import member as member
 from mcp_tool_grant_proxy.framing import EDGE_BYTES, MOST_BYTES, Oversize
 
 Id = int | str
-Message = dict[str, Any]
 
 MOST_DEPTH = 200
 
@@ -23,13 +25,7 @@ INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
-# Ours lies outside the range that JSON-RPC and MCP reserve.
-DENIED = 4030
-
-META_PREFIX = "io.modelcontextprotocol/"
-CLIENT_CAPABILITIES = META_PREFIX + "clientCapabilities"
 SUBSCRIPTION_ID = META_PREFIX + "subscriptionId"
-DECISION_META = "grantgate/decision"
 
 ENVELOPE_KEYS = frozenset(["jsonrpc", "id", "method", "params", "result", "error"])
 PARAMS_KEYS = frozenset(["name", "arguments", "uri", "ref", "notifications", "_meta", "capabilities", "inputResponses"])
@@ -157,13 +153,6 @@ def read_object(raw: msgspec.Raw) -> Message:
     return value if type(value) is dict and not _is_too_deep(value) else {}
 
 
-def member(holder: Any, *path: str) -> Any:
-    """The value at `path` in nested objects, or None."""
-    for key in path:
-        holder = holder.get(key) if type(holder) is dict else None
-    return holder
-
-
 def is_id(value: object) -> bool:
     return type(value) is int or type(value) is str
 
@@ -186,14 +175,3 @@ def response(id: Id, result: Message) -> bytes:
 
 def error(id: Id | None, code: int, text: str) -> bytes:
     return line_of({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": f"grantgate: {text}"}})
-
-
-def tool_denial(id: Id, code: str, reason: str, call_id: str) -> bytes:
-    """A result, not an error, so that the model reads it. Clients of every revision accept this one shape."""
-    result = {
-        "content": [{"type": "text", "text": f"grantgate denied this call: {reason}"}],
-        "isError": True,
-        "resultType": "complete",
-        "_meta": {DECISION_META: {"code": code, "call_id": call_id}},
-    }
-    return response(id, result)

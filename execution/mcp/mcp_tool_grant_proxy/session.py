@@ -7,13 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from daemon_runtime.gate import POLL_SECONDS, Gate, Outcome
+from daemon_runtime.mcp_rules import requests
+from daemon_runtime.mcp_rules.results import DENIED, filtered
 from daemon_runtime.policy.decision import Decider
 from daemon_runtime.redaction import shorten
-from mcp_tool_grant_proxy import messages, requests, view
+from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.calls import Calls
 from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.exchanges import Batch, Exchange, Exchanges, Send
 from mcp_tool_grant_proxy.framing import Oversize
+from mcp_tool_grant_proxy.list_changes import ACKNOWLEDGED, ListChanges
 from mcp_tool_grant_proxy.messages import Envelope, Junk, Message, Unreadable
 
 MOST_JUNK_LINES = 1024
@@ -29,7 +32,7 @@ class Session:
         self._to_client, self._to_server, self._log = to_client, to_server, log
         self._catalog = Catalog()
         self._exchanges = Exchanges(to_client)
-        self._view = view.View(server, self._catalog)
+        self._list_changes = ListChanges(server)
         self._calls = Calls(gate, self._catalog, self._exchanges, to_server)
         self._known_decider: Decider | None = None
         self._junk_lines = 0
@@ -40,7 +43,7 @@ class Session:
 
     @property
     def owes_answers(self) -> bool:
-        return any(exchange.method != view.LISTEN for exchange in self._exchanges.open.values())
+        return any(exchange.method != requests.LISTEN for exchange in self._exchanges.open.values())
 
     @property
     def has_more_for_server(self) -> bool:
@@ -55,7 +58,7 @@ class Session:
         decider = self._gate.decider()
         if decider is not self._known_decider:
             self._known_decider = decider
-            for notice in self._view.notices(decider):
+            for notice in self._list_changes.notices(decider):
                 self._to_client(notice)
         return decider
 
@@ -123,10 +126,10 @@ class Session:
         if call:
             self._calls.start(exchange, decider)
         elif reason := requests.refusal(decider, self._server, method, params):
-            self._exchanges.end(exchange, messages.error(id, messages.DENIED, reason))
+            self._exchanges.end(exchange, messages.error(id, DENIED, reason))
         else:
-            if method == view.LISTEN:
-                self._view.listen(id, messages.member(params, "notifications"))
+            if method == requests.LISTEN:
+                self._list_changes.listen(id, messages.member(params, "notifications"))
             exchange.forwarded = True
             self._to_server(messages.line_of(message))
 
@@ -144,7 +147,7 @@ class Session:
                     self._to_server(messages.line_of(message))
             return
         if method == "notifications/initialized":
-            self._view.initialized()
+            self._list_changes.initialized()
         decider = self._decider()
         if method == "notifications/roots/list_changed" and decider.mode == "enforced":
             return
@@ -179,7 +182,7 @@ class Session:
                 self._calls.list_failed()
             # Where the id cannot be made out, any open request may be the one that will never be answered.
             for exchange in list(self._exchanges.open.values()):
-                if exchange.forwarded and exchange.method != view.LISTEN and unreadable.id in (None, exchange.id):
+                if exchange.forwarded and exchange.method != requests.LISTEN and unreadable.id in (None, exchange.id):
                     self._fail(exchange, str(unreadable), "unknown")
 
     def _server_message(self, message: Envelope, line: bytes) -> None:
@@ -203,12 +206,13 @@ class Session:
 
     def _server_response(self, exchange: Exchange, message: Envelope, line: bytes) -> None:
         method, amended = exchange.method, None
-        if message.result and method in view.LISTS:
-            amended = self._view.filter_list(method, messages.read_object(message.result), self._decider())
-        elif message.result and method in view.OPENINGS:
-            amended = self._view.declare_changes(method, messages.read_object(message.result))
-        elif method == view.LISTEN:
-            self._view.stop_listening(exchange.id)
+        if message.result and method in requests.LISTS:
+            page = messages.read_object(message.result)
+            amended = filtered(method, page, self._decider(), self._server, self._catalog.learn)
+        elif message.result and method in requests.OPENINGS:
+            amended = self._list_changes.declare_changes(method, messages.read_object(message.result))
+        elif method == requests.LISTEN:
+            self._list_changes.stop_listening(exchange.id)
         self._exchanges.end(exchange, line if amended is None else messages.response(exchange.id, amended))
 
     def _server_request(self, message: Envelope, line: bytes) -> None:
@@ -226,8 +230,8 @@ class Session:
                 return
         elif method == "notifications/tools/list_changed":
             self._catalog.forget()
-        elif method == view.ACKNOWLEDGED:
-            line = self._view.acknowledge(messages.read_object(message.params)) or line
+        elif method == ACKNOWLEDGED:
+            line = self._list_changes.acknowledge(messages.read_object(message.params)) or line
         self._to_client(line)
 
     def _junk(self, line: bytes) -> None:
@@ -249,7 +253,7 @@ class Session:
     def close(self, reason: str) -> None:
         """The server is gone, or is about to be. Every open request gets an error."""
         for exchange in list(self._exchanges.open.values()):
-            if exchange.method == view.LISTEN:
+            if exchange.method == requests.LISTEN:
                 self._abandon(exchange, None, "unknown")
             else:
                 self._fail(exchange, reason, "unknown")
@@ -259,6 +263,6 @@ class Session:
 
     def _abandon(self, exchange: Exchange, answer: bytes | None, outcome: Outcome) -> None:
         self._calls.ended(exchange, outcome)
-        self._view.stop_listening(exchange.id)
+        self._list_changes.stop_listening(exchange.id)
         self._exchanges.silence(exchange)
         self._exchanges.end(exchange, answer)

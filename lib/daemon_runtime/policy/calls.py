@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from daemon_runtime.exact_json import digest
+from daemon_runtime.exact_json import by_value, digest
 
 Kind = Literal["tool", "builtin", "resource", "prompt"]
 KINDS: tuple[Kind, ...] = ("tool", "builtin", "resource", "prompt")
 # Stands in for the server's name in calls of built-in tools.
 BUILTIN = "builtin"
 
-# Follows `..` and symlinks. Handed in, because policy touches no file.
+# Follows `..` and symlinks, and gives "" for a path that is ambiguous. Handed in, because policy touches no file.
 ResolvePath = Callable[[str], str]
 
 _PINNED_FIELDS = ("title", "description", "inputSchema", "outputSchema", "annotations")
@@ -37,7 +37,8 @@ class ToolInfo(Struct, frozen=True):
         return cls(
             properties=frozenset(properties) if properties and isinstance(properties, dict) else None,
             read_only=isinstance(annotations, dict) and annotations.get("readOnlyHint") is True,
-            digest=digest(pinned_part(definition)),
+            # By value, so that 1.50 from the wire and 1.5 from an SDK are one definition.
+            digest=digest(by_value(pinned_part(definition))),
         )
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from daemon_runtime.errors import InputError
 from daemon_runtime.exact_json import encode
 from daemon_runtime.policy.calls import ResolvePath
-from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number
+from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number, refuse_twins
 from daemon_runtime.policy.spelling import near_miss, snake_case
 from daemon_runtime.redaction import is_sensitive, shorten
 
@@ -75,9 +75,11 @@ class Constraints(Struct, frozen=True):
     checks: tuple[Constraint, ...] = ()
     ignored: tuple[str, ...] = ()
     """Keys that we do not know and that resemble none that we do."""
+    spellings: Mapping[str, str] = {}
 
     def failure(self, arguments: dict[str, Any], properties: Properties, resolve: ResolvePath) -> str | None:
         try:
+            refuse_twins(arguments, self.spellings)
             for constraint in self.checks:
                 constraint.check(arguments, properties, resolve)
         except Unmet as unmet:
@@ -118,7 +120,8 @@ def parse_constraints(raw: object, recipients: Sequence[str] = ()) -> Constraint
             raise InputError(f"`{key}` is not a constraint; put `{meant}` beside `op`")
         else:
             ignored.append(str(key))
-    return Constraints(tuple(checks), tuple(ignored))
+    fields = (field for check in checks if check.test for field in (*check.fields, check.stand_in) if field)
+    return Constraints(tuple(checks), tuple(ignored), {field.name.casefold(): field.name for field in fields})
 
 
 def _parse(key: str, value: Any, siblings: Mapping[str, Any], recipients: Sequence[str]) -> Constraint | None:
@@ -233,7 +236,7 @@ def _inside(key: str, folders: object) -> Test:
     shown = ", ".join(folders[:_SHOWN_VALUES]) or "a listed folder"
 
     def test(name: str, value: Any, resolve: ResolvePath) -> None:
-        roots = tuple(resolve(folder).rstrip("/") + "/" for folder in folders)
+        roots = tuple(root.rstrip("/") + "/" for root in map(resolve, folders) if root)
         for path in _elements(name, value):
             if not _is_absolute(path):
                 raise Unmet(f"send `{name}` as an absolute path, without `~`, inside {shown}")

@@ -1,6 +1,7 @@
 """Finds the values that a constraint or a limit speaks of, such as `amount` or `items[*].amount`."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -30,10 +31,13 @@ def fold(key: str) -> str:
     return key.casefold().replace("_", "").replace("-", "")
 
 
-def refuse_twins(holder: dict[str, Any], name: str, folded: str) -> None:
-    """Go's JSON readers ignore case, so they would take `Amount` in place of the `amount` that we checked."""
+def refuse_twins(holder: dict[str, Any], spellings: Mapping[str, str]) -> None:
+    """Go's JSON readers ignore case, so they would take `Amount` in place of the `amount` that we checked.
+
+    `spellings` holds each checked name under its case-folded form.
+    """
     for key in holder:
-        if key != name and key.casefold() == folded:
+        if (name := spellings.get(key.casefold(), key)) != key:
             raise Unmet(f"send `{name}` once, in exactly that spelling")
 
 
@@ -50,13 +54,11 @@ class Field:
         if position != len(name) or not name or name[0] in ".[" or name != name.strip():
             raise InputError(f"`{name}` is not a field; write it as amount, payee.iban or items[*].amount")
         self.root = str(self._steps[0])
-        self._folded = name.casefold()
 
     def find(self, arguments: dict[str, Any], properties: Properties) -> list[Any] | None:
         """Every value of the field, or None if it is missing anywhere. Only declared arguments count."""
         # A server may have an argument whose own name holds a dot.
         if self.name in arguments and (properties is None or self.name in properties):
-            refuse_twins(arguments, self.name, self._folded)
             if len(self._steps) == 1:
                 return [arguments[self.name]]
             if self.root not in arguments:
@@ -72,7 +74,7 @@ class Field:
             found: list[Any] = []
             for value in values:
                 if isinstance(step, str) and isinstance(value, dict) and step in value:
-                    refuse_twins(value, step, step.casefold())
+                    refuse_twins(value, {step.casefold(): step})
                     found.append(value[step])
                 elif step is _EVERY and isinstance(value, list):
                     found += value

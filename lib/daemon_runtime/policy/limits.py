@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from daemon_runtime.errors import InputError
-from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number
+from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number, refuse_twins
 from daemon_runtime.policy.spelling import suggestion
 from daemon_runtime.timestamps import parse_duration
 
@@ -56,6 +56,7 @@ class Limit(Struct, frozen=True):
     def cost(self, arguments: dict[str, Any], properties: Properties) -> int:
         if self.field is None:
             return int(10**PLACES)
+        refuse_twins(arguments, {self.field.name.casefold(): self.field.name})
         values = self.field.find(arguments, properties)
         amounts = [to_units(as_number(value)) for value in ([None] if values is None else values)]
         if None in amounts:

@@ -1,6 +1,6 @@
 """Entities in SQLite, indexed by whom they concern. The embedded store and the copy of a remote one are both this."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -48,6 +48,17 @@ def holder_of(entity_type: str, fields: Mapping[str, Any]) -> str:
 
 def mark_fields(holder: str, enforced: bool = True) -> dict[str, Any]:
     return {"mark_id": name_digest(holder), "agent_sub": holder, "enforced": enforced}
+
+
+def is_standing_mark(entity: Entity) -> bool:
+    """Only an explicit `false` lifts a mark."""
+    return entity.entity_type == MARK and entity.snapshot.get("enforced") is not False
+
+
+def lacks_mark(held: Sequence[Entity]) -> bool:
+    """Of one holder's grants and marks: whether the grants enforce it, and no mark says so yet."""
+    grants = (AgentGrant.from_entity(entity) for entity in held if entity.entity_type == GRANT)
+    return not any(map(is_standing_mark, held)) and mode_of(grants) == "enforced"
 
 
 class EntityTable:
@@ -113,15 +124,14 @@ class EntityTable:
         self.touch()
 
     def is_marked(self, *holders: str) -> bool:
-        return any(mark.snapshot.get("enforced") is not False for mark in self.held_by(MARK, *holders))
+        return any(map(is_standing_mark, self.held_by(MARK, *holders)))
 
     def lacking_marks(self, holders: Iterable[str]) -> list[str]:
         """Those of `holders` whom their grants enforce, and no mark says so yet."""
         return [
             holder
             for holder in dict.fromkeys(holders)
-            if not self.is_marked(holder)
-            and mode_of(map(AgentGrant.from_entity, self.held_by(GRANT, holder))) == "enforced"
+            if lacks_mark([*self.held_by(GRANT, holder), *self.held_by(MARK, holder)])
         ]
 
     def close(self) -> None:

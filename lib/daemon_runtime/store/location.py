@@ -83,6 +83,8 @@ def location_of(url: str, environ: Mapping[str, str], home: Home) -> StoreLocati
         raise InputError(
             "the store's address is not a URL; write `embedded`, https://HOST or postgresql://HOST/DATABASE"
         )
+    if "@" in parts.path + parts.fragment or "@" in parts.query.partition("=")[0]:
+        raise InputError("the store's address has a stray @; write / ? # @ in its password as %2F %3F %23 %40")
     # libpq also takes its address from the query, beside its secrets.
     address = "&".join(pair for pair in parts.query.split("&") if pair.partition("=")[0] in ("host", "port", "dbname"))
     public = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}{parts.path.rstrip('/')}"

@@ -105,6 +105,9 @@ class EntityStore(Protocol):
     def history(self, entity_id: str) -> list[Observation]:
         """Oldest first."""
 
+    def entity_types(self) -> list[str]:
+        """The types that users registered with this store, as far as it can tell. Ours need not be among them."""
+
     def schema(self, entity_type: str) -> Schema | None: ...
 
     def extend_schema(self, schema: Schema) -> None:

@@ -1,50 +1,23 @@
-"""What the client is shown of a server: filtered lists, and notices when the policy changes them."""
+"""Tells the client, in its own era, when the policy changes what its lists hold."""
 
 from typing import Any
 
-from daemon_runtime.policy.calls import Kind
 from daemon_runtime.policy.decision import Decider
 from mcp_tool_grant_proxy import messages
-from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.messages import Id, Message
 
-# method: (kind, the result's list, the member that names an item)
-LISTS: dict[str, tuple[Kind, str, str]] = {
-    "tools/list": ("tool", "tools", "name"),
-    "prompts/list": ("prompt", "prompts", "name"),
-    "resources/list": ("resource", "resources", "uri"),
-    "resources/templates/list": ("resource", "resourceTemplates", "uriTemplate"),
-}
-OPENINGS = ("initialize", "server/discover")
-LISTEN = "subscriptions/listen"
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 _FAMILIES = ("tools", "prompts", "resources")
 
 
-class View:
-    def __init__(self, server: str, catalog: Catalog) -> None:
-        self._server, self._catalog = server, catalog
+class ListChanges:
+    def __init__(self, server: str) -> None:
+        self._server = server
         self._outline: object = None
         self._offered: list[str] = []
         self._initialized = False
         self._asked: dict[Id, list[str]] = {}
         self._listeners: dict[Id, list[str]] = {}
-
-    def filter_list(self, method: str, result: Message, decider: Decider) -> Message | None:
-        """The page to send in place of the server's, or None where the server's may pass."""
-        kind, key, name_key = LISTS[method]
-        items = result.get(key)
-        shown = []
-        for item in items if type(items) is list else ():
-            tool = self._catalog.learn(item) if kind == "tool" else None
-            name = messages.member(item, name_key)
-            if type(name) is str and decider.shows(kind, self._server, name, tool):
-                shown.append(item)
-        if decider.mode != "enforced" and type(items) is list and len(shown) == len(items):
-            return None
-        # Clients really do cache, and this page holds for one agent until its grant next changes.
-        hints = {"ttlMs": 0, "cacheScope": "private"} if result.keys() & {"ttlMs", "cacheScope", "resultType"} else {}
-        return result | {key: shown} | hints
 
     def declare_changes(self, method: str, result: Message) -> Message | None:
         """The server's opening, amended to say that its lists can change, which clients need to hear."""

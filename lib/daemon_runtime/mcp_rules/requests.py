@@ -5,9 +5,20 @@ from typing import Any
 from daemon_runtime.policy.calls import Call, Kind
 from daemon_runtime.policy.decision import Decider
 from daemon_runtime.redaction import shorten
-from mcp_tool_grant_proxy import messages, view
-from mcp_tool_grant_proxy.messages import Message, member
 
+Message = dict[str, Any]
+
+META_PREFIX = "io.modelcontextprotocol/"
+
+# method: (kind, the result's list, the member that names an item)
+LISTS: dict[str, tuple[Kind, str, str]] = {
+    "tools/list": ("tool", "tools", "name"),
+    "prompts/list": ("prompt", "prompts", "name"),
+    "resources/list": ("resource", "resources", "uri"),
+    "resources/templates/list": ("resource", "resourceTemplates", "uriTemplate"),
+}
+OPENINGS = ("initialize", "server/discover")
+LISTEN = "subscriptions/listen"
 # The requests that are decided and recorded: (kind, the member that names the target).
 CALLS: dict[str, tuple[Kind, str]] = {
     "tools/call": ("tool", "name"),
@@ -15,9 +26,16 @@ CALLS: dict[str, tuple[Kind, str]] = {
     "resources/read": ("resource", "uri"),
 }
 # These pass even for a suspended agent, so that it can connect, be told why it is denied, and later be restored.
-_ALWAYS = frozenset([*view.OPENINGS, *view.LISTS, "ping", "resources/unsubscribe", "tasks/cancel"])
+_ALWAYS = frozenset([*OPENINGS, *LISTS, "ping", "resources/unsubscribe", "tasks/cancel"])
 # These only follow up on calls that were allowed.
 _WHILE_LIVE = frozenset(["logging/setLevel", "tasks/get", "tasks/result", "tasks/list", "tasks/update"])
+
+
+def member(holder: Any, *path: str) -> Any:
+    """The value at `path` in nested objects, or None."""
+    for key in path:
+        holder = holder.get(key) if type(holder) is dict else None
+    return holder
 
 
 def read_call(server: str, method: str, params: Any) -> tuple[Call, str]:
@@ -60,7 +78,7 @@ def _targets(method: str, params: Any) -> list[tuple[Kind, Any]] | None:
         if member(params, "ref", "type") == "ref/prompt":
             return [("prompt", member(params, "ref", "name"))]
         return [("resource", member(params, "ref", "uri"))]
-    if method == view.LISTEN:
+    if method == LISTEN:
         uris = member(params, "notifications", "resourceSubscriptions") or []
         return [("resource", uri) for uri in (uris if type(uris) is list else [None])]
     return None
@@ -71,7 +89,7 @@ def withhold_roots(params: Message) -> None:
     meta = params.get("_meta")
     for capabilities in (
         params.get("capabilities"),
-        meta.get(messages.CLIENT_CAPABILITIES) if type(meta) is dict else None,
+        meta.get(META_PREFIX + "clientCapabilities") if type(meta) is dict else None,
     ):
         if type(capabilities) is dict:
             capabilities.pop("roots", None)

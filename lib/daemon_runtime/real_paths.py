@@ -1,0 +1,21 @@
+"""Where a path leads, for `paths_` constraints."""
+
+import os
+import unicodedata
+
+
+def resolve_path(path: str) -> str:
+    """The path after `..` and symlinks, or "" where servers would differ on it."""
+    resolved = folder = os.path.realpath(path)
+    missing = ""
+    while not os.path.lexists(folder):
+        folder, missing = os.path.split(folder)
+    if missing:
+        # For a name that does not exist, server-filesystem takes one that differs only in Unicode normal form.
+        wanted = unicodedata.normalize("NFC", missing)
+        try:
+            if any(unicodedata.normalize("NFC", name) == wanted for name in os.listdir(folder)):
+                return ""
+        except (NotADirectoryError, PermissionError):
+            pass
+    return resolved
