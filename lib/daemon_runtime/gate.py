@@ -1,10 +1,10 @@
 """The one path that every call takes: decide, ask, spend, record."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import EncodeError, Struct
@@ -83,6 +83,9 @@ class Gate:
         self._policy = LivePolicy(self.location, self.claim)
         self._owns_recorder = recorder is None
         self._recorder = recorder or Recorder(self.location)
+        self._opening = threading.Lock()
+        self._opened_broker: Broker | None = None
+        self._opened_ledger: Ledger | None = None
         self._needs_refresh_since: float | None = None
         if self.location.is_remote and self.location.has_credentials:
             self._needs_refresh_since = time.time() - (0 if self._recorder.ensure_worker() else _FRESH_SECONDS)
@@ -227,7 +230,7 @@ class Gate:
 
         ticket.question = Question(self._consent_timeout)
         try:
-            ticket.question.ask(self._broker, decider.policy.identity, ticket.call, asked_by)
+            ticket.question.ask(self._broker(), decider.policy.identity, ticket.call, asked_by)
         except GrantgateError as error:
             ticket.question.fail(error)
         self.poll(ticket)
@@ -261,32 +264,33 @@ class Gate:
         identity, decision = decider.policy.identity, ticket.decision
         spender = Spender(identity.subject or "", identity.run_id, shadow=decider.mode == "shadow")
         try:
-            reservation = self._ledger.reserve(spender, decision.charges, time.time())
+            reservation = self._ledger().reserve(spender, decision.charges, time.time())
             if not reservation.refusal:
                 ticket.paid = True
-                return lambda: self._ledger.release(spender, reservation)
+                return lambda: self._ledger().release(spender, reservation)
             denial = decision.denied("limit", f"{ticket.call.label}: {reservation.refusal}")
         except GrantgateError as error:
             denial = decision.denied("limit_unavailable", f"this call has a limit that cannot be checked: {error}")
         ticket.decision = decider.in_mode(denial)
         return None
 
-    @cached_property
     def _broker(self) -> "Broker":
         from daemon_runtime.consent.broker import Broker
 
-        return Broker.open(self.location)
+        with self._opening:
+            self._opened_broker = self._opened_broker or Broker.open(self.location)
+            return self._opened_broker
 
-    @cached_property
     def _ledger(self) -> "Ledger":
         from daemon_runtime.budget.ledger import Ledger
 
-        return Ledger.open(self.location)
+        with self._opening:
+            self._opened_ledger = self._opened_ledger or Ledger.open(self.location)
+            return self._opened_ledger
 
     def close(self) -> None:
-        for name in ("_broker", "_ledger"):
-            if opened := self.__dict__.pop(name, None):
-                opened.close()
+        for opened in filter(None, (self._opened_broker, self._opened_ledger)):
+            opened.close()
         self._policy.close()
         if self._owns_recorder:
             self._recorder.close()

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any, Self
 
-from msgspec.structs import replace
-
 from daemon_runtime.budget.ledger import Ledger, Spender
 from daemon_runtime.errors import InputError, StoreError
 from daemon_runtime.identity.claim import Claim
@@ -47,16 +45,17 @@ class GrantChecker:
 
     def __init__(
         self, sub: str | None, store: EntityStore | None = None, *,
-        environ: Mapping[str, str] = os.environ, grant_id: str | None = None,
+        environ: Mapping[str, str] = os.environ, claim: Claim | None = None,
     ) -> None:  # fmt: skip
-        claim = Claim.from_environment(environ)
-        # The environment's grant and token are those of the environment's subject.
-        if claim.subject != sub:
-            claim = Claim(subject=sub, operator=claim.operator)
+        if claim is None:
+            claim = Claim.from_environment(environ)
+            # The environment's grant and token are those of the environment's subject.
+            if claim.subject != sub:
+                claim = Claim(subject=sub, operator=claim.operator)
         self.sub = sub
         self._store = store
         self._location = store.location if store else locate(environ)
-        self._policy = LivePolicy(self._location, replace(claim, grant_id=grant_id or claim.grant_id))
+        self._policy = LivePolicy(self._location, claim)
         self._presence: Presence | None = None
         self._worker_checked_at = time.monotonic()
 

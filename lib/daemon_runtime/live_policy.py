@@ -61,7 +61,7 @@ def modes(table: EntityTable, every_grant: Iterable[AgentGrant] | None = None) -
 
 def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
     subject = identity.subject
-    holders = [*filter(None, [subject, identity.thumbprint and key_holder(identity.thumbprint)])]
+    holders = [*filter(None, [subject]), *map(key_holder, filter(None, [identity.thumbprint, *identity.other_keys]))]
     rows = (AclRow.from_fields(row.entity_id, row.snapshot) for row in table.held_by(ACL, EVERYONE, *holders))
     pins = [pin.snapshot for pin in table.of_type(PIN)]
     return SubjectPolicy(
@@ -141,13 +141,11 @@ class LivePolicy:
                 return self._denying(self._why_stale(state.get("error"), refreshed_at), now), inf
             fresh_until = refreshed_at + self._max_age
         decider = self._decider
-        if decider is None or self._policy_key != state["policy_version"]:
+        if decider is None or self._policy_key != state["policy_version"] or now >= decider.valid_until:
             identity = identify(self._claim, self.location.home, table)
             with table.database.snapshot():
                 decider = Decider(read_policy(table, identity), now, resolve_path)
             self._policy_key = state["policy_version"]
-        elif now >= decider.valid_until:
-            decider = Decider(decider.policy, now, resolve_path)
         return decider, fresh_until
 
     def _why_stale(self, error: str | None, refreshed_at: float | None) -> str:

@@ -131,6 +131,8 @@ class Calls:
             outcome = outcome_of(result.result_type, result.is_error, bool(result.task))
             if result.result_type == "input_required":
                 self._continuations.expect(ticket, result.request_state)
+        elif messages.read_object(answer.error).get("code") == messages.LOST:
+            outcome = "unknown"
         self.ended(exchange, outcome)
 
     def ended(self, exchange: Exchange, outcome: Outcome) -> None:

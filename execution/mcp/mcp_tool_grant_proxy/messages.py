@@ -25,6 +25,8 @@ INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
+# Ours: a remote server may have got the request, but its answer never came.
+LOST = 5020
 SUBSCRIPTION_ID = META_PREFIX + "subscriptionId"
 
 ENVELOPE_KEYS = frozenset(["jsonrpc", "id", "method", "params", "result", "error"])

@@ -17,7 +17,7 @@ from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.exchanges import Batch, Exchange, Exchanges, Send
 from mcp_tool_grant_proxy.framing import Oversize
 from mcp_tool_grant_proxy.list_changes import ACKNOWLEDGED, ListChanges
-from mcp_tool_grant_proxy.messages import Envelope, Junk, Message, Unreadable
+from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
 
 MOST_JUNK_LINES = 1024
 _IDLE_TICK_SECONDS = 0.25
@@ -154,6 +154,11 @@ class Session:
         # Some servers run a request that has no id.
         if method.startswith("notifications/") or decider.opens(self._server):
             self._to_server(messages.line_of(message))
+
+    def withdraw(self, id: Id) -> None:
+        """Ends a request that is still held, without an answer. One that is running goes on."""
+        if (exchange := self._exchanges.open.get(id)) and not exchange.forwarded:
+            self._abandon(exchange, None, "cancelled")
 
     def client_closed(self) -> None:
         """Nobody is left to want what is being asked about. Calls that are running may still finish."""

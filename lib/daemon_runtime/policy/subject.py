@@ -17,6 +17,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     grant_id: str | None = None
     run_id: str = ""
     thumbprint: str | None = None
+    other_keys: tuple[str, ...] = ()
+    """The subject's other keys. Their grants do not count, but do set the mode."""
     issuer: str | None = None
     expires_at: float = inf
     """When the proof runs out."""
