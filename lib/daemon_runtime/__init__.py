@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from daemon_runtime.grant_checker import GrantChecker as GrantChecker
     from daemon_runtime.grant_checker import check_param_constraints as check_param_constraints
     from daemon_runtime.store.backends import open_store as open_store
+    from daemon_runtime.store.schemas import check_schemas as check_schemas
+    from daemon_runtime.store.schemas import register_schemas as register_schemas
 
 _MODULES = {
     "AgentGrant": "grant_checker",
@@ -26,7 +28,9 @@ _MODULES = {
     "GrantChecker": "grant_checker",
     "GrantgateError": "errors",
     "check_param_constraints": "grant_checker",
+    "check_schemas": "store.schemas",
     "open_store": "store.backends",
+    "register_schemas": "store.schemas",
 }
 __all__ = list(_MODULES)
 

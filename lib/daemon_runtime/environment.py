@@ -13,12 +13,19 @@ RUN_ID = "GRANTGATE_RUN_ID"
 RUN_TOKEN = "GRANTGATE_RUN_TOKEN"
 CONSENT_TIMEOUT = "GRANTGATE_CONSENT_TIMEOUT"
 POLICY_MAX_AGE = "GRANTGATE_POLICY_MAX_AGE"
-# Set by the dispatcher for `claude` and all that it starts.
+# Set by the dispatcher, to the run's id, for `claude` and all that it starts.
 DISPATCHED = "GRANTGATE_DISPATCHED"
+# Set by the dispatcher for one proxy alone: what it shows to be handed its server's entry.
+TICKET = "GRANTGATE_TICKET"
 # Set by the proxy for its server: "<device>:<inode>" of the pipe that carries the checked calls.
 PROXIED_STDIN = "GRANTGATE_PROXIED_STDIN"
 
 EMBEDDED = "embedded"
+
+IDENTITY = (*SUBJECT, *GRANT_ID, OPERATOR, RUN_ID, RUN_TOKEN)
+_POSTGRES_CREDENTIALS = ("PGPASSWORD", "PGPASSFILE")
+# All that changes whose policy a gate enforces, or where it finds it.
+SETTINGS = (*IDENTITY, HOME, STORE, NEOTOMA_URL, NEOTOMA_TOKEN, CONSENT_TIMEOUT, POLICY_MAX_AGE, *_POSTGRES_CREDENTIALS)
 
 
 def store_credentials(environ: Mapping[str, str]) -> dict[str, str]:
@@ -28,7 +35,7 @@ def store_credentials(environ: Mapping[str, str]) -> dict[str, str]:
     if store != EMBEDDED:
         names.append(STORE)
     if store.startswith("postgres"):
-        names += ["PGPASSWORD", "PGPASSFILE"]
+        names += _POSTGRES_CREDENTIALS
     return {name: environ[name] for name in names if environ.get(name)}
 
 

@@ -1,0 +1,1 @@
+"""Runs `claude` under a grant, with no tool outside the gate. Empty, because proxies and hooks import through it."""

@@ -1,0 +1,122 @@
+"""Claude Code's built-in tools at the gate: what a PreToolUse hook says, and `grantgate hook` itself."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import EncodeError
+
+from daemon_runtime import exact_json
+from daemon_runtime.dispatch.protected import ProtectedFiles
+from daemon_runtime.gate import Gate, Ticket
+from daemon_runtime.policy.calls import BUILTIN, Call
+
+Event = Mapping[str, Any]
+
+MCP_PREFIX = "mcp__"
+# These only send requests to servers, whose proxies decide and record them.
+RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool")
+MOST_EVENT_BYTES = 64 << 20
+
+# The agent's host knows what the gate may not, such as which of its files are protected. It can only deny.
+_REFUSAL = "grantgate_refusal"
+_REFUSAL_CODES = ("protected", "not_offered", "rules_changed")
+_USAGE = """usage: grantgate hook
+
+A PreToolUse hook for Claude Code: reads one event on standard input, decides it under the grant of AGENT_SUB,
+and records it. Any failure exits with 2, which denies the call."""
+
+
+def answer(gate: Gate, event: Event) -> dict[str, Any] | None:
+    """What the hook prints for one PreToolUse event; None is silence. Waits for a person where the grant says to."""
+    ticket = begin(gate, event)
+    return None if ticket is None else verdict(gate, gate.wait(ticket))
+
+
+def refused(event: Event, code: str, reason: str, *, server: str | None = None) -> dict[str, Any]:
+    """The event, marked so that the gate records a denial. With `server`, its `tool_name` is that server's."""
+    return {**event, _REFUSAL: {"code": code, "reason": reason, "server": server}}
+
+
+def begin(gate: Gate, event: Event) -> Ticket | None:
+    """Returns at once. None for a call that a proxy will decide."""
+    name, arguments, refusal = event.get("tool_name"), event.get("tool_input"), event.get(_REFUSAL)
+    if not isinstance(name, str) or not name or not isinstance(arguments, dict):
+        return _malformed(gate, name, "the event lacks `tool_name` or `tool_input`; send a PreToolUse event")
+    if refusal is None and (name.startswith(MCP_PREFIX) or name in RESOURCE_TOOLS):
+        return None
+    try:
+        name, arguments, refusal = exact_json.decode(exact_json.encode([name, arguments, refusal]))
+    except (TypeError, EncodeError, *exact_json.DECODE_ERRORS):
+        return _malformed(gate, name, "the call holds text that is not Unicode, or nests too deeply; send plain JSON")
+    call = Call(BUILTIN, name, arguments, kind="builtin")
+    if refusal is not None:
+        return _refuse(gate, call, refusal)
+    if reason := ProtectedFiles([gate.location.home.path]).touched_by(event):
+        return gate.refuse(call, "protected", reason)
+    return gate.begin(call)
+
+
+def _malformed(gate: Gate, name: object, reason: str) -> Ticket:
+    return gate.refuse(Call(BUILTIN, ascii(name).strip("'"), {}, kind="builtin"), "malformed", reason)
+
+
+def _refuse(gate: Gate, call: Call, refusal: object) -> Ticket:
+    if not isinstance(refusal, dict) or refusal.get("code") not in _REFUSAL_CODES:
+        return _malformed(gate, call.name, f"`{_REFUSAL}` is malformed; leave it out")
+    if server := refusal.get("server"):
+        call = Call(str(server)[:256], call.name, call.arguments)
+    # The policy's own reason comes first: it names the remedy.
+    decision = gate.decider().decide(call)
+    if not decision.allowed:
+        return gate.refuse(call, decision.code, decision.reason)
+    return gate.refuse(call, refusal["code"], str(refusal.get("reason")))
+
+
+def verdict(gate: Gate, ticket: Ticket) -> dict[str, Any] | None:
+    if not ticket.allowed:
+        blocked = gate.decider().blocked
+        ends_run = blocked is not None and blocked.code != "no_policy"
+        return denial(ticket.reason) | ({"continue": False, "stopReason": ticket.reason} if ends_run else {})
+    # An allow would overrule the client's own permission rules.
+    if ticket.decision.mode != "enforced" or ticket.decision.defers:
+        return None
+    return _output("allow", ticket.reason)
+
+
+def denial(reason: str) -> dict[str, Any]:
+    return _output("deny", f"grantgate denied this call: {reason}")
+
+
+def _output(decision: str, reason: str) -> dict[str, Any]:
+    fields = {"hookEventName": "PreToolUse", "permissionDecision": decision, "permissionDecisionReason": reason}
+    return {"hookSpecificOutput": fields}
+
+
+def parse_event(data: bytes) -> Event:
+    """An unreadable event reads as an empty one, which is denied and recorded."""
+    try:
+        event = exact_json.decode(data) if len(data) <= MOST_EVENT_BYTES else None
+    except exact_json.DECODE_ERRORS:
+        event = None
+    return event if isinstance(event, dict) else {}
+
+
+def main(arguments: list[str]) -> int:
+    if arguments:
+        print(_USAGE, file=sys.stdout if arguments[0] in ("-h", "--help") else sys.stderr)
+        return 0 if arguments[0] in ("-h", "--help") else 2
+    try:
+        event = parse_event(sys.stdin.buffer.read(MOST_EVENT_BYTES + 1))
+        with Gate() as gate:
+            # No rules of ours thin out the results of a search here, as they do in a dispatched run.
+            reason = ProtectedFiles([gate.location.home.path]).touched_by(event, above=True)
+            output = answer(gate, refused(event, "protected", reason) if reason else event)
+    except (Exception, KeyboardInterrupt) as error:
+        # To the client, every status but 2 means "no opinion".
+        print(f"grantgate: {error or type(error).__name__}", file=sys.stderr)
+        return 2
+    if output:
+        print(json.dumps(output))
+    return 0
