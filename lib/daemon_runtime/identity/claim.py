@@ -19,6 +19,8 @@ class Claim(Struct, frozen=True, kw_only=True):
     """Set where two names for one variable disagree."""
     token_only: bool = False
     """The caller is not on this host, so the key files in the home prove nothing about it."""
+    assumed: bool = False
+    """Nobody is calling: an operator asks what would happen, so the subject's key is taken as proved."""
 
     def __repr__(self) -> str:
         return f"Claim({self.subject!r})"

@@ -1,0 +1,253 @@
+import os
+import time
+from math import inf
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from daemon_runtime.errors import InputError
+from daemon_runtime.identity import registry, trust
+from daemon_runtime.identity.key_files import PrivateKey, key_paths
+from daemon_runtime.identity.statements import Signed
+from daemon_runtime.identity.survey import Fault, Key
+from daemon_runtime.store.location import StoreLocation, locate
+from daemon_runtime.timestamps import format_time
+from grantgate.shell import (
+    JsonFlag,
+    new_app,
+    note,
+    print_json,
+    print_table,
+    reading_store,
+    refuse_inside_agent,
+    say,
+    writing_store,
+)
+
+app = new_app("Bind agents to keys, and revoke those keys for good. Needs GnuPG.", group=True)
+
+_SIGN_WITH = typer.Option(metavar="FPR", help="Your OpenPGP key, as `gpg --local-user` takes it.")
+Issuer = Annotated[
+    str | None, typer.Option(help="What a grant's match_iss is compared with. By default, that of the subject's grant.")
+]
+
+
+def _local() -> StoreLocation:
+    """For changes to the home alone, which need no store credentials."""
+    refuse_inside_agent()
+    return locate(os.environ)
+
+
+def _print_operators(location: StoreLocation, as_json: bool) -> None:
+    rows = [
+        {
+            "fingerprint": signer.fingerprint,
+            "state": signer.state(time.time()),
+            "expires_at": None if signer.expires_at == inf else format_time(signer.expires_at).replace(".000000", ""),
+            "name": signer.name,
+        }
+        for signer in trust.trusted(location)
+    ]
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(["trusted operator key", "state", "expires", "name"], (list(row.values()) for row in rows))
+    else:
+        note("This host trusts no operator. Pin one with `grantgate key trust PUBKEY_FILE`.")
+
+
+@app.command("trust")
+def trust_(
+    file: Annotated[
+        str, typer.Argument(metavar="PUBKEY_FILE", help="From `gpg --export`, or a revocation certificate. - is stdin.")
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Accept an operator's signatures on this host, or learn that its key was extended or revoked."""
+    location = _local()
+    trust.trust(location, file)
+    _print_operators(location, as_json)
+
+
+@app.command()
+def distrust(fingerprint: Annotated[str, typer.Argument(metavar="FPR")], as_json: JsonFlag = False) -> None:
+    """Stop accepting an operator's signatures on this host. Its revocations stand."""
+    location = _local()
+    trust.distrust(location, fingerprint)
+    _print_operators(location, as_json)
+
+
+@app.command()
+def operators(as_json: JsonFlag = False) -> None:
+    """List the operator keys that this host trusts."""
+    _print_operators(locate(os.environ), as_json)
+
+
+def _print_new(key: PrivateKey, issuer: str | None, path: Path, as_json: bool) -> None:
+    fields = {"agent_sub": key.sub, "thumbprint": key.public.thumbprint, "issuer": issuer, "key_file": str(path)}
+    if as_json:
+        print_json([fields])
+        return
+    for name, value in fields.items():
+        if value:
+            say(f"{name + ':':<12}{value}")
+
+
+def _bind(key: PrivateKey, sign_with: str, issuer: str | None, as_json: bool) -> None:
+    from daemon_runtime.identity.minting import bind
+
+    with writing_store() as store:
+        binding, path = bind(store, key, sign_with, issuer)
+        keys = [it for it in registry.local_keys(store.location, key.sub).keys if it.state == "active"]
+    _print_new(key, binding.issuer, path, as_json)
+    for older in (it.thumbprint for it in keys if it.thumbprint != binding.thumbprint):
+        note(f"The older key works until you run `grantgate key revoke {older} --sign-with FPR`.")
+
+
+@app.command()
+def mint(
+    subject: Annotated[str, typer.Argument(metavar="SUB")],
+    sign_with: Annotated[str, _SIGN_WITH],
+    issuer: Issuer = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make a key for an agent. From then on its name is not enough. Its older keys go on working."""
+    from daemon_runtime.identity.minting import new_key
+
+    _bind(new_key(subject), sign_with, issuer, as_json)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="NAME.jwk.json, or NAME.json with the key as PEM.")],
+    sign_with: Annotated[str | None, _SIGN_WITH] = None,
+    issuer: Issuer = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Copy an existing key file into the home. With --sign-with, also bind it to its subject."""
+    from daemon_runtime.identity.minting import install, read_key_file
+
+    key = read_key_file(file)
+    if sign_with is not None:
+        _bind(key, sign_with, issuer, as_json)
+    elif issuer is not None:
+        raise InputError("an issuer counts only when it is signed; add --sign-with")
+    else:
+        _print_new(key, None, install(_local(), key), as_json)
+        note("The key works only where the store binds it. If it does not yet, run this again with --sign-with.")
+
+
+def _print_revocations(revocations: list[Signed], action: str, as_json: bool) -> None:
+    rows = [
+        {"action": action, "agent_sub": it.statement.agent_sub, "thumbprint": it.statement.thumbprint}
+        for it in revocations
+    ]
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(["action", "subject", "thumbprint"], (list(row.values()) for row in rows))
+    else:
+        note("Nothing to do: the store holds every such revocation already.")
+
+
+# One thumbprint in 64 starts with a dash.
+@app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+def revoke(
+    name: Annotated[str, typer.Argument(metavar="SUB_OR_THUMBPRINT", help="One key, or all of a subject's.")],
+    sign_with: Annotated[str, _SIGN_WITH],
+    reason: Annotated[str, typer.Option(help="Why; it is signed too.")] = "",
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Revoke nothing yet: write the statement for `key publish`.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Kill a key on every host, for good."""
+    with writing_store() as store:
+        revocations = registry.sign_revocations(store.location.home, registry.list_keys(store), name, sign_with, reason)
+        if out is None:
+            registry.publish(store, revocations)
+        elif revocations:
+            registry.write_revocations(out, revocations)
+        else:
+            raise InputError(f"`{name}` is revoked already, so {out} was not written; see `grantgate key list`")
+    _print_revocations(revocations, "prepared" if out else "revoked", as_json)
+    if out:
+        note(f"Nothing is revoked until someone runs `grantgate key publish {out}`.")
+
+
+@app.command()
+def publish(
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="From `key revoke --out`.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Store revocations that were signed earlier: those in FILE, or else those that the store has lost."""
+    with writing_store() as store:
+        if file:
+            revocations = registry.read_revocations(store.location.home, file)
+        else:
+            revocations = [Signed.parse(seen.text, seen.signature) for seen in registry.list_keys(store).lost]
+        registry.publish(store, revocations)
+    _print_revocations(revocations, "published", as_json)
+    if revocations and not trust.trusted(store.location):
+        note("This host trusts no operator and checked no signature. Confirm with `key list` on a host that does.")
+
+
+@app.command()
+def discard(entity_id: Annotated[str, typer.Argument(metavar="ID", help="From `key list`.")]) -> None:
+    """Delete a statement that is not accepted from the store."""
+    with writing_store() as store:
+        fault = registry.discard(store, entity_id)
+    say(f"Deleted the {fault.entity.entity_type} {entity_id}: {fault.problem}.")
+
+
+def _key_as_json(key: Key, location: StoreLocation) -> dict[str, Any]:
+    path = key_paths(location.home, key.subject).get(key.thumbprint)
+    return {
+        "agent_sub": key.subject,
+        "thumbprint": key.thumbprint,
+        "state": key.state,
+        "issuer": key.binding and key.binding.issuer,
+        "created_at": key.binding and key.binding.created_at,
+        "signed_by": key.signer and key.signer.root,
+        "key_file": path and str(path),
+        "revoked_at": key.revocation and key.revocation.created_at,
+        "reason": key.revocation and key.revocation.reason,
+        "problem": key.problem if key.state not in ("active", "revoked") else None,
+    }
+
+
+def _fault_as_json(fault: Fault) -> dict[str, Any]:
+    entity = fault.entity
+    return {
+        "agent_sub": fault.subject,
+        "thumbprint": str(entity.snapshot.get("thumbprint", "")),
+        "state": "refused",
+        "entity_type": entity.entity_type,
+        "entity_id": entity.entity_id,
+        "problem": f"{entity.entity_type}: {fault.advice}",
+    }
+
+
+@app.command("list")
+def list_(as_json: JsonFlag = False) -> None:
+    """List agents' keys with their state on this host, and every statement that is not accepted."""
+    location = locate(os.environ)
+    if location.has_credentials:
+        with reading_store() as store:
+            found = registry.list_keys(store)
+    else:
+        found = registry.local_keys(location)
+    rows = [*(_key_as_json(key, location) for key in found.keys), *map(_fault_as_json, found.faults)]
+    rows.sort(key=lambda row: row["agent_sub"])
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(["subject", "state", "thumbprint", "key file", "issuer", "note"], map(_cells, rows))
+    else:
+        note("There are no keys, so agents are taken at their word. Add one with `grantgate key mint SUB`.")
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    here = "here" if row.get("key_file") else None
+    return [row["agent_sub"], row["state"], row["thumbprint"], here, row.get("issuer"), row["problem"] or row["reason"]]
