@@ -1,0 +1,96 @@
+"""What a proxy adds to a call: ours and two peers, each with its audit log on, against a direct connection."""
+
+import statistics
+import sys
+
+from tests.benchmarks._calling import CAPPED, SERVER, Caller, interleaved, prose
+from tests.benchmarks._measure import report
+from tests.support.host import AGENT, Host
+from tests.support.peers import ROOT
+
+PEERS = ROOT / ".venv-peers/bin"
+VEX_CONFIG = """
+[server]
+id = "bank"
+[policy]
+default_action = "deny"
+allowed_tools = ["send"]
+[audit]
+path = "vex-audit.log"
+"""
+CLAYSEAL_POLICY = """
+version: 1
+goal: {id: bench, summary: Pay bc1qalice}
+expires_at: 2099-01-01T00:00:00Z
+profile: supervised
+tools: {allow: [send], effects: {send: read}, harmless: [send]}
+paths: {allow: ["out/**"], pathless: [send]}
+"""
+# The floor for any proxy in Python: it moves bytes and looks at none.
+BARE_RELAY = """
+import os, select, subprocess, sys
+server = subprocess.Popen(sys.argv[1:], stdin=-1, stdout=-1)
+ways, poller = {0: server.stdin.fileno(), server.stdout.fileno(): 1}, select.poll()
+for source in ways:
+    poller.register(source, select.POLLIN)
+while chunk := os.read(source := poller.poll()[0][0], 65536):
+    os.write(ways[source], chunk)
+"""
+
+
+def contenders(host):
+    (host.folder / "vex.toml").write_text(VEX_CONFIG)
+    (host.folder / "clayseal.yaml").write_text(CLAYSEAL_POLICY)
+    return {
+        "direct": SERVER,
+        "bare relay": [sys.executable, "-S", "-c", BARE_RELAY, *SERVER],
+        "grantgate": host.proxy_command(*SERVER),
+        "vex-mcp": [PEERS / "vex-mcp", *SERVER],
+        "clayseal": [PEERS / "clayseal", "proxy", "--policy", "clayseal.yaml", "--", *SERVER],
+    }
+
+
+def show(what, seconds, scale, unit):
+    report(f"{what}: direct", seconds["direct"] * scale, unit)
+    for name in list(seconds)[1:]:
+        report(f"{what}: {name} adds", (seconds[name] - seconds["direct"]) * scale, unit)
+
+
+def share(what, seconds, peer, goal):
+    added = {name: value - seconds["direct"] for name, value in seconds.items()}
+    report(f"{what}: grantgate's share of {peer}'s", 100 * added["grantgate"] / added[peer], "%", goal)
+
+
+def run(folder):
+    host = Host(folder, AGENT_SUB=AGENT, CLAYSEAL_DECISION_LOG_PATH=str(folder / "clayseal-audit.log"))
+    host.grant(CAPPED)
+    commands = contenders(host)
+
+    startups = {name: [] for name in commands}
+    for _ in range(15):
+        for name, command in commands.items():
+            caller = Caller(command, host.env, folder)
+            startups[name].append(caller.startup)
+            caller.close()
+    startup = {name: statistics.median(times) for name, times in startups.items()}
+    show("start-up", startup, 1e3, "ms")
+    share("start-up", startup, "clayseal", "50")
+
+    callers = {name: Caller(command, host.env, folder) for name, command in commands.items()}
+    small = interleaved(callers, rounds=40, calls=100)
+    show("small call", small, 1e6, "µs")
+    share("small call", small, "vex-mcp", "50; at most 100")
+    for name in list(callers)[2:]:
+        report(f"resident memory: {name}", callers[name].megabytes(), "MB", "under 30" if name == "grantgate" else "")
+
+    large = interleaved(callers, rounds=12, calls=3, memo=prose(1_000_000))
+    show("1 MB each way", large, 1e3, "ms")
+    share("1 MB each way", large, "vex-mcp", "50")
+    report("resident memory after those: grantgate", callers["grantgate"].megabytes(), "MB")
+    for caller in callers.values():
+        caller.close()
+
+    made = 41 * 100 + 13 * 3
+    assert sum(record["outcome"] == "ok" for record in host.records()) == made
+    for log in ("vex-audit.log", "clayseal-audit.log"):
+        assert (folder / log).read_bytes().count(b"\n") >= made, f"{log} is not whole"
