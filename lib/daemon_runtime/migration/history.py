@@ -1,0 +1,89 @@
+"""Recorded calls: streamed with their progress, and what their summaries do and do not show."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from hashlib import sha256
+from itertools import islice
+from typing import Any
+
+from daemon_runtime import exact_json
+from daemon_runtime.audit.trail import read_trail
+from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, Kind
+from daemon_runtime.redaction import CUT, MASK
+from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery
+from daemon_runtime.timestamps import format_time, parse_time
+
+# Told how many records were read, and what share of the period they span.
+OnProgress = Callable[[int, float], None]
+# A record's kind, server and name.
+Target = tuple[Any, ...]
+
+_BATCH = 2000
+_QUOTED = r"""'[^']*'?|"(?:[^"\\]|\\.)*"?|\\."""
+# A here-document ends the search: its lines are data. `2>&1` and `&>` are redirections.
+_PART = re.compile(rf"(?:{_QUOTED}|<<.*|[<>]&|&>|\$\{{|\$(?!\()|[^;&|\n()`$])+", re.DOTALL)
+
+
+def has_calls(store: EntityStore, agent: str) -> bool:
+    return any(read_trail(store, RecordQuery(agent=agent, limit=1)))
+
+
+def read_batches(
+    store: EntityStore, since: str, agent: str | None, on_progress: OnProgress | None
+) -> Iterator[list[Record]]:
+    """Oldest first. It ends at the time that it began, however fast agents add to the trail."""
+    now = time.time()
+    records = read_trail(store, RecordQuery(agent=agent, since=since))
+    count, first = 0, None
+    while batch := list(islice(records, _BATCH)):
+        yield batch
+        count, reached = count + len(batch), batch[-1]["observed_at"]
+        if on_progress:
+            first = first or parse_time(batch[0]["observed_at"])
+            on_progress(count, min(1.0, (parse_time(reached) - first) / max(now - first, 1e-6)))
+        if reached > format_time(now):
+            return
+
+
+def call_to(target: Target) -> Call:
+    """Without arguments. A record that names no kind is of a tool."""
+    written, server, name = target
+    kind: Kind = written if written in KINDS else "builtin" if server == BUILTIN else "tool"
+    return Call(str(server or ""), str(name or ""), {}, kind=kind)
+
+
+def read_arguments(record: Record) -> tuple[dict[str, Any], bool]:
+    """The arguments as far as the summary shows them, and whether that is all of them."""
+    try:
+        summary = record["args_summary"].encode()
+        arguments = exact_json.decode(summary)
+    except (KeyError, AttributeError, *exact_json.DECODE_ERRORS):
+        return {CUT: CUT}, False
+    if type(arguments) is dict:
+        if sha256(summary).hexdigest() == (digest := record.get("args_digest")):
+            return arguments, True
+        if hides(record["args_summary"]):
+            return arguments, False
+        # Another program's record, spaced or ordered in its own way.
+        if exact_json.digest(arguments) == digest:
+            return arguments, True
+    return {CUT: CUT}, False
+
+
+def hides(value: object) -> bool:
+    """Whether any part of a value from an incomplete summary is masked or cut."""
+    if isinstance(value, str):
+        return CUT in value or MASK in value
+    if isinstance(value, dict):
+        return any(map(hides, value)) or any(map(hides, value.values()))
+    return isinstance(value, list) and any(map(hides, value))
+
+
+def visible_start(text: str) -> str:
+    return text.partition(CUT)[0].partition(MASK)[0]
+
+
+def command_parts(command: str) -> list[str]:
+    """The simple commands of a shell line, each of which a client checks against the rules."""
+    return [part for found in _PART.findall(command) if (part := found.strip()) and not part.startswith("#")]
