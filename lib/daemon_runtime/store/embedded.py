@@ -2,93 +2,50 @@
 
 import sqlite3
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 
-from daemon_runtime.errors import StoreError
 from daemon_runtime.findings import Finding
-from daemon_runtime.store.entity_table import EntityTable, holder_of, mark_fields
+from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import GRANT, MARK, RECORD, Change, Entity, Observation, Record, RecordQuery, Schema
+from daemon_runtime.store.protocol import GRANT, MARK, Entity, Record, RecordQuery
 from daemon_runtime.store.record_sql import stream_records
-from daemon_runtime.store.schemas import entity_id_for, merged, our_schemas
-from daemon_runtime.timestamps import format_time
+from daemon_runtime.store.sql_store import ObservationRow, SqlStore, json_text
 
 _WATCH_SECONDS = 0.1
-_PRUNE_BATCH = 10_000
 
 
-def _text(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-class EmbeddedStore:
-    """A record's entity id is its `call_id`. Its observations are the journal's lines, and are not kept twice."""
-
+class EmbeddedStore(SqlStore):
     batch_size = 2000
 
     def __init__(self, location: StoreLocation) -> None:
         self.location = location
         self._table = EntityTable(location)
-        self._database = self._table.database
+        self._file = self._table.database
+        super().__init__(self._file)
 
-    def entities(self, entity_type: str) -> list[Entity]:
-        if entity_type == RECORD:
-            return [Entity(record["call_id"], RECORD, record) for record in self.records(RecordQuery())]
+    def _of_type(self, entity_type: str) -> list[Entity]:
         return self._table.of_type(entity_type)
 
-    def get(self, entity_id: str) -> Entity | None:
-        rows = self._database.query("SELECT snapshot FROM records WHERE call_id = ?", (entity_id,))
-        return Entity(entity_id, RECORD, msgspec.json.decode(rows[0][0])) if rows else self._table.get(entity_id)
+    def _with_ids(self, entity_ids: Sequence[str]) -> list[Entity]:
+        return [*filter(None, map(self._table.get, entity_ids))]
 
-    def write(self, changes: Sequence[Change]) -> list[Entity]:
-        with self._database.transaction():
-            written = [self._observe(change) for change in changes]
-            holders = (holder_of(GRANT, entity.snapshot) for entity in written if entity.entity_type == GRANT)
-            for holder in self._table.lacking_marks(holders):
-                self._observe(Change(MARK, mark_fields(holder)))
-        return written
+    def _grants_and_marks(self, holders: Sequence[str]) -> list[Entity]:
+        return [entity for holder in holders for kind in (GRANT, MARK) for entity in self._table.held_by(kind, holder)]
 
-    def _observe(self, change: Change) -> Entity:
-        schema = self.schema(change.entity_type)
-        if schema is None or change.entity_type == RECORD:
-            raise StoreError(f"cannot write a {change.entity_type}; register its schema, or use `deliver` for records")
-        entity_id = change.entity_id or entity_id_for(schema, change.fields)
-        current = self._table.get(entity_id)
-        if change.entity_id and (current is None or current.entity_type != change.entity_type):
-            raise StoreError(f"there is no {change.entity_type} {entity_id}; list them to find its id")
-        fields: dict[str, Any] = {**(current.snapshot if current else {}), **msgspec.json.decode(_text(change.fields))}
-        entity = Entity(
-            entity_id, change.entity_type, {key: value for key, value in fields.items() if value is not None}
-        )
-        if entity != current:
+    def _put(self, entities: Sequence[Entity], observations: Sequence[ObservationRow]) -> None:
+        for entity in entities:
             self._table.put(entity)
-            self._database.query(
-                "INSERT INTO observations VALUES (?, ?, ?)", (entity_id, _text(change.fields), format_time(time.time()))
-            )
-        return entity
+        self._file.connection.executemany("INSERT INTO observations VALUES (?, ?, ?)", observations)
 
     def delete(self, entity_id: str) -> None:
-        with self._database.transaction():
+        with self._file.transaction():
             self._table.remove(entity_id)
 
-    def history(self, entity_id: str) -> list[Observation]:
-        sql = "SELECT fields, observed_at FROM observations WHERE entity_id = ? ORDER BY rowid"
-        return [Observation(msgspec.json.decode(fields), at) for fields, at in self._database.query(sql, (entity_id,))]
-
-    def schema(self, entity_type: str) -> Schema | None:
-        rows = self._database.query("SELECT schema FROM schemas WHERE entity_type = ?", (entity_type,))
-        stored = msgspec.json.decode(rows[0][0], type=Schema) if rows else None
-        ours = our_schemas().get(entity_type)
-        return merged(stored, ours) if ours else stored
-
-    def extend_schema(self, schema: Schema) -> None:
-        with self._database.transaction() as execute:
-            extended = merged(self.schema(schema.entity_type), schema)
-            execute("INSERT OR REPLACE INTO schemas VALUES (?, ?)", (schema.entity_type, _text(extended)))
+    def _record(self, call_id: str) -> Record | None:
+        rows = self._file.query("SELECT snapshot FROM records WHERE call_id = ?", (call_id,))
+        return msgspec.json.decode(rows[0][0]) if rows else None
 
     def deliver(self, records: Sequence[Record]) -> dict[str, str]:
         rows = [
@@ -97,15 +54,15 @@ class EmbeddedStore:
                 record.get("observed_at", ""),
                 record.get("agent_sub"),
                 record.get("operator"),
-                _text(record),
+                json_text(record),
             )
             for record in records
         ]
         refused = {}
-        with self._database.transaction():
+        with self._file.transaction():
             for row in rows:
                 try:
-                    self._database.connection.execute(
+                    self._file.connection.execute(
                         "INSERT INTO records VALUES (?, ?, ?, ?, ?) ON CONFLICT (call_id) DO UPDATE SET"
                         " observed_at = max(observed_at, excluded.observed_at),"
                         " agent_sub = coalesce(excluded.agent_sub, agent_sub),"
@@ -118,15 +75,7 @@ class EmbeddedStore:
         return refused
 
     def records(self, query: RecordQuery) -> Iterator[Record]:
-        return stream_records(self._database, "records", query)
-
-    def prune(self, before: str) -> int:
-        # In steps, so that other writers get their turn.
-        sql = "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE observed_at < ? LIMIT ?) RETURNING 1"
-        total = 0
-        while removed := len(self._database.query(sql, (before, _PRUNE_BATCH))):
-            total += removed
-        return total
+        return stream_records(self._file, "records", query)
 
     def policy_stamp(self) -> str:
         return str(self._table.state()["policy_version"])
@@ -141,8 +90,8 @@ class EmbeddedStore:
 
     def diagnose(self) -> Iterator[Finding]:
         # Not the records: there may be millions, and `audit verify` reads them all.
-        if (verdict := self._database.query("PRAGMA quick_check(entities)")[0][0]) != "ok":
-            yield Finding("store", "fail", f"{self._database.path} is damaged ({verdict}); restore it from a backup")
+        if (verdict := self._file.query("PRAGMA quick_check(entities)")[0][0]) != "ok":
+            yield Finding("store", "fail", f"{self._file.path} is damaged ({verdict}); restore it from a backup")
 
     def close(self) -> None:
         self._table.close()

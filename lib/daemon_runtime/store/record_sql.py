@@ -1,6 +1,6 @@
 """Pages through a SQL table of (call_id, observed_at, agent_sub, operator, snapshot as JSON text)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -11,7 +11,9 @@ from daemon_runtime.store.protocol import Record, RecordQuery
 _PAGE = 2000
 
 
-def stream_records(database: Database, table: str, query: RecordQuery) -> Iterator[Record]:
+def stream_records(
+    database: Database, table: str, query: RecordQuery, decode: Callable[[str], Record] = msgspec.json.decode
+) -> Iterator[Record]:
     """Each page is a query of its own, so a slow reader holds no lock and no snapshot."""
     past, order = ("<", "DESC") if query.newest_first else (">", "ASC")
     after, left = query.after, query.limit
@@ -37,7 +39,7 @@ def stream_records(database: Database, table: str, query: RecordQuery) -> Iterat
             [value for values in used.values() for value in values],
         )
         for row in rows:
-            yield msgspec.json.decode(row[2])
+            yield decode(row[2])
         if len(rows) < size:
             return
         after, left = (rows[-1][0], rows[-1][1]), None if left is None else left - size
