@@ -15,6 +15,7 @@ from daemon_runtime.findings import Finding
 from daemon_runtime.gate import DEFAULT_CONSENT_TIMEOUT
 from daemon_runtime.grants.registry import local_grants
 from daemon_runtime.identity.claim import Claim
+from daemon_runtime.identity.findings import examine_keys
 from daemon_runtime.live_policy import DEFAULT_MAX_AGE, seconds_setting
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
@@ -33,11 +34,11 @@ def examine(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
     except GrantgateError as error:
         yield Finding("store", "fail", str(error))
         return
-    for check in (_home, _settings, _store, _copy, _grants, _records):
+    for check in (_home, _settings, _store, _copy, _grants, examine_keys, _records):
         try:
             yield from check(location)
         except (GrantgateError, OSError) as error:
-            yield Finding(check.__name__.lstrip("_"), "fail", str(error))
+            yield Finding(check.__name__.rpartition("_")[2], "fail", str(error))
 
 
 def _home(location: StoreLocation) -> Iterator[Finding]:

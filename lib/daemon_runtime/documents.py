@@ -1,7 +1,6 @@
 """Reads the JSON and YAML files that people write, and remembers on which line each part stood."""
 
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,31 +9,13 @@ import msgspec
 import yaml
 
 from daemon_runtime.errors import InputError
+from daemon_runtime.text_files import read_text as read_text
 
-MOST_BYTES = 64 << 20
 _MOST_DEPTH = 64
 # Aliases let a few lines stand for any number of values.
 _MOST_VALUES_PER_BYTE = 20
 
 Place = Sequence[str | int]
-
-
-def read_text(path: str | Path) -> str:
-    """UTF-8, with or without a byte-order mark. `-` is standard input."""
-    try:
-        with open(
-            sys.stdin.fileno() if str(path) == "-" else path, encoding="utf-8-sig", closefd=str(path) != "-"
-        ) as file:
-            text = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}); check its name and permissions") from error
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
-    if len(text) > MOST_BYTES:
-        raise InputError(f"{path} is larger than {MOST_BYTES >> 20} MiB; split it")
-    return text
 
 
 class Document:

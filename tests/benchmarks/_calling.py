@@ -44,9 +44,9 @@ class Caller:
         assert self.result and not self.result.get("isError"), answer[:500]
         return elapsed
 
-    def call(self, memo="rent"):
+    def call(self, memo="rent", **more):
         arguments = {"to": "bc1qalice", "amount_sats": 1000 + self._id % 1000, "memo": memo}
-        elapsed = self.request("tools/call", {"name": "send", "arguments": arguments})
+        elapsed = self.request("tools/call", {"name": "send", "arguments": arguments, **more})
         assert self.result["content"][0]["text"] == memo
         return elapsed
 
@@ -59,11 +59,11 @@ class Caller:
         self.process.stdout.close()
 
 
-def interleaved(callers, rounds, calls, memo="rent"):
+def interleaved(callers, rounds, calls, **call):
     """Each caller's median seconds for a call. Callers take turns, so that a busy moment hits all alike."""
     names, samples = list(callers), {name: [] for name in callers}
     for round in range(rounds + 1):
         for name in names[round % len(names) :] + names[: round % len(names)]:
-            times = [callers[name].call(memo) for _ in range(calls)]
+            times = [callers[name].call(**call) for _ in range(calls)]
             samples[name] += times if round else []  # the first round warms up
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -9,6 +9,7 @@ from tests.support.host import AGENT, Host
 from tests.support.peers import ROOT
 
 PEERS = ROOT / ".venv-peers/bin"
+META = {"progressToken": 2, "claudecode/toolUseId": "toolu_0123456789abcdefghijklmn"}
 VEX_CONFIG = """
 [server]
 id = "bank"
@@ -80,6 +81,11 @@ def run(folder):
     small = interleaved(callers, rounds=40, calls=100)
     show("small call", small, 1e6, "µs")
     share("small call", small, "vex-mcp", "50; at most 100")
+    worded = interleaved(
+        callers, rounds=20, calls=100, memo=f"See https://example.org/a?b=c. {prose(2000)}", _meta=META
+    )
+    show("2 kB of prose, with _meta", worded, 1e6, "µs")
+    share("2 kB of prose, with _meta", worded, "vex-mcp", "50")
     for name in list(callers)[2:]:
         report(f"resident memory: {name}", callers[name].megabytes(), "MB", "under 30" if name == "grantgate" else "")
 
@@ -90,7 +96,7 @@ def run(folder):
     for caller in callers.values():
         caller.close()
 
-    made = 41 * 100 + 13 * 3
+    made = 41 * 100 + 21 * 100 + 13 * 3
     assert sum(record["outcome"] == "ok" for record in host.records()) == made
     for log in ("vex-audit.log", "clayseal-audit.log"):
         assert (folder / log).read_bytes().count(b"\n") >= made, f"{log} is not whole"

@@ -19,6 +19,7 @@ from mcp_tool_grant_proxy.framing import EDGE_BYTES, MOST_BYTES, Oversize
 Id = int | str
 
 MOST_DEPTH = 200
+_SHORT_BYTES = 4096
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -88,7 +89,9 @@ def read_client_line(line: bytes | Oversize) -> Any:
             "the message is not JSON in UTF-8, or holds half of a surrogate pair; send one whole message on each line"
         )
         raise Unreadable(PARSE_ERROR, text, _edge_id(line)) from None
-    if len(line) > 2 * MOST_DEPTH and type(value) in (dict, list) and _is_too_deep(value):
+    # Counting brackets clears a short line sooner than a walk does. In a long one the walk is the quicker.
+    may_be_deep = len(line) > _SHORT_BYTES or line.count(b"{") + line.count(b"[") > MOST_DEPTH
+    if may_be_deep and type(value) in (dict, list) and _is_too_deep(value):
         raise Unreadable(INVALID_REQUEST, _TOO_DEEP, _edge_id(line))
     return value
 

@@ -50,6 +50,11 @@ class Line(msgspec.Struct, gc=False):
         return self.text == LINE % (link(previous, record), record)
 
 
+def time_prefix(moment: str) -> str:
+    """The digits of a time from `format_time`, with which the id of a chain begun then starts."""
+    return "".join(filter(str.isdigit, moment))
+
+
 def journal_ids(home: Home, *, shipped: bool = False) -> list[str]:
     """Oldest first."""
     folder = home.folder(JOURNALS, SHIPPED) if shipped else home.folder(JOURNALS)

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from daemon_runtime import exact_json
-from daemon_runtime.audit.chain import FORMAT_VERSION, JOURNALS, LINE, journal_path, link
+from daemon_runtime.audit.chain import FORMAT_VERSION, JOURNALS, LINE, journal_path, link, time_prefix
 from daemon_runtime.errors import RecordError, StoreError
 from daemon_runtime.home import Home
 from daemon_runtime.timestamps import format_time
@@ -65,7 +65,7 @@ class Journal:
         self._opened_at = time.time()
         started = format_time(self._opened_at)
         # Sorts by time, so an amendment in a later journal is shipped after its decision.
-        chain_id = f"{''.join(filter(str.isdigit, started))}-{self._home.id}-{os.urandom(4).hex()}"
+        chain_id = f"{time_prefix(started)}-{self._home.id}-{os.urandom(4).hex()}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
         self._descriptor = os.open(journal_path(self._home, chain_id), flags, 0o600)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)

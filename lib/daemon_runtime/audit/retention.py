@@ -4,9 +4,10 @@ from contextlib import closing
 
 from msgspec import Struct
 
-from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines
+from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines, time_prefix
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import ship
+from daemon_runtime.home import Home
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, Change, EntityStore, position
 from daemon_runtime.store.refresh import commit
 
@@ -32,26 +33,13 @@ def prune(store: EntityStore, before: str, operator: str) -> Pruned:
         kept = {row.chain_id for row in progress.set_aside()}
         journals = 0
         for chain_id in journal_ids(home, shipped=True):
-            path = journal_path(home, chain_id, shipped=True)
-            with path.open("rb") as file:
-                records_in = (line.record for line in read_lines(file, chain_id) if line.record)
-                # An amendment has no time of its own, and its call may be in an earlier journal that stays.
-                old: set[str] = set()
-                for record in records_in:
-                    if "result" in record and position(record)[0] < before:
-                        old.add(record["call_id"])
-                    elif "result" in record or (
-                        record["call_id"] not in old and _started(chain_id) >= _started(before)
-                    ):
-                        kept.add(chain_id)
-                        break
-            if chain_id not in kept:
+            if chain_id < time_prefix(before) and chain_id not in kept and _ends_before(home, chain_id, before):
                 progress.forget(chain_id)
-                path.unlink()
+                journal_path(home, chain_id, shipped=True).unlink()
                 journals += 1
     return Pruned(before, records, journals)
 
 
-def _started(text: str) -> str:
-    """The digits of a time, with which a chain's id begins."""
-    return "".join(filter(str.isdigit, text))[:20]
+def _ends_before(home: Home, chain_id: str, before: str) -> bool:
+    with journal_path(home, chain_id, shipped=True).open("rb") as file:
+        return all(position(line.record)[0] < before for line in read_lines(file, chain_id) if line.record)

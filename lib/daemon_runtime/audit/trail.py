@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines
+from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines, time_prefix
 from daemon_runtime.audit.shipper import ship, unshipped_lines
 from daemon_runtime.home import Home
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery, position
@@ -35,11 +35,12 @@ def read_trail(store: EntityStore, query: RecordQuery) -> Iterator[Record]:
     return islice(heapq.merge(stored, ordered, key=position, reverse=query.newest_first), query.limit)
 
 
-def read_journals(home: Home, query: RecordQuery) -> Iterator[Record]:
-    """This home's records alone, for when the store is out of reach."""
+def read_journals(home: Home, query: RecordQuery, *, new_only: bool = False) -> Iterator[Record]:
+    """This home's records alone. With `new_only`, only those of writers that began at or after `query.since`."""
+    first = time_prefix(query.since or "") if new_only else ""
     records: dict[str, Record] = {}
     for chain_id in sorted({*journal_ids(home), *journal_ids(home, shipped=True)}):
-        if file := open_journal(home, chain_id):
+        if chain_id >= first and (file := open_journal(home, chain_id)):
             with file:
                 for line in read_lines(file, chain_id):
                     _gather(line.record, query, records)

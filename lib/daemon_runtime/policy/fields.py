@@ -44,33 +44,34 @@ def refuse_twins(holder: dict[str, Any], spellings: Mapping[str, str]) -> None:
 class Field:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._steps: list[str | int | None] = []
+        self.steps: list[str | int | None] = []
+        """Names and indexes; None is `[*]`."""
         position = 0
         for step in re.finditer(_STEP, name):
             if step.start() != position:
                 break
-            self._steps.append(step[1] or (_EVERY if step[2] == "*" else int(step[2])))
+            self.steps.append(step[1] or (_EVERY if step[2] == "*" else int(step[2])))
             position = step.end()
         if position != len(name) or not name or name[0] in ".[" or name != name.strip():
             raise InputError(f"`{name}` is not a field; write it as amount, payee.iban or items[*].amount")
-        self.root = str(self._steps[0])
+        self.root = str(self.steps[0])
 
     def find(self, arguments: dict[str, Any], properties: Properties) -> list[Any] | None:
         """Every value of the field, or None if it is missing anywhere. Only declared arguments count."""
         # A server may have an argument whose own name holds a dot.
         if self.name in arguments and (properties is None or self.name in properties):
-            if len(self._steps) == 1:
+            if len(self.steps) == 1:
                 return [arguments[self.name]]
             if self.root not in arguments:
                 return None if properties is None else [arguments[self.name]]
             return [arguments[self.name], *(self._descend(arguments) or [None])]
-        if len(self._steps) == 1 or (properties is not None and self.root not in properties):
+        if len(self.steps) == 1 or (properties is not None and self.root not in properties):
             return None
         return self._descend(arguments)
 
     def _descend(self, arguments: dict[str, Any]) -> list[Any] | None:
         values: list[Any] = [arguments]
-        for step in self._steps:
+        for step in self.steps:
             found: list[Any] = []
             for value in values:
                 if isinstance(step, str) and isinstance(value, dict) and step in value:
@@ -90,7 +91,7 @@ class Field:
         if any(fold(key) == fold(self.name) for key in arguments):
             return True
         values: list[Any] = [arguments]
-        for step in self._steps:
+        for step in self.steps:
             found: list[Any] = []
             for value in values:
                 if isinstance(step, str) and isinstance(value, dict):
