@@ -1,0 +1,43 @@
+"""Where a store's token may be sent, and how a process that was not given it tells it from other strings."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from hashlib import sha256
+from ipaddress import ip_address
+from os import fsencode
+
+from daemon_runtime.home import write_atomically
+from daemon_runtime.store.location import StoreLocation
+
+_FILE = "token-digest"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _digest(location: StoreLocation, token: str) -> bytes:
+    return sha256(fsencode(f"{location.url} {token}")).hexdigest().encode()
+
+
+def _remembered(location: StoreLocation) -> bytes:
+    with suppress(OSError):
+        return (location.home.path / _FILE).read_bytes()
+    return b""
+
+
+def remember_token(location: StoreLocation, token: str) -> None:
+    """Keeps only a digest."""
+    if _remembered(location) != _digest(location, token):
+        write_atomically(location.home.folder() / _FILE, _digest(location, token))
+
+
+def remembered_token(location: StoreLocation, texts: Iterable[str]) -> str | None:
+    """The store's token, if it is one of `texts` or ends one, as in `Bearer TOKEN` and `--token=TOKEN`."""
+    digest = _remembered(location)
+    words = (text.strip().rpartition(" ")[2] for text in texts)
+    candidates = (candidate for word in words for candidate in (word, word.partition("=")[2]))
+    return next((candidate for candidate in candidates if _digest(location, candidate) == digest), None)
