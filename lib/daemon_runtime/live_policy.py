@@ -25,6 +25,7 @@ DEFAULT_MAX_AGE = 15 * 60
 # How often a gate looks for what SQLite cannot tell it: a replaced file, a clock that was set back.
 _RECHECK_SECONDS = 0.5
 _CLOCK_SLACK_SECONDS = 60
+_FEW = 100
 
 
 def seconds_setting(environ: Mapping[str, str], name: str, default: float) -> float:
@@ -46,16 +47,17 @@ def setting(table: EntityTable, name: str) -> str | None:
     )
 
 
-def modes(table: EntityTable, every_grant: Iterable[AgentGrant] | None = None) -> dict[str, Mode]:
-    """The mode of every agent that has a grant or a mark. Pass `every_grant` if it is parsed already."""
-    grants: dict[str, list[AgentGrant]] = defaultdict(list)
-    for grant in every_grant or map(AgentGrant.from_entity, table.of_type(GRANT)):
-        grants[grant.holder].append(grant)
-    marked = {holder_of(MARK, mark.snapshot) for mark in table.of_type(MARK) if is_standing_mark(mark)}
+def modes(table: EntityTable, grants: Iterable[AgentGrant] | None = None) -> dict[str, Mode]:
+    """The mode of every agent that has a grant or a mark; or of the holders of `grants`, which must be all theirs."""
+    held: dict[str, list[AgentGrant]] = defaultdict(list)
+    for grant in map(AgentGrant.from_entity, table.of_type(GRANT)) if grants is None else grants:
+        held[grant.holder].append(grant)
+    marks = table.held_by(MARK, *held) if grants is not None and len(held) < _FEW else table.of_type(MARK)
+    marked = {holder_of(MARK, mark.snapshot) for mark in marks if is_standing_mark(mark)}
     ended = setting(table, FALLBACK_ENDED) is not None
     return {
-        holder: mode_of(grants[holder], was_enforced=holder in marked, fallback_ended=ended)
-        for holder in dict.fromkeys([*grants, *sorted(marked)])
+        holder: mode_of(held[holder], was_enforced=holder in marked, fallback_ended=ended)
+        for holder in dict.fromkeys([*held, *sorted(marked)])
     }
 
 

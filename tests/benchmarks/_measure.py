@@ -1,7 +1,7 @@
 """What the benchmarks share."""
 
-import os
 import subprocess
+import sys
 import time
 
 from daemon_runtime.store.protocol import Record
@@ -19,13 +19,21 @@ def timed(action):
     return time.perf_counter() - started
 
 
+# A child's peak memory starts from its parent's, so a small process stands between the benchmark and the command.
+_MEASURER = """
+import os, sys, time
+started = time.perf_counter()
+quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(time.perf_counter() - started, usage.ru_maxrss, os.waitstatus_to_exitcode(status))
+"""
+
+
 def time_and_memory(command, env, **options):
     """A whole command's seconds, peak resident MB and exit status."""
-    started = time.perf_counter()
-    process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, **options)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    return time.perf_counter() - started, usage.ru_maxrss / 1024, process.returncode
+    measurer = [sys.executable, "-S", "-c", _MEASURER, *command]
+    seconds, peak, status = subprocess.run(measurer, env=env, stdout=subprocess.PIPE, **options).stdout.split()
+    return float(seconds), int(peak) / (1e6 if sys.platform == "darwin" else 1e3), int(status)
 
 
 def made_up_record(number, at, agent, tool="send", summary='{"amount_sats":1000,"to":"bc1qalice"}', **fields) -> Record:

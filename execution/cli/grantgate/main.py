@@ -1,5 +1,6 @@
 """Picks the command and loads nothing else, so that each starts quickly and the proxy never meets the CLI framework."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -67,6 +68,8 @@ def _run(name: str, arguments: list[str]) -> int:
     if name not in names:
         hint = import_module("daemon_runtime.policy.spelling").suggestion(name, names)
         raise InputError(f"there is no command `{name}`{hint}; see `grantgate --help`")
+    # Commands build many objects and few cycles, and collecting after every 700 took a third of their time.
+    gc.set_threshold(100_000)
     import_module(f"grantgate.commands.{name}").app(arguments, prog_name=f"grantgate {name}")
     return 0
 

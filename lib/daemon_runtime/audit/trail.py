@@ -14,6 +14,8 @@ from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery, posi
 from daemon_runtime.timestamps import format_time
 
 _FOLLOW_SECONDS = 0.2
+# Records beyond a query's limit are dropped this many at a time.
+_SLACK = 1000
 # Other hosts ship late, so following looks this far back for records that it has not shown.
 _LATE_SECONDS = 120
 
@@ -54,6 +56,9 @@ def _gather(record: Record | None, query: RecordQuery, records: dict[str, Record
     if "result" in record:
         if query.admits(record):
             records[record["call_id"]] = record
+        if query.limit and len(records) > 2 * query.limit + _SLACK:
+            for dropped in sorted(records.values(), key=position, reverse=query.newest_first)[query.limit :]:
+                del records[dropped["call_id"]]
     elif record["call_id"] in records:
         records[record["call_id"]].update(record)
     else:

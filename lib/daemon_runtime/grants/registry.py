@@ -9,9 +9,9 @@ from msgspec import Struct
 from daemon_runtime.errors import InputError, StoreError
 from daemon_runtime.grants.validation import clean_grant
 from daemon_runtime.live_policy import modes
-from daemon_runtime.policy.grant import AgentGrant, Mode, Status
+from daemon_runtime.policy.grant import AgentGrant, Mode, Status, identity_of
 from daemon_runtime.policy.spelling import suggestion
-from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import GRANT, Change, Entity, EntityStore
 from daemon_runtime.store.refresh import commit, refresh
@@ -33,10 +33,13 @@ class Applied(Struct, frozen=True):
     """created, updated or unchanged."""
 
 
-def local_grants(location: StoreLocation) -> list[StoredGrant]:
-    """As the home last saw them."""
+def local_grants(location: StoreLocation, holders: Iterable[str] | None = None) -> list[StoredGrant]:
+    """As the home last saw them: all, or those of some agents."""
     with closing(EntityTable(location)) as table, table.database.snapshot():
-        entities = table.of_type(GRANT)
+        if holders is None:
+            entities = table.of_type(GRANT)
+        else:
+            entities = [entity for holder in dict.fromkeys(holders) for entity in table.held_by(GRANT, holder)]
         grants = [AgentGrant.from_entity(entity) for entity in entities]
         mode_by_holder = modes(table, grants)
     return [
@@ -49,8 +52,16 @@ def list_grants(store: EntityStore) -> list[StoredGrant]:
     return local_grants(store.location)
 
 
+def find_grants(store: EntityStore, name: str) -> list[StoredGrant]:
+    """The grant with that id, or every grant of that subject or key. It reads no other agent's, if it can help it."""
+    refresh(store)
+    with closing(EntityTable(store.location)) as table:
+        by_id = table.get(name.strip())
+    likely = local_grants(store.location, [holder_of(GRANT, by_id.snapshot) if by_id else name.strip()])
+    return select(likely or local_grants(store.location), name)
+
+
 def select(grants: Iterable[StoredGrant], name: str) -> list[StoredGrant]:
-    """The grant with that id, or every grant of that subject or key."""
     grants = list(grants)
     found = [it for it in grants if name.strip() in (it.grant.grant_id, it.grant.match_sub, it.grant.match_thumbprint)]
     if not found:
@@ -61,21 +72,25 @@ def select(grants: Iterable[StoredGrant], name: str) -> list[StoredGrant]:
 
 def apply_grants(store: EntityStore, grants: Iterable[Mapping[str, Any]]) -> list[Applied]:
     """Upserts by identity, all or none. A grant keeps its status and its capabilities unless new ones are given."""
-    existing = {it.grant.identity: it for it in list_grants(store)}
+    refresh(store)
+    with closing(EntityTable(store.location)) as table:
+        existing = {identity_of(entity.snapshot): entity for entity in table.of_type(GRANT)}
     changes, before = [], []
     for fields in map(clean_grant, grants):
-        wanted = AgentGrant.from_entity(fields)
-        current = existing.get(wanted.identity)
+        current = existing.get(identity_of(fields))
         if current is None:
-            defaults = {"label": wanted.holder, "status": "active", "capabilities": []}
+            defaults = {"label": holder_of(GRANT, fields), "status": "active", "capabilities": []}
             changes.append(Change(GRANT, defaults | fields))
-        elif current.grant.status == "revoked" and wanted.status != "revoked":
-            raise _revoked(current.grant)
+        elif (grant := AgentGrant.from_entity(current)).status == "revoked" and fields.get("status") != "revoked":
+            raise _revoked(grant)
         else:
-            changes.append(Change(GRANT, _update(current.entity.snapshot, fields), current.entity.entity_id))
-        before.append(current.entity if current else None)
+            changes.append(Change(GRANT, _update(current.snapshot, fields), current.entity_id))
+        before.append(current)
     written = commit(store, changes)
-    stored = {it.entity.entity_id: it for it in local_grants(store.location)}
+    stored = {
+        it.entity.entity_id: it
+        for it in local_grants(store.location, (holder_of(GRANT, it.snapshot) for it in written))
+    }
     return [
         Applied(stored[entity.entity_id], "created" if old is None else "unchanged" if old == entity else "updated")
         for old, entity in zip(before, written, strict=True)
@@ -89,7 +104,7 @@ def _update(current: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, 
 
 def set_status(store: EntityStore, name: str, status: Status, reason: str) -> list[StoredGrant]:
     """Of one grant by id, or of all of a subject's. A revoked grant stays revoked."""
-    chosen = select(list_grants(store), name)
+    chosen = find_grants(store, name)
     changeable = [it for it in chosen if it.grant.status != "revoked"]
     if not changeable and status != "revoked":
         raise _revoked(chosen[0].grant)
@@ -97,7 +112,7 @@ def set_status(store: EntityStore, name: str, status: Status, reason: str) -> li
     for entity in commit(store, changes):
         if entity.snapshot.get("status") != status:
             raise StoreError(f"the store still shows {entity.entity_id} as not {status}; run `grantgate doctor`")
-    return select(local_grants(store.location), name)
+    return select(local_grants(store.location, (it.grant.holder for it in chosen)), name)
 
 
 def _revoked(grant: AgentGrant) -> InputError:

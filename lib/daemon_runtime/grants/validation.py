@@ -9,7 +9,7 @@ from daemon_runtime.errors import InputError
 from daemon_runtime.policy.capability import KEYS as CAPABILITY_KEYS
 from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.constraints import ALIASES, PREFIXES
-from daemon_runtime.policy.grant import AgentGrant
+from daemon_runtime.policy.grant import AgentGrant, identity_of
 from daemon_runtime.policy.spelling import near_miss, suggestion
 from daemon_runtime.timestamps import format_time
 
@@ -43,7 +43,7 @@ def read_grants(path: str | Path) -> list[dict[str, Any]]:
     for place, raw in found:
         try:
             fields = clean_grant(raw)
-            if grants.setdefault(AgentGrant.from_entity(fields).identity, fields) is not fields:
+            if grants.setdefault(identity_of(fields), fields) is not fields:
                 raise GrantError("an earlier grant has the same identity; merge the two")
         except GrantError as error:
             raise InputError(f"{document.where((*place, *error.place))}: {error}") from None

@@ -4,12 +4,13 @@ A reason never repeats an argument's value, which may be a secret.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct
+from msgspec import EncodeError, Struct
 
 from daemon_runtime.errors import InputError
-from daemon_runtime.exact_json import encode
+from daemon_runtime.exact_json import DECODE_ERRORS, decode, encode
 from daemon_runtime.policy.calls import ResolvePath
 from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number, refuse_twins
 from daemon_runtime.policy.spelling import near_miss, snake_case
@@ -109,17 +110,27 @@ def parse_constraints(raw: object, recipients: Sequence[str] = ()) -> Constraint
     """Raises InputError for a malformed value or a near miss of a known key."""
     if not isinstance(raw, Mapping):
         raise InputError('`param_constraints` must be an object, as in {"max_amount_sats": 1000}')
+    try:
+        return _parse_encoded(encode([raw, recipients]))
+    except (TypeError, EncodeError, *DECODE_ERRORS):
+        raise InputError("`param_constraints` must hold only what JSON can") from None
+
+
+@lru_cache(maxsize=1024)
+def _parse_encoded(encoded: bytes) -> Constraints:
+    """Cached, because a fleet's grants repeat a few sets of constraints thousands of times."""
+    raw, recipients = decode(encoded)
     checks, ignored = [], []
     for key, value in raw.items():
-        if isinstance(key, str) and is_constraint_key(key):
+        if is_constraint_key(key):
             if constraint := _parse(key, value, raw, recipients):
                 checks.append(constraint)
-        elif meant := intended_key(str(key)):
+        elif meant := intended_key(key):
             raise InputError(f"unknown constraint `{key}`; write `{meant}`")
-        elif meant := near_miss(str(key), ["consent", "limits", "rules", "param_constraints"]):
+        elif meant := near_miss(key, ["consent", "limits", "rules", "param_constraints"]):
             raise InputError(f"`{key}` is not a constraint; put `{meant}` beside `op`")
         else:
-            ignored.append(str(key))
+            ignored.append(key)
     fields = (field for check in checks if check.test for field in (*check.fields, check.stand_in) if field)
     return Constraints(tuple(checks), tuple(ignored), {field.name.casefold(): field.name for field in fields})
 

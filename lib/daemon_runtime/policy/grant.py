@@ -45,6 +45,12 @@ def thumbprint_of(fields: Mapping[str, Any]) -> str | None:
     return None if thumbprint is None or thumbprint.startswith(NO_KEY) else thumbprint
 
 
+def identity_of(fields: Mapping[str, Any]) -> tuple[str | None, ...]:
+    """What `grant apply` upserts by: the key, or else the subject with its issuer."""
+    thumbprint = thumbprint_of(fields)
+    return (thumbprint,) if thumbprint else (subject_of(fields), _text(fields.get("match_iss")))
+
+
 class AgentGrant(Struct, frozen=True):
     grant_id: str
     match_sub: str | None = None
@@ -82,11 +88,6 @@ class AgentGrant(Struct, frozen=True):
             return cls(*identity, label, status, enforcement, expires_at, recipients, _capabilities(fields, recipients))
         except InputError as error:
             return cls(*identity, label, status, problem=str(error))
-
-    @property
-    def identity(self) -> tuple[str | None, ...]:
-        """What `grant apply` upserts by: the key, or else the subject with its issuer."""
-        return (self.match_thumbprint,) if self.match_thumbprint else (self.match_sub, self.match_iss)
 
     @property
     def holder(self) -> str:

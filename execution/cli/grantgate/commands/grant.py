@@ -6,7 +6,7 @@ import typer
 
 from daemon_runtime import exact_json
 from daemon_runtime.budget.usage import usage_of
-from daemon_runtime.grants.registry import StoredGrant, apply_grants, list_grants, select, set_status
+from daemon_runtime.grants.registry import StoredGrant, apply_grants, find_grants, list_grants, set_status
 from daemon_runtime.grants.validation import read_grants
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.grant import Status
@@ -87,7 +87,7 @@ def list_(as_json: JsonFlag = False) -> None:
 def show(name: Name, as_json: JsonFlag = False) -> None:
     """Show a grant in full, with how much of each limit is used."""
     with reading_store() as store:
-        grants = select(list_grants(store), name)
+        grants = find_grants(store, name)
     for index, stored in enumerate(grants):
         usage, fields = usage_of(store.location, stored.grant, stored.mode), _as_json(stored)
         if as_json:
