@@ -1,0 +1,75 @@
+"""The demo works away from the checkout, from a built wheel and from a git URL."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from grantgate.main import COMMANDS
+from tests.support.peers import ROOT, need
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The tracked files as they are now, committed to a repository of their own."""
+    git, folder = need("git"), tmp_path_factory.mktemp("repository")
+    for name in run(git, "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    run(git, "init", "--quiet", cwd=folder)
+    run(git, "add", "--all", cwd=folder)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    run(git, *author, "commit", "--quiet", "--message=snapshot", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    return folder
+
+
+def install(venv, what):
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    run(*pip, "uninstall", "--yes", "grantgate")
+    run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", what)
+
+
+def check_demo(venv, folder):
+    output = run(venv / "bin/grantgate", "demo", cwd=folder)
+    verdicts = [line.split(maxsplit=1) for line in output.splitlines() if line.startswith(("   ALLOWED", "   DENIED"))]
+    assert [verdict for verdict, _ in verdicts] == ["ALLOWED", "DENIED", "DENIED", "ALLOWED", "DENIED"]
+    for (_, text), words in zip(verdicts, ["sent 25000", "maximum", "not granted", "closed", "revoked"], strict=True):
+        assert words in text
+    assert "ok: 5 records" in output
+    assert list(folder.iterdir()) == []
+
+
+def test_from_a_wheel(repository, venv, tmp_path_factory, tmp_path):
+    dist = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", dist, repository)
+    [wheel] = dist.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {f"daemon_runtime/schemas/{path.name}" for path in (ROOT / "schemas").iterdir()} <= set(names)
+    install(venv, wheel)
+    check_demo(venv, tmp_path)
+    # Without the extras, too.
+    for command in (name for commands in COMMANDS.values() for name in commands):
+        assert f"grantgate {command}" in run(venv / "bin/grantgate", command, "--help")
+
+
+def test_from_a_git_url(repository, venv, tmp_path):
+    install(venv, f"git+{repository.as_uri()}")
+    check_demo(venv, tmp_path)
