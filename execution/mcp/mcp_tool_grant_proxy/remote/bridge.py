@@ -10,11 +10,12 @@ from contextlib import aclosing, suppress
 import httpx
 
 from daemon_runtime import exact_json
-from mcp_tool_grant_proxy import messages, view
+from daemon_runtime.mcp_rules.requests import LISTEN
+from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.catalog import LISTING_SECONDS, ListingFailed
 from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
 from mcp_tool_grant_proxy.remote import headers
-from mcp_tool_grant_proxy.remote.endpoint import LOST, Endpoint, Failure, Lost, read_body
+from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Failure, Lost, read_body
 from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge
 from mcp_tool_grant_proxy.remote.headers import EVENTS, SESSION, VERSION, MirroredArguments
 
@@ -244,7 +245,7 @@ class Bridge:
 
     async def finish(self) -> None:
         """No more will come. Waits for the answers that are owed."""
-        endless = [task for task, message in self._requests.values() if message["method"] == view.LISTEN]
+        endless = [task for task, message in self._requests.values() if message["method"] == LISTEN]
         if owed := self._tasks - {self._listener, *endless}:
             await asyncio.wait(owed)
 
@@ -291,7 +292,7 @@ def _parse(data: bytes) -> list[tuple[Envelope, bytes]]:
     except Junk:
         return []
     except Unreadable as unreadable:
-        raise Failure(str(unreadable), LOST) from None
+        raise Failure(str(unreadable), messages.LOST) from None
     if isinstance(message, Envelope):
         return [(message, line)]
     return [found for part in map(bytes, message) if part.startswith(b"{") for found in _parse(part)]

@@ -17,7 +17,6 @@ from mcp_tool_grant_proxy.messages import Message
 from mcp_tool_grant_proxy.remote.events import TooLarge
 from mcp_tool_grant_proxy.remote.headers import EVENTS, JSON, TOKEN
 
-LOST = 5020
 _CONNECT_SECONDS = 10.0
 # Node and uvicorn close an idle connection after 5 s, and a call that crosses that would be lost.
 _KEEP_ALIVE_SECONDS = 3.0
@@ -48,7 +47,7 @@ class Lost(Failure):
     """The message may have arrived."""
 
     def __init__(self, cause: str, status: int = 0) -> None:
-        super().__init__(f"{cause}, so the outcome is unknown; check before you retry", LOST, status)
+        super().__init__(f"{cause}, so the outcome is unknown; check before you retry", messages.LOST, status)
 
 
 @cache

@@ -1,14 +1,14 @@
 """The headers of Streamable HTTP, as the bridge writes them and the gateway checks them."""
 
 import re
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from decimal import Decimal
 from typing import Any
 
+from daemon_runtime.mcp_rules.requests import CALLS
 from daemon_runtime.policy.calls import ToolInfo
 from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.messages import META_PREFIX, Message, member
-from mcp_tool_grant_proxy.requests import CALLS
 
 SESSION = "mcp-session-id"
 VERSION = "mcp-protocol-version"
@@ -39,6 +39,16 @@ def header_value(text: str) -> str:
     if is_plain and not (text.startswith("=?base64?") and text.endswith("?=")):
         return text
     return f"=?base64?{b64encode(text.encode()).decode()}?="
+
+
+def header_text(value: str) -> str | None:
+    """Undoes `header_value`. None for a broken one."""
+    if not (value.startswith("=?base64?") and value.endswith("?=")):
+        return value
+    try:
+        return b64decode(value[len("=?base64?") : -2], validate=True).decode()
+    except ValueError:
+        return None
 
 
 def routing_headers(message: Message) -> dict[str, str]:

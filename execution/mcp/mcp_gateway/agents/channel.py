@@ -1,0 +1,113 @@
+"""One session, its gate and its server, on a thread of their own: a call that blocks in the gate stalls no other."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+
+from daemon_runtime.errors import GrantgateError
+from daemon_runtime.gate import Gate
+from daemon_runtime.terminal import printable
+from mcp_gateway.agents.limits import Refusal
+from mcp_gateway.agents.pump import Pump, log
+from mcp_gateway.agents.routing import Part, Router
+from mcp_gateway.agents.servers import Server
+from mcp_gateway.agents.streams import Backlog, Stream
+from mcp_tool_grant_proxy import messages
+
+
+class Channel:
+    """Used from the web server's loop."""
+
+    def __init__(self, open_gate: Callable[[], Gate], server: Server, router: Router) -> None:
+        self._name = server.name
+        self.used_at = time.monotonic()
+        self.has_served = False
+        self._router, self._backlog = router, Backlog()
+        self._streams: set[Stream] = set()
+        self._home_loop = asyncio.get_running_loop()
+        self._started = asyncio.Event()
+        self._pump: Pump | None = None
+        self.closing = False
+        self.closed: asyncio.Future[None] = self._home_loop.create_future()
+        self._ending: Callable[[Pump], None] | None = None
+        threading.Thread(target=self._run, args=[open_gate, server], name="grantgate-session", daemon=True).start()
+
+    def _run(self, open_gate: Callable[[], Gate], server: Server) -> None:
+        try:
+            with ExitStack() as cleanup:
+                asyncio.run(self._serve(cleanup.enter_context(open_gate()), server, cleanup))
+        except (GrantgateError, OSError) as error:
+            # The cause may quote the config, which is not the agent's to read.
+            log.error("[%s] %s", server.name, printable(str(error)))
+        finally:
+            with suppress(RuntimeError):
+                self._home_loop.call_soon_threadsafe(self._on_closed)
+
+    async def _serve(self, gate: Gate, server: Server, cleanup: ExitStack) -> None:
+        gate.guard = server.guard()
+        pump = Pump(gate, server.name, self._router, self._backlog)
+        await pump.connect(server, cleanup)
+        self._home_loop.call_soon_threadsafe(self._on_started, pump, asyncio.get_running_loop())
+        try:
+            await pump.run()
+        finally:
+            self._home_loop.call_soon_threadsafe(self._on_stopped)
+
+    def _on_started(self, pump: Pump, loop: asyncio.AbstractEventLoop) -> None:
+        self._pump, self._loop = pump, loop
+        self._started.set()
+        if self._ending:
+            self._call(self._ending, pump)
+
+    def _on_stopped(self) -> None:
+        self.closing = True
+        self._started.set()
+        for stream in self._streams:
+            stream.end()
+
+    def _on_closed(self) -> None:
+        self._on_stopped()
+        self.closed.set_result(None)
+
+    def _call(self, action: Callable[..., None], *arguments: object) -> None:
+        with suppress(RuntimeError):  # Its loop has ended, and `_on_stopped` ends every stream.
+            self._loop.call_soon_threadsafe(action, *arguments)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._streams
+
+    @asynccontextmanager
+    async def stream(self, takes_events: bool, parts: list[Part] | None) -> AsyncIterator[Stream]:
+        """What comes back for these messages; without any, what the server says unasked."""
+        stream, router = Stream(self._backlog, takes_events), self._router
+        self._streams.add(stream)
+        try:
+            await self._started.wait()
+            if self._pump is None or self.closing:
+                text = f"the server {self._name} is not running; try again, or see the gateway's log"
+                raise Refusal(502, text, messages.INTERNAL_ERROR)
+            if self._pump.is_congested:
+                raise Refusal(429, "the server has yet to read what it was sent; wait for its answers")
+            if parts is None:
+                self._call(router.listen, stream)
+            else:
+                self._call(self._pump.act, partial(router.post, stream=stream, parts=parts))
+            yield stream
+        finally:
+            if self._pump and (stream.abandoned or not stream.ended):
+                self._call(self._pump.act, partial(router.drop, stream=stream))
+            stream.end()
+            stream.take(len(stream.lines))
+            self._streams.discard(stream)
+            self.used_at = time.monotonic()
+
+    def close(self, cause: str, drain_seconds: float = 0) -> None:
+        """Prompts are withdrawn. Calls that run get `drain_seconds` to finish, and then an error."""
+        self.closing = True
+        self._ending = partial(Pump.drain, cause=cause, seconds=drain_seconds)
+        if self._pump:
+            self._call(self._ending, self._pump)

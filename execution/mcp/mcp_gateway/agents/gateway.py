@@ -1,0 +1,152 @@
+"""The routes under /agents/, and their life from start to stop."""
+
+import asyncio
+import resource
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from daemon_runtime import exact_json
+from daemon_runtime.audit.trail import read_journals, read_trail
+from daemon_runtime.dispatch import hook
+from daemon_runtime.errors import GrantgateError
+from daemon_runtime.gate import POLL_SECONDS, Gate
+from daemon_runtime.store.backends import open_location
+from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.store.protocol import RecordQuery
+from daemon_runtime.timestamps import format_time
+from mcp_gateway.agents.limits import Limits, Refusal
+from mcp_gateway.agents.responses import on_disconnect
+from mcp_gateway.agents.runs import Run, Runs, believed
+from mcp_gateway.agents.servers import read_servers
+from mcp_gateway.agents.sessions import Sessions
+from mcp_gateway.agents.transport import Transport
+from mcp_tool_grant_proxy.remote.headers import JSON
+
+_SWEEP_SECONDS = 0.5
+# Pipes, an event loop, databases and connections.
+_DESCRIPTORS_PER_SESSION = 32
+
+Reply = dict[str, Any]
+
+
+class Gateway:
+    """Raises InputError for a config or a setting that is wrong. Serves only inside `lifespan`."""
+
+    def __init__(self, location: StoreLocation, mcp_config: str | None) -> None:
+        self._limits = Limits.from_environment(location.environ)
+        self._servers = read_servers(mcp_config, location) if mcp_config else {}
+        self._runs, self._sessions = Runs(location), Sessions(self._limits)
+        # A subject may be a URL, and a server's name may hold a slash.
+        agent = "/agents/{agent_id:path}"
+        transport = Transport(self._servers, self._runs, self._sessions)
+        self.routes = [
+            Route(agent + "/mcp/servers/{server:path}", transport, methods=["GET", "POST", "DELETE"]),
+            Route(agent + "/mcp/servers", self._route(self._list_servers)),
+            Route(agent + "/hook", self._route(self._hook), methods=["POST"]),
+            Route(agent + "/run", self._route(self._run), methods=["GET", "DELETE"]),
+        ]
+
+    @property
+    def session_count(self) -> int:
+        return len(self._sessions)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        _allow_descriptors(1024 + self._limits.sessions * _DESCRIPTORS_PER_SESSION)
+        self._runs.open()
+        sweeper = asyncio.create_task(self._sweep())
+        try:
+            yield
+        finally:
+            sweeper.cancel()
+            await self.drain()
+            await self._runs.close()
+
+    async def drain(self) -> None:
+        """Refuses new requests, withdraws prompts, lets running calls finish and stops every server.
+
+        Call it before the web server waits for its connections to close, as streams of events never would.
+        """
+        self._runs.stopping = True
+        await self._sessions.close("the gateway stopped", drain_seconds=self._limits.drain_seconds)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self._sessions.expire()
+            await self._runs.expire()
+
+    def _route(self, serve: Callable[[Request, Run], Awaitable[Reply]]) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            try:
+                async with self._runs.serving(request) as run:
+                    return Response(exact_json.encode(await serve(request, run)), media_type=JSON)
+            except Refusal as refusal:
+                return Response(exact_json.encode({"error": str(refusal)}), refusal.status, refusal.headers, JSON)
+            except ClientDisconnect:
+                return Response(status_code=400)
+
+        return endpoint
+
+    async def _list_servers(self, request: Request, run: Run) -> Reply:
+        decider = await run.at_gate(believed)
+        if decider.blocked:
+            raise Refusal(403, decider.blocked.reason)
+        return {
+            "servers": [name for name in self._servers if decider.reaches(name)],
+            "mode": decider.mode,
+            "grant_id": decider.grant_id,
+            "builtins": [it.entry for grant in decider.live for it in grant.capabilities if it.kind == "builtin"],
+        }
+
+    async def _hook(self, request: Request, run: Run) -> Reply:
+        body, gone = await self._runs.read_body(request, run), threading.Event()
+
+        def answer(gate: Gate) -> Reply | None:
+            if (ticket := hook.begin(gate, hook.parse_event(body))) is None:
+                return None
+            # A prompt that nobody waits for is withdrawn.
+            while not gate.poll(ticket):
+                if gone.wait(POLL_SECONDS) or self._runs.stopping:
+                    gate.withdraw(ticket)
+            return hook.verdict(gate, ticket)
+
+        try:
+            with on_disconnect(request.receive, gone.set):
+                return await run.at_gate(answer) or {}
+        finally:
+            gone.set()
+
+    async def _run(self, request: Request, run: Run) -> Reply:
+        if request.method == "DELETE":
+            await self._sessions.close("the run ended", run)
+        return {"calls": await run.at_gate(partial(_calls, run))}
+
+
+def _calls(run: Run, gate: Gate) -> list[Any]:
+    believed(gate)
+    claims, location = run.claims, gate.location
+    # The token was made on another host, by another clock.
+    query = RecordQuery(agent=claims.sub, since=(claims.iat and format_time(claims.iat - 3600)) or None)
+    try:
+        with closing(open_location(location)) as store:
+            return [record for record in read_trail(store, query) if record.get("run_id") == claims.run_id]
+    except GrantgateError:
+        return [record for record in read_journals(location.home, query) if record.get("run_id") == claims.run_id]
+
+
+def _allow_descriptors(wanted: int) -> None:
+    """The usual soft limit of 1,024 would run out long before the limit on sessions."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+            )

@@ -1,0 +1,129 @@
+"""Moves lines between a session and its server, and keeps its clock. All of it runs on the session's thread."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from daemon_runtime.gate import Gate
+from daemon_runtime.terminal import printable
+from mcp_gateway.agents.routing import Router
+from mcp_gateway.agents.servers import Server
+from mcp_gateway.agents.streams import Backlog
+from mcp_tool_grant_proxy.framing import MOST_BYTES, LineSplitter
+from mcp_tool_grant_proxy.session import Session
+
+log = logging.getLogger("grantgate.gateway")
+_SERVER_STOPPED = "the server stopped"
+_DRAIN_POLL_SECONDS = 0.02
+
+
+class Pump(asyncio.Protocol):
+    def __init__(self, gate: Gate, name: str, router: Router, backlog: Backlog) -> None:
+        self._gate, self._name, self._router, self._backlog = gate, name, router, backlog
+        self._loop = asyncio.get_running_loop()
+        self._splitter = LineSplitter()
+        self.session = Session(gate, name, router.to_client, self._to_server, self._log)
+        self._over: asyncio.Future[str] = self._loop.create_future()
+        self._tick_at = 0.0
+        self._is_silent_since_exit = False
+        self._timer: asyncio.Handle | None = None
+        self._draining: tuple[str, float] | None = None
+
+    async def connect(self, server: Server, cleanup: ExitStack) -> None:
+        self._upstream = server.start()
+        cleanup.callback(self._upstream.stop)
+        output = cleanup.enter_context(os.fdopen(self._upstream.read_fd, "rb", 0))
+        input = cleanup.enter_context(os.fdopen(self._upstream.write_fd, "wb", 0))
+        self._outlet, _ = await self._loop.connect_write_pipe(asyncio.Protocol, input)
+        self._inlet, _ = await self._loop.connect_read_pipe(lambda: self, output)
+
+    async def run(self) -> None:
+        self._loop.set_exception_handler(self._failed)
+        self._tick()
+        cause = await self._over
+        self._inlet.close()
+        self.session.close(f"{cause} before an answer came, so the outcome is unknown; check before you retry")
+        if not self._outlet.is_closing():
+            self._outlet.abort()
+        await asyncio.sleep(0)  # The transports close their pipes on the next turn.
+
+    def _failed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        loop.default_exception_handler(context)
+        self.stop("the gateway failed")
+
+    def stop(self, cause: str) -> None:
+        if not self._over.done():
+            self._over.set_result(cause)
+
+    def drain(self, cause: str, seconds: float) -> None:
+        self.session.client_closed()
+        self._draining = cause, time.monotonic() + seconds
+        self._tick()
+
+    def act(self, action: Callable[[Session], None]) -> None:
+        if not self._over.done():
+            action(self.session)
+            self._plan_tick()
+
+    @property
+    def is_congested(self) -> bool:
+        return self._outlet.get_write_buffer_size() > MOST_BYTES
+
+    def _log(self, text: str) -> None:
+        log.warning("[%s] %s", self._name, printable(text))
+
+    def _to_server(self, line: bytes) -> None:
+        if not self._outlet.is_closing():
+            self._outlet.write(line)
+
+    def data_received(self, data: bytes) -> None:
+        self._is_silent_since_exit = False
+        for line in self._splitter.feed(data):
+            self.session.from_server(line)
+        self._plan_tick()
+        # The server is read only while both it and the clients keep up, which bounds our memory.
+        if self._is_behind:
+            self._inlet.pause_reading()
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._backlog.size > MOST_BYTES or self._outlet.get_write_buffer_size() > 5 * MOST_BYTES
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self._over.done():
+            for line in self._splitter.finish():
+                self.session.from_server(line)
+            self._log(_SERVER_STOPPED)
+            self.stop(_SERVER_STOPPED)
+
+    def _plan_tick(self) -> None:
+        """Sooner than planned, if a person is now being asked."""
+        due = self._loop.time() + (_DRAIN_POLL_SECONDS if self._draining else self.session.tick_seconds)
+        if self._timer and due >= self._tick_at:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._tick_at, self._timer = due, self._loop.call_at(due, self._tick)
+
+    def _tick(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._over.done():
+            return
+        self.session.tick()
+        if self._gate.decider().policy.identity.refusal:
+            self.stop("the run token expired or its key was revoked")
+        elif self._draining and (not self.session.owes_answers or time.monotonic() > self._draining[1]):
+            self.stop(self._draining[0])
+        elif not self._is_behind:
+            self._inlet.resume_reading()
+            # A child of the server may keep the pipe open after the server itself is gone.
+            if self._is_silent_since_exit:
+                self.stop(_SERVER_STOPPED)
+            self._is_silent_since_exit = self._upstream.exit_status() is not None
+        self._plan_tick()

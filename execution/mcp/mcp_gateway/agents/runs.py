@@ -1,0 +1,168 @@
+"""Who is calling: each run token that has been verified, with what it holds open."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from typing import TypeVar
+
+from anyio import CapacityLimiter, to_thread
+from starlette.requests import Request
+
+from daemon_runtime.audit.recorder import Recorder
+from daemon_runtime.errors import GrantgateError
+from daemon_runtime.gate import Gate
+from daemon_runtime.identity.claim import Claim, operator_name
+from daemon_runtime.identity.tokens import RunClaims, RunToken
+from daemon_runtime.identity.verification import identify
+from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.subject import Identity
+from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.location import StoreLocation
+from mcp_gateway.agents.limits import MOST_AGENT_BYTES, MOST_AGENT_REQUESTS, MOST_AGENT_RUNS, Refusal
+from mcp_gateway.agents.pump import log
+from mcp_tool_grant_proxy.framing import MOST_BYTES
+
+T = TypeVar("T")
+
+_VERIFIERS = 4
+# Only saves verifying its token again: a run's sessions do not depend on it.
+_KEPT_SECONDS = 30.0
+_TOO_LARGE = f"the request is larger than {MOST_BYTES >> 20} MiB, the most that grantgate relays; send less at once"
+
+
+class Run:
+    def __init__(self, token: str, claims: RunClaims, open_gate: Callable[[], Gate]) -> None:
+        self.token, self.claims, self.open_gate = token, claims, open_gate
+        self.requests = 0
+        self.used_at = time.monotonic()
+        self._gate: Gate | None = None
+        self._opening = threading.Lock()
+        # Its own threads, so that it can keep no other run waiting for one.
+        self._threads = CapacityLimiter(MOST_AGENT_REQUESTS)
+
+    async def at_gate(self, action: Callable[[Gate], T]) -> T:
+        """Runs `action` on a thread, as anything that touches a gate may block."""
+        return await to_thread.run_sync(self._act, action, limiter=self._threads)
+
+    def _act(self, action: Callable[[Gate], T]) -> T:
+        with self._opening:
+            gate = self._gate = self._gate or self.open_gate()
+        return action(gate)
+
+    def close(self) -> None:
+        if self._gate:
+            self._gate.close()
+
+
+class Runs:
+    def __init__(self, location: StoreLocation) -> None:
+        self._location, self._operator = location, operator_name(location.environ)
+        self._recorder: Recorder | None = None
+        self._runs: dict[str, Run] = {}
+        self._verifiers = CapacityLimiter(_VERIFIERS)
+        self._requests: Counter[str] = Counter()
+        self._bytes: Counter[str] = Counter()
+        self.stopping = False
+
+    def open(self) -> None:
+        self._recorder = Recorder(self._location)
+
+    def check_running(self) -> None:
+        if self.stopping:
+            raise Refusal(503, "the gateway is stopping; try again when it is back")
+
+    @asynccontextmanager
+    async def serving(self, request: Request) -> AsyncIterator[Run]:
+        """Raises Refusal unless the request bears a good token of the agent in its path."""
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        token, subject = token.strip(), request.path_params["agent_id"]
+        if scheme.lower() != "bearer" or not token:
+            raise Refusal(401, "this route needs a run token; send it as `Authorization: Bearer TOKEN`")
+        run = self._runs.get(token) or await self._admit(token, subject)
+        _check(run.claims, subject)
+        self.check_running()
+        if self._requests[subject] >= MOST_AGENT_REQUESTS:
+            raise Refusal(429, f"{subject} has {MOST_AGENT_REQUESTS} requests open; wait for answers")
+        run.requests += 1
+        self._requests[subject] += 1
+        request.state.body_bytes = 0
+        try:
+            yield run
+        finally:
+            run.requests, run.used_at = run.requests - 1, time.monotonic()
+            self._requests[subject] -= 1
+            self._bytes[subject] -= request.state.body_bytes
+
+    async def read_body(self, request: Request, run: Run) -> bytes:
+        """It counts against the agent until the request ends."""
+        if int(request.headers.get("content-length", 0)) > MOST_BYTES:
+            raise Refusal(413, _TOO_LARGE)
+        pieces, subject = [], run.claims.sub
+        async for piece in request.stream():
+            request.state.body_bytes += len(piece)
+            self._bytes[subject] += len(piece)
+            if request.state.body_bytes > MOST_BYTES:
+                raise Refusal(413, _TOO_LARGE)
+            if self._bytes[subject] > MOST_AGENT_BYTES:
+                raise Refusal(429, f"{subject} has {MOST_AGENT_BYTES >> 20} MiB of requests open; wait for answers")
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    async def _admit(self, token: str, subject: str) -> Run:
+        """Until the signature holds, this opens no gate, starts nothing and keeps nothing."""
+        parsed = RunToken.parse(token)
+        if parsed is None:
+            raise Refusal(401, "this is not a run token; send the one that `grantgate dispatch` gave the agent")
+        _check(parsed.claims, subject)
+        claim = Claim(subject=subject, operator=self._operator, token=token, token_only=True)
+        identity = await to_thread.run_sync(self._identify, claim, limiter=self._verifiers)
+        if identity.refusal:
+            # One text for all, or anyone could learn which agents exist.
+            raise Refusal(401, f"the run token is not signed with an active key of {subject}; see `grantgate key list`")
+        if token not in self._runs:
+            if sum(run.claims.sub == subject for run in self._runs.values()) >= MOST_AGENT_RUNS:
+                raise Refusal(429, f"{subject} has {MOST_AGENT_RUNS} runs at this gateway; wait for some to end")
+            open_gate = partial(
+                Gate, environ=self._location.environ, claim=claim, location=self._location, recorder=self._recorder
+            )
+            self._runs[token] = Run(token, parsed.claims, open_gate)
+        return self._runs[token]
+
+    def _identify(self, claim: Claim) -> Identity:
+        try:
+            with closing(EntityTable(self._location)) as table:
+                return identify(claim, self._location.home, table)
+        except (GrantgateError, OSError) as error:
+            log.error("%s", error)
+            raise Refusal(503, "the gateway cannot read its keys; an operator should see its log") from None
+
+    async def expire(self, idle_seconds: float = _KEPT_SECONDS) -> None:
+        horizon = time.monotonic() - idle_seconds
+        idle = [token for token, run in self._runs.items() if not run.requests and run.used_at <= horizon]
+        for run in [self._runs.pop(token) for token in idle]:
+            await to_thread.run_sync(run.close)
+
+    async def close(self) -> None:
+        await self.expire(0)
+        if self._recorder:
+            await to_thread.run_sync(self._recorder.close)
+
+
+def _check(claims: RunClaims, subject: str) -> None:
+    if claims.sub != subject:
+        raise Refusal(403, "the run token is another agent's; use the path that names the token's own agent")
+    if time.time() >= claims.exp:
+        raise Refusal(401, "the run token has expired; dispatch the agent again")
+
+
+def believed(gate: Gate) -> Decider:
+    """The caller's policy. Raises Refusal if its key has been revoked since the token was first seen."""
+    decider = gate.decider()
+    if decider.policy.unavailable:
+        raise Refusal(503, decider.policy.unavailable)
+    if decider.policy.identity.refusal:
+        raise Refusal(401, decider.policy.identity.refusal)
+    return decider

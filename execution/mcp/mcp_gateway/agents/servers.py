@@ -1,0 +1,56 @@
+"""The servers of the gateway's config, and all that each is given."""
+
+import shutil
+
+from daemon_runtime import environment, mcp_config
+from daemon_runtime.errors import InputError
+from daemon_runtime.gate import Guard
+from daemon_runtime.mcp_config import HttpServer
+from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.store_guard import guard_for
+from mcp_tool_grant_proxy.relay import Upstream
+from mcp_tool_grant_proxy.remote import RemoteServer
+from mcp_tool_grant_proxy.remote.endpoint import Endpoint
+from mcp_tool_grant_proxy.server_process import ServerProcess
+
+# The rest of the gateway's environment holds other servers' secrets, and many servers will show theirs to a caller.
+_INHERITED = ("HOME", "LOGNAME", "USER", "SHELL", "PATH", "TERM", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
+
+
+class Server:
+    """Raises InputError for an entry that could never start."""
+
+    def __init__(self, entry: mcp_config.Server, location: StoreLocation) -> None:
+        self.name, self._location = entry.name, location
+        self._entry = expanded = entry.expanded(location.environ)
+        if unset := sorted(expanded.variables() & entry.variables() - location.environ.keys()):
+            raise InputError(f"{unset[0]} is not set; set it for `grantgate serve`, or write ${{{unset[0]}:-DEFAULT}}")
+        if isinstance(expanded, HttpServer):
+            Endpoint(expanded.url, expanded.headers)
+        elif not shutil.which(expanded.command):
+            raise InputError(f"the command {entry.strings()[0]!r} is not found; install it, or give its full path")
+
+    def guard(self) -> Guard | None:
+        entry = self._entry
+        return guard_for(
+            self._location, url=entry.url if isinstance(entry, HttpServer) else None, given=entry.strings()
+        )
+
+    def start(self) -> Upstream:
+        entry, environ = self._entry, self._location.environ
+        if isinstance(entry, HttpServer):
+            return RemoteServer(entry.url, entry.headers)
+        inherited = {name: environ[name] for name in _INHERITED if name in environ}
+        # A server that checks grants itself would take these for its caller's.
+        own = {name: value for name, value in entry.env.items() if name not in environment.IDENTITY}
+        return ServerProcess([entry.command, *entry.args], inherited | own)
+
+
+def read_servers(path: str, location: StoreLocation) -> dict[str, Server]:
+    servers = {}
+    for name, entry in mcp_config.read_config(path).items():
+        try:
+            servers[name] = Server(entry, location)
+        except InputError as error:
+            raise InputError(f"{path}: server `{name}`: {error}") from None
+    return servers

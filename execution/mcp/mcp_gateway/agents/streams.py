@@ -1,0 +1,71 @@
+"""The way from a session's thread to one HTTP response."""
+
+import asyncio
+from collections import deque
+
+from msgspec import Struct
+
+
+class Backlog(Struct):
+    """The bytes that a session's clients have yet to take. Each count is written by one thread alone."""
+
+    put: int = 0
+    taken: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.put - self.taken
+
+
+class Stream:
+    """`put` is for the session's thread, and the rest for the web server's loop."""
+
+    def __init__(self, backlog: Backlog, takes_events: bool) -> None:
+        self.takes_events = takes_events
+        """The client accepts server-sent events, and so more than its answers."""
+        self.lines: deque[bytes] = deque()
+        self.ended = self.has_events = self.abandoned = False
+        self.error_code: int | None = None
+        self._backlog = backlog
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, line: bytes, *, is_event: bool = False, is_last: bool = False) -> None:
+        self._backlog.put += len(line)
+        self._loop.call_soon_threadsafe(self._arrive, line, is_event, is_last)
+
+    def _arrive(self, line: bytes, is_event: bool, is_last: bool) -> None:
+        if self.ended:
+            self._backlog.taken += len(line)
+            return
+        if line:
+            self.lines.append(line)
+        self.ended, self.has_events = is_last, self.has_events or is_event
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self, seconds: float) -> None:
+        """Until anything changes."""
+        self._waiter = self._loop.create_future()
+        timer = self._loop.call_later(seconds, self._wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def take(self, count: int = 1) -> None:
+        """The first lines have been sent."""
+        for _ in range(count):
+            self._backlog.taken += len(self.lines.popleft())
+
+    def end(self) -> None:
+        self.ended = True
+        self._wake()
+
+    def abandon(self) -> None:
+        """The client has gone."""
+        self.abandoned = not self.ended
+        self.end()
