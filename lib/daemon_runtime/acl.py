@@ -1,6 +1,7 @@
 """Lists, adds and removes the ACL's rows in a store. Each change binds this host's next call."""
 
 import time
+from collections.abc import Iterable
 from contextlib import closing
 
 from msgspec import Struct
@@ -113,13 +114,15 @@ def put_row(
     return StoredRow.from_entity(written[0]), True
 
 
-def find_row(store: EntityStore, row_id: str) -> StoredRow:
-    for row in list_rows(store):
-        if row.id == row_id.strip():
-            return row
-    raise NoSuchRow(f"no ACL row has the id `{row_id[:80]}`; see `grantgate acl list`")
+def find_rows(store: EntityStore, ids: Iterable[str]) -> list[StoredRow]:
+    rows = {row.id: row for row in list_rows(store)}
+    try:
+        return [rows[row_id] for row_id in dict.fromkeys(map(str.strip, ids))]
+    except KeyError as error:
+        raise NoSuchRow(f"no ACL row has the id `{error.args[0][:80]}`; see `grantgate acl list`") from None
 
 
-def remove_row(store: EntityStore, row: StoredRow) -> None:
-    store.delete(row.id)
+def remove_rows(store: EntityStore, rows: Iterable[StoredRow]) -> None:
+    for row in rows:
+        store.delete(row.id)
     refresh(store)

@@ -14,7 +14,6 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from daemon_runtime.consent.broker import Prompt
 from daemon_runtime.database import Execute, LocalDatabase
 from daemon_runtime.errors import InputError
 from daemon_runtime.home import Home
@@ -53,8 +52,9 @@ class Operator(Struct, frozen=True):
         starry = (glob for glob in self.admin_of if not is_glob(glob.replace("*", "")))
         return pattern in self.admin_of or any(matches(opaque, glob) for glob in starry)
 
-    def may_answer(self, prompt: Prompt) -> bool:
-        return prompt.operator == self.name or self.administers(prompt.agent_sub)
+    def may_answer(self, operator: str, agent: str) -> bool:
+        """A prompt that this agent raised while it ran for that operator."""
+        return operator == self.name or self.administers(agent)
 
 
 def _digest(secret: str) -> str:
@@ -139,7 +139,7 @@ class Operators:
         with self._database.transaction() as execute:
             operator = self._holder(secret, "link", "token")
             self.end(secret, "link")
-            return operator and _mint(execute, operator.name, "session")
+            return _mint(execute, operator.name, "session") if operator else None
 
     def end(self, secret: str, kind: Kind) -> None:
         self._database.query("DELETE FROM secrets WHERE digest = ? AND kind = ?", (_digest(secret), kind))

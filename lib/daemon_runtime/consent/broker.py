@@ -48,7 +48,7 @@ CREATE INDEX answers_by_run ON answers (run_id)
 """
 _SCOPE = "operator, agent_sub, run_id, kind, mcp_server, tool_name"
 _PROMPT = f"consent_id, {_SCOPE}, asked_by, created_at, expires_at"
-_ANSWER = "SELECT choice, answered_by FROM answers WHERE consent_id = ?"
+_ANSWER = "SELECT choice, answered_by, operator, agent_sub FROM answers WHERE consent_id = ?"
 
 
 class Prompt(Struct, frozen=True):
@@ -81,9 +81,16 @@ class TooManyPrompts(GrantgateError):
 class NoSuchPrompt(GrantgateError):
     """It never existed, or it ended unanswered."""
 
+    def __init__(self) -> None:
+        super().__init__(
+            "no such prompt is pending: it may have timed out or been withdrawn; see `grantgate consent list`"
+        )
+
 
 class AlreadyAnswered(GrantgateError):
-    pass
+    def __init__(self, choice: str, by: str, operator: str, agent_sub: str) -> None:
+        super().__init__(f"{by} already answered {choice}; the first answer stands")
+        self.operator, self.agent_sub = operator, agent_sub
 
 
 def _host() -> str:
@@ -147,7 +154,7 @@ class Broker:
 
     def answer_to(self, consent_id: str) -> Answer | None:
         rows = self._database.query(_ANSWER, (consent_id,))
-        return Answer(*rows[0]) if rows else None
+        return Answer(*rows[0][:2]) if rows else None
 
     def keep_alive(self, consent_id: str) -> bool:
         """False if the prompt has ended."""
@@ -198,10 +205,8 @@ class Broker:
                 return prompt
         # Text that we did not mint may hold what a database refuses, such as NUL.
         if consent_id.isalnum() and (rows := execute(_ANSWER, (consent_id,))):
-            raise AlreadyAnswered(f"{rows[0][1]} already answered {rows[0][0]}; the first answer stands")
-        raise NoSuchPrompt(
-            "no such prompt is pending: it may have timed out or been withdrawn; see `grantgate consent list`"
-        )
+            raise AlreadyAnswered(*rows[0])
+        raise NoSuchPrompt
 
     def _sort(self, execute: Execute) -> tuple[list[Prompt], list[Prompt]]:
         """The live prompts, and those that timed out or whose gate is gone."""

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from daemon_runtime.acl import StoredRow, add_row, find_row, list_rows, remove_row
+from daemon_runtime.acl import StoredRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.acl import matches
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, writing_store
@@ -61,7 +61,6 @@ def remove(
 ) -> None:
     """Remove rows."""
     with writing_store() as store:
-        rows = [find_row(store, row_id) for row_id in dict.fromkeys(ids)]
-        for row in rows:
-            remove_row(store, row)
+        rows = find_rows(store, ids)
+        remove_rows(store, rows)
     _print(rows, as_json)

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.025
 # What is typed this soon after a prompt appears was meant for the one before.
 _READING_SECONDS = 0.4
 _LISTED_CHARACTERS = 160
-_KEYS: dict[Choice, str] = {"allow": "a", "allow_for_session": "s", "deny": "d", "deny_forever": "f"}
+_KEYS: dict[str, Choice] = {"a": "allow", "s": "allow_for_session", "d": "deny", "f": "deny_forever"}
 _DONE: dict[Choice, str] = {
     "allow": "allowed this call of {}",
     "allow_for_session": "allowed {} for the rest of this run, up to an hour",
@@ -145,7 +145,7 @@ def watch(operator: OperatorFilter = None, as_json: JsonFlag = False) -> None:
 
 def _ask(broker: Broker, prompt: Prompt) -> bool:
     """False at the end of the input."""
-    menu = ", ".join(f"[{_KEYS[choice]}] {choice.replace('_', ' ')}" for choice in choices_for(prompt))
+    menu = ", ".join(f"[{key}] {it.replace('_', ' ')}" for key, it in _KEYS.items() if it in choices_for(prompt))
     sys.stdout.flush()
     time.sleep(_READING_SECONDS)
     while True:
@@ -158,8 +158,7 @@ def _ask(broker: Broker, prompt: Prompt) -> bool:
                 return False
             typed = line.decode(errors="replace").strip().lower()
             if typed not in ("n", "next"):
-                by_key = (choice for choice, key in _KEYS.items() if key == typed)
-                _answer(broker, prompt, next(by_key, None) or parse_choice(typed))
+                _answer(broker, prompt, _KEYS.get(typed) or parse_choice(typed))
         except InputError as error:
             say(str(error))
             continue

@@ -1,0 +1,68 @@
+import logging
+import os
+import sys
+from contextlib import closing
+from ipaddress import ip_address
+from typing import Annotated
+
+import typer
+
+from daemon_runtime.identity.claim import operator_name
+from daemon_runtime.operators import Operators
+from daemon_runtime.store.location import locate
+from grantgate.shell import new_app, note, refuse_inside_agent, say
+from mcp_gateway.address import DEFAULT_HOST, DEFAULT_PORT, PUBLIC_URL, origin_of, url_of
+
+app = new_app()
+
+WEBHOOK_URL = "GRANTGATE_WEBHOOK_URL"
+WEBHOOK_SECRET = "GRANTGATE_WEBHOOK_SECRET"
+
+
+@app.command()
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = DEFAULT_HOST,
+    mcp_config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Serve these MCP servers to agents, through the gate.")
+    ] = None,
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", envvar=PUBLIC_URL, help="Where people reach it, as behind a TLS proxy.")
+    ] = None,
+    webhook: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar=WEBHOOK_URL, help=f"Announce prompts here, signed with {WEBHOOK_SECRET}."),
+    ] = None,
+    link: Annotated[
+        bool, typer.Option(help="Print a one-time sign-in link. Turn it off where output is logged.")
+    ] = True,
+) -> None:
+    """Run the web console, the HTTP API and the agents' gateway, until SIGTERM or Ctrl-C."""
+    from mcp_gateway import server
+    from mcp_gateway.app import create_app
+    from mcp_gateway.webhook import Webhook
+
+    refuse_inside_agent()
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    # Taken out, so that no MCP server that the gateway starts inherits them.
+    os.environ.pop(WEBHOOK_URL, None)
+    secret = os.environ.pop(WEBHOOK_SECRET, "").strip()
+    location, host = locate(os.environ), host.strip().strip("[]") or DEFAULT_HOST
+    with server.listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        local_url = url_of("localhost" if ip_address(address).is_unspecified else host.lower(), port)
+        url = origin_of(public_url) if public_url else local_url
+        application = create_app(location, url, mcp_config, Webhook(webhook, secret) if webhook else None)
+
+        def announce() -> None:
+            say(f"Listening on {url_of(address, port)}")
+            if not ip_address(address).is_loopback and not url.startswith("https:"):
+                note("Tokens cross the network in the clear. Put a TLS proxy in front, and name it with --public-url.")
+            if sign_in:
+                say(f"Sign in, once, within 15 minutes: {sign_in}")
+            sys.stdout.flush()
+
+        with closing(Operators(location.home)) as operators:
+            owner = operators.enrol_owner(operator_name()) if link else None
+            sign_in = operators.link(owner.name, url) if owner and not owner.revoked_at else None
+        server.serve(application, listener, announce)

@@ -1,0 +1,1 @@
+"""The operators' HTTP API. docs/http-api.md describes each route."""

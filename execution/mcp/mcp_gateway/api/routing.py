@@ -1,0 +1,128 @@
+"""Turns plain functions into routes. No route is made here without a check of who calls it."""
+
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from daemon_runtime import exact_json
+from daemon_runtime.acl import NoSuchRow
+from daemon_runtime.consent.broker import AlreadyAnswered, NoSuchPrompt
+from daemon_runtime.errors import InputError
+from daemon_runtime.operators import Operator
+from daemon_runtime.policy.acl import is_glob, matches
+from mcp_gateway.services import Services
+
+# A subject may hold slashes.
+AGENT = "/agents/{agent_id:path}"
+_MOST_BODY_BYTES = 64 * 1024
+_LONGEST_AGENT = 1024
+_STATUSES = {NoSuchPrompt: 404, NoSuchRow: 404, AlreadyAnswered: 409, InputError: 400}
+
+_Model = TypeVar("_Model", bound=Struct)
+
+
+class Strict(Struct, frozen=True, forbid_unknown_fields=True):
+    """A misspelt filter must not quietly select everything."""
+
+
+class ApiCall(Struct, frozen=True):
+    services: Services
+    operator: Operator
+    request: Request
+    content: bytes
+
+    @property
+    def agent(self) -> str:
+        """The path's subject or, on an admin's route, a glob of subjects."""
+        return str(self.request.path_params.get("agent_id", "*")).strip()
+
+    def reads(self, agent: str) -> bool:
+        """Whether the path names that agent, and the caller is its admin."""
+        return (agent == self.agent or matches(agent, self.agent)) and self.operator.administers(agent)
+
+    def body(self, model: type[_Model]) -> _Model:
+        try:
+            return msgspec.json.decode(self.content.decode("utf-8-sig"), type=model)
+        except exact_json.DECODE_ERRORS as error:
+            raise _misfit("body", error, f"a JSON object with {_fields(model)}") from error
+
+    def query(self, model: type[_Model]) -> _Model:
+        given = {name: value.strip() for name, value in self.request.query_params.items() if value.strip()}
+        if "\0" in "".join(given.values()):
+            raise InputError("the query holds a NUL character; remove it")
+        try:
+            return msgspec.convert(given, model, strict=False)
+        except msgspec.ValidationError as error:
+            raise _misfit("query", error, f"any of {_fields(model)}") from error
+
+
+def _fields(model: type[Struct]) -> str:
+    return ", ".join(model.__struct_fields__)
+
+
+def _misfit(part: str, error: BaseException, wanted: str) -> InputError:
+    return InputError(f"the {part} does not fit ({str(error)[:200]}); send {wanted}")
+
+
+def reply(value: object, status: int = 200) -> Response:
+    return Response(exact_json.encode(value), status, media_type="application/json")
+
+
+def explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        response = reply({"error": error.detail}, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
+    return reply({"error": str(error)}, status)
+
+
+def bearer(request: Request) -> str:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def unauthorized(message: str) -> HTTPException:
+    return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+def not_admin(operator: Operator, agent: str) -> HTTPException:
+    whose = f" of {agent}" if operator.admin_of else ""
+    return HTTPException(403, f"{operator.name} is not an admin{whose}; ask one, or see `grantgate operator add`")
+
+
+async def _content(request: Request) -> bytes:
+    content = b""
+    async for chunk in request.stream():
+        content += chunk
+        if len(content) > _MOST_BODY_BYTES:
+            raise HTTPException(413, f"the body is too large; send at most {_MOST_BODY_BYTES} bytes")
+    return content
+
+
+def route(method: str, path: str, handler: Callable[[ApiCall], Response], who: Literal["operator", "admin"]) -> Route:
+    """`handler` runs on a thread. With a glob in the path, it must keep an admin to that admin's own agents."""
+
+    def run(request: Request, content: bytes) -> Response:
+        services: Services = request.app.state.services
+        operator = services.operators.authenticate(bearer(request))
+        if operator is None:
+            raise unauthorized("this needs an operator's token; get one from `grantgate operator add`")
+        call = ApiCall(services, operator, request, content)
+        if who == "admin" and not (operator.admin_of if is_glob(call.agent) else operator.administers(call.agent)):
+            raise not_admin(operator, call.agent)
+        if len(call.agent) > _LONGEST_AGENT or "\0" in call.agent:
+            raise InputError("the path names no agent; give a subject or a glob")
+        return handler(call)
+
+    async def endpoint(request: Request) -> Response:
+        return await run_in_threadpool(run, request, await _content(request))
+
+    return Route(path, endpoint, methods=[method])

@@ -1,0 +1,97 @@
+"""The console, the operators' API and the agents' gateway, as one ASGI application."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from daemon_runtime.errors import GrantgateError
+from daemon_runtime.identity.claim import Claim
+from daemon_runtime.live_policy import LivePolicy
+from daemon_runtime.store.launch import Presence
+from daemon_runtime.store.location import StoreLocation
+from mcp_gateway.agents import Gateway
+from mcp_gateway.api import acl, agents, audit, consent, session
+from mcp_gateway.api.routing import ApiCall, explain, reply, route
+from mcp_gateway.feed import Feed
+from mcp_gateway.guard import Guard
+from mcp_gateway.metrics import Metrics
+from mcp_gateway.services import Services
+from mcp_gateway.webhook import Webhook
+
+_CONSOLE = Path(__file__).with_name("console")
+_UPKEEP_SECONDS = 1.0
+
+
+async def _keep_worker(location: StoreLocation) -> None:
+    """A remote store's copy stays fresh while the server runs, also with no agent about."""
+    if location.is_remote:
+        with closing(Presence(location)) as presence:
+            while True:
+                with suppress(OSError, GrantgateError):
+                    presence.ensure_worker()
+                await asyncio.sleep(_UPKEEP_SECONDS)
+
+
+def create_app(
+    location: StoreLocation, url: str, mcp_config: str | None = None, webhook: Webhook | None = None
+) -> Starlette:
+    """`url` is the origin at which people reach it. Await `app.state.drain()` before waiting for its connections."""
+    gateway = Gateway(location, mcp_config)
+    services = Services(location)
+    feed = Feed(services)
+    metrics = Metrics(services, lambda: gateway.session_count)
+    policy = LivePolicy(location, Claim(subject="health check", operator=""))
+    stopping = asyncio.Event()
+
+    async def drain() -> None:
+        stopping.set()
+        await gateway.drain()
+        feed.close()
+
+    def health(request: Request) -> Response:
+        """Needs no token, and so tells nothing but whether a gate here has a policy to decide by."""
+        if stopping.is_set():
+            return reply({"status": "stopping"}, 503)
+        if policy.current(time.time()).policy.unavailable:
+            return reply({"status": "no_policy"}, 503)
+        return reply({"status": "ok"})
+
+    def scrape(call: ApiCall) -> Response:
+        return Response(metrics.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        with closing(services), closing(policy):
+            async with gateway.lifespan(), asyncio.TaskGroup() as group:
+                jobs = [feed.run(), _keep_worker(location), *([webhook.run(feed, url)] if webhook else [])]
+                tasks = [group.create_task(job) for job in jobs]
+                yield
+                for task in tasks:
+                    task.cancel()
+
+    app = Starlette(
+        routes=[
+            *gateway.routes,
+            *(each for module in (session, consent, acl, audit, agents) for each in module.ROUTES),
+            Route("/health", health),
+            route("GET", "/metrics", scrape, "operator"),
+            Route("/", lambda request: FileResponse(_CONSOLE / "index.html")),
+            Mount("/console", StaticFiles(directory=_CONSOLE)),
+        ],
+        middleware=[Middleware(Guard, url)],
+        exception_handlers=dict.fromkeys([GrantgateError, HTTPException, ClientDisconnect], explain),
+        lifespan=lifespan,
+    )
+    app.state.services, app.state.feed, app.state.drain = services, feed, drain
+    return app

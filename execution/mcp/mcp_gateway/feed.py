@@ -1,0 +1,67 @@
+"""Watches the broker once for all who follow it, and not at all while nobody does."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from daemon_runtime.consent.broker import Prompt
+from daemon_runtime.errors import GrantgateError
+from daemon_runtime.gate import POLL_SECONDS
+from mcp_gateway.services import Services
+
+_HEARTBEAT_SECONDS = 1.0
+
+# The pending prompts, or why they cannot be read.
+State = tuple[list[Prompt], str | None]
+
+
+class Feed:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._state: State | None = None
+        self._followers: set[asyncio.Event] = set()
+        self._wanted = asyncio.Event()
+        self._closed = False
+
+    def _read(self) -> State:
+        try:
+            return self._services.broker.pending(), None
+        except GrantgateError as error:
+            return [], str(error)
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            state = await asyncio.to_thread(self._read)
+            if not self._followers:
+                self._state = None
+                self._wanted.clear()
+            elif state != self._state:
+                self._state = state
+                self._wake()
+            await asyncio.sleep(_HEARTBEAT_SECONDS if state[1] else POLL_SECONDS)
+
+    def _wake(self) -> None:
+        for changed in self._followers:
+            changed.set()
+
+    async def follow(self) -> AsyncGenerator[State, None]:
+        """The state now, at each change, and once a second. A slow follower skips to the newest."""
+        changed = asyncio.Event()
+        self._followers.add(changed)
+        self._wanted.set()
+        try:
+            while not self._closed:
+                changed.clear()
+                if self._state is not None:
+                    yield self._state
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                        await changed.wait()
+        finally:
+            self._followers.discard(changed)
+
+    def close(self) -> None:
+        """Ends every `follow`."""
+        self._closed = True
+        self._wake()

@@ -1,0 +1,89 @@
+"""What the routes share. Every method blocks, and may be called from any thread."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from daemon_runtime.consent.broker import Broker
+from daemon_runtime.errors import InputError
+from daemon_runtime.grants.registry import StoredGrant, local_grants
+from daemon_runtime.migration.status import AgentStatus, fleet_status
+from daemon_runtime.operators import Operators
+from daemon_runtime.store.backends import open_location
+from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.store.protocol import EntityStore
+from daemon_runtime.timestamps import format_time
+
+_MIGRATION_WINDOW_SECONDS = 7 * 86400
+_MIGRATION_KEPT_SECONDS = 60
+
+
+class Services:
+    def __init__(self, location: StoreLocation) -> None:
+        self.location = location
+        self.operators = Operators(location.home)
+        self._idle_stores: list[EntityStore] = []
+        self._grants_lock = threading.Lock()
+        self._grants_version = None
+        self._grants: dict[str, list[StoredGrant]] = {}
+        self._migration_lock = threading.Lock()
+        self._migration_key: object = None
+        self._migration: list[AgentStatus] = []
+
+    @cached_property
+    def broker(self) -> Broker:
+        """Opened on first use, so that the server starts while a shared database is down."""
+        return Broker.open(self.location)
+
+    @contextmanager
+    def store(self) -> Iterator[EntityStore]:
+        """One of the caller's own, so that a long read never delays a revocation. One that failed is not reused."""
+        store = None
+        with suppress(IndexError):
+            store = self._idle_stores.pop()
+        store = store or open_location(self.location)
+        try:
+            yield store
+        except InputError:
+            self._idle_stores.append(store)
+            raise
+        except BaseException:
+            store.close()
+            raise
+        self._idle_stores.append(store)
+
+    def policy_state(self) -> dict[str, Any]:
+        with closing(EntityTable(self.location)) as table:
+            return table.state()
+
+    def grants(self) -> dict[str, list[StoredGrant]]:
+        """By agent, in order of name. Parsed again only when the policy has changed."""
+        with self._grants_lock:
+            if (version := self.policy_state()["policy_version"]) != self._grants_version:
+                grants: dict[str, list[StoredGrant]] = {}
+                for stored in sorted(local_grants(self.location), key=lambda stored: stored.grant.holder):
+                    grants.setdefault(stored.grant.holder, []).append(stored)
+                self._grants, self._grants_version = grants, version
+            return self._grants
+
+    def migration(self) -> list[AgentStatus]:
+        """This replays a week of calls, so one thread does it, for all, and the result is kept for a while."""
+        with self._migration_lock:
+            now = time.time()
+            key = self.policy_state()["policy_version"], now // _MIGRATION_KEPT_SECONDS
+            if key != self._migration_key:
+                with self.store() as store:
+                    self._migration = fleet_status(store, format_time(now - _MIGRATION_WINDOW_SECONDS))
+                self._migration_key = key
+            return self._migration
+
+    def close(self) -> None:
+        if broker := self.__dict__.pop("broker", None):
+            broker.close()
+        self.operators.close()
+        while self._idle_stores:
+            self._idle_stores.pop().close()

@@ -1,0 +1,83 @@
+"""Announces each new prompt. The arguments are never sent: they must end with the prompt."""
+
+import asyncio
+import hmac
+import html
+import logging
+from contextlib import suppress
+
+import httpx
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+from daemon_runtime import exact_json
+from daemon_runtime.consent.broker import Prompt
+from daemon_runtime.consent.display import prompt_fields
+from daemon_runtime.errors import InputError
+from daemon_runtime.terminal import printable
+from mcp_gateway.feed import Feed
+
+_TIMEOUT_SECONDS = 5
+_ATTEMPTS = 4
+_LONGEST_NAME = 200
+
+log = logging.getLogger(__name__)
+
+
+def _as_code(text: str) -> str:
+    """Chat programs find no mention, link or formatting in this."""
+    return f"`{html.escape(printable(text[:_LONGEST_NAME]), quote=False).replace('`', chr(39))}`"
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.is_server_error or error.response.status_code == httpx.codes.TOO_MANY_REQUESTS
+    return isinstance(error, httpx.TransportError)
+
+
+def _is_web_url(url: str) -> bool:
+    with suppress(httpx.InvalidURL, ValueError):
+        parsed = httpx.URL(url)
+        return parsed.scheme in ("http", "https") and bool(parsed.host) and 0 < (parsed.port or 80) < 65536
+    return False
+
+
+class Webhook:
+    def __init__(self, url: str, secret: str | None) -> None:
+        self._url, self._secret = url.strip(), secret
+        # Neither here nor in the log is the URL repeated: it often is a credential.
+        if not _is_web_url(self._url):
+            raise InputError("the webhook's address is not a URL; write it as https://HOST/PATH")
+
+    async def run(self, feed: Feed, console_url: str) -> None:
+        announced: set[Prompt] = set()
+        async with httpx.AsyncClient(timeout=_TIMEOUT_SECONDS) as client, asyncio.TaskGroup() as deliveries:
+            async for prompts, error in feed.follow():
+                for prompt in prompts:
+                    if prompt not in announced:
+                        deliveries.create_task(self._announce(client, prompt, console_url))
+                if error is None:
+                    announced = set(prompts)
+
+    async def _announce(self, client: httpx.AsyncClient, prompt: Prompt, console_url: str) -> None:
+        agent, tool, operator = map(_as_code, (prompt.agent_sub or "-", prompt.label, prompt.operator))
+        text = f"{agent} asks {operator} for consent to {tool}: {console_url}/"
+        body = exact_json.encode(
+            {"event": "consent_request", "text": text, "url": f"{console_url}/"} | prompt_fields(prompt)
+        )
+        headers = {"Content-Type": "application/json"}
+        if self._secret:
+            headers["X-Grantgate-Signature"] = f"sha256={hmac.digest(self._secret.encode(), body, 'sha256').hex()}"
+        attempts = AsyncRetrying(
+            retry=retry_if_exception(_may_pass),
+            stop=stop_after_attempt(_ATTEMPTS),
+            wait=wait_exponential(multiplier=0.5),
+            reraise=True,
+        )
+        try:
+            async for attempt in attempts:
+                with attempt:
+                    async with client.stream("POST", self._url, content=body, headers=headers) as response:
+                        response.raise_for_status()
+        except httpx.HTTPError as error:
+            cause = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
+            log.warning("the webhook did not take prompt %s (%s); check its URL", prompt.consent_id, cause)
