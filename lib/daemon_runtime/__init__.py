@@ -13,6 +13,12 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
+    from daemon_runtime.dispatch.admission import Refused as Refused
+    from daemon_runtime.dispatch.run import RunResult as RunResult
+    from daemon_runtime.dispatch.run import run_agent as run_agent
+    from daemon_runtime.dispatch.run import run_agent_async as run_agent_async
+    from daemon_runtime.dispatch.sdk import sdk_options as sdk_options
+    from daemon_runtime.dispatch.wrap import wrap_config as wrap_config
     from daemon_runtime.errors import GrantgateError as GrantgateError
     from daemon_runtime.gate import Gate as Gate
     from daemon_runtime.grant_checker import AgentGrant as AgentGrant
@@ -27,10 +33,16 @@ _MODULES = {
     "Gate": "gate",
     "GrantChecker": "grant_checker",
     "GrantgateError": "errors",
+    "Refused": "dispatch.admission",
+    "RunResult": "dispatch.run",
     "check_param_constraints": "grant_checker",
     "check_schemas": "store.schemas",
     "open_store": "store.backends",
     "register_schemas": "store.schemas",
+    "run_agent": "dispatch.run",
+    "run_agent_async": "dispatch.run",
+    "sdk_options": "dispatch.sdk",
+    "wrap_config": "dispatch.wrap",
 }
 __all__ = list(_MODULES)
 

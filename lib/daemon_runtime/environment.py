@@ -19,6 +19,8 @@ DISPATCHED = "GRANTGATE_DISPATCHED"
 TICKET = "GRANTGATE_TICKET"
 # Set by the proxy for its server: "<device>:<inode>" of the pipe that carries the checked calls.
 PROXIED_STDIN = "GRANTGATE_PROXIED_STDIN"
+# And the name under which it checks them.
+PROXIED_SERVER = "GRANTGATE_PROXIED_SERVER"
 
 EMBEDDED = "embedded"
 

@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from daemon_runtime import environment
-from daemon_runtime.documents import read_text
 from daemon_runtime.errors import InputError
 from daemon_runtime.policy.spelling import near_miss
 from daemon_runtime.server_name import check_server_name
+from daemon_runtime.text_files import read_text
 
 SERVERS = "mcpServers"
 PROXY_MODULE = "mcp_tool_grant_proxy.proxy"

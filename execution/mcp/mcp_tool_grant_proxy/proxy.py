@@ -11,8 +11,15 @@ if not __package__:
     sys.path[:1] = [os.path.dirname(_here), os.path.join(_here, "..", "..", "..", "lib")]
 
 from daemon_runtime import environment
-from daemon_runtime.errors import GrantgateError, InputError
+from daemon_runtime.errors import GrantgateError
+from daemon_runtime.server_name import check_server_name
+from mcp_tool_grant_proxy import target
 from mcp_tool_grant_proxy.server_process import STOP_SIGNALS, ServerProcess
+
+TYPE_CHECKING = False  # spares the import of `typing`
+if TYPE_CHECKING:
+    from daemon_runtime.gate import Gate
+    from mcp_tool_grant_proxy.relay import Upstream
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -23,35 +30,78 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         epilog="example: AGENT_SUB=heron@example.org grantgate proxy --server-name files -- mcp-server-filesystem /srv",
         allow_abbrev=False,
     )
-    parser.add_argument("--server-name", required=True, metavar="NAME", help="the <server> of tool:<server>:<tool>")
-    parser.add_argument(
-        "--pass-env", action="append", default=[], metavar="VARIABLE", help="give the server this store credential"
-    )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="the server's command, after --")
+    add = parser.add_argument
+    add("--server-name", required=True, metavar="NAME", help="the <server> of tool:<server>:<tool>")
+    add("--pass-env", action="append", default=[], metavar="NAME[=VARIABLE]",
+        help="give the server this variable, even if it is a store credential")  # fmt: skip
+    add("--url", help="a Streamable HTTP server, in place of a command")
+    add("--url-env", metavar="VARIABLE", help="the same, for a URL that holds a secret")
+    add("--header-env", action="append", default=[], metavar="HEADER=VARIABLE",
+        help="send this header, with the value of that variable")  # fmt: skip
+    add("--desk", help=argparse.SUPPRESS)  # a dispatcher's socket, which hands the server over
+    add("command", nargs=argparse.REMAINDER, help="the server's command, after --")
     options = parser.parse_args(arguments)
     options.command = options.command[options.command[:1] == ["--"] :]
-    if not options.command:
-        parser.error("give the server's command after --")
+    if sum(map(bool, (options.command, options.url, options.url_env, options.desk))) != 1:
+        parser.error("give the server's command after --, or its --url, and only one of them")
+    if options.header_env if options.command else options.pass_env:
+        parser.error("--pass-env goes with a command, and --header-env with a URL")
     return options
 
 
-def check_server_name(name: str) -> None:
-    if not name or name != name.strip() or ":" in name or "*" in name or not name.isprintable():
-        raise InputError(f"{name!r} cannot name a server; choose a name without a colon, a star or outer spaces")
+def _target(options: argparse.Namespace) -> target.Target:
+    if options.desk:
+        return target.handed_over(options.desk)
+    if options.command:
+        return target.local(options.command, options.pass_env)
+    return target.remote(options.url or None, options.url_env, options.header_env)
+
+
+def _start(name: str, behind: target.Target) -> "Upstream":
+    if behind.url is not None:
+        from mcp_tool_grant_proxy.remote import RemoteServer
+
+        _adopt(behind)
+        return RemoteServer(behind.url, behind.given)
+    environ = behind.server_environ(name)
+    if "PATH" in environ:
+        os.putenv("PATH", environ["PATH"])  # where the command is looked for
+    server = ServerProcess(behind.command, environ)
+    _adopt(behind)
+    return server
+
+
+def _adopt(behind: target.Target) -> None:
+    """Libraries read their settings from the process. What is set here shows in no listing of processes."""
+    if behind.gate_environ is not None:
+        os.environ.clear()
+        os.environ.update(behind.gate_environ)
+
+
+def _gate(name: str, behind: target.Target) -> "Gate":
+    from daemon_runtime.gate import Gate
+    from daemon_runtime.identity.claim import Claim
+    from daemon_runtime.store.location import locate
+    from daemon_runtime.store_guard import guard_for
+
+    proof = {**behind.identity, environment.RUN_TOKEN: behind.token} if behind.identity else os.environ
+    location = locate(os.environ)
+    guard = guard_for(location, url=behind.url, given=[name, *behind.command, *behind.given.values()])
+    return Gate(claim=Claim.from_environment(proof), location=location, guard=guard)
 
 
 def _run(options: argparse.Namespace) -> int:
-    check_server_name(options.server_name)
-    passed = {name: os.environ[name] for name in options.pass_env if name in os.environ}
+    name = options.server_name
+    check_server_name(name)
+    behind = _target(options)
     # Held until the relay can act on them, so that no signal leaves the server behind.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    server = ServerProcess(options.command, environment.without_store_credentials(os.environ) | passed)
+    server = _start(name, behind)
     try:
-        from daemon_runtime.gate import Gate
         from mcp_tool_grant_proxy.relay import Relay
 
-        with Gate() as gate:
-            return Relay(gate, options.server_name, server).run()
+        with _gate(name, behind) as gate:
+            return Relay(gate, name, server).run()
     finally:
         server.stop()
 

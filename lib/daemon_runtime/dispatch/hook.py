@@ -11,6 +11,7 @@ from daemon_runtime import exact_json
 from daemon_runtime.dispatch.protected import ProtectedFiles
 from daemon_runtime.gate import Gate, Ticket
 from daemon_runtime.policy.calls import BUILTIN, Call
+from daemon_runtime.policy.decision import Decider
 
 Event = Mapping[str, Any]
 
@@ -21,7 +22,7 @@ MOST_EVENT_BYTES = 64 << 20
 
 # The agent's host knows what the gate may not, such as which of its files are protected. It can only deny.
 _REFUSAL = "grantgate_refusal"
-_REFUSAL_CODES = ("protected", "not_offered", "rules_changed")
+_REFUSAL_CODES = ("protected", "ungated", "rules_changed", "client_refused")
 _USAGE = """usage: grantgate hook
 
 A PreToolUse hook for Claude Code: reads one event on standard input, decides it under the grant of AGENT_SUB,
@@ -76,13 +77,17 @@ def _refuse(gate: Gate, call: Call, refusal: object) -> Ticket:
 
 def verdict(gate: Gate, ticket: Ticket) -> dict[str, Any] | None:
     if not ticket.allowed:
-        blocked = gate.decider().blocked
-        ends_run = blocked is not None and blocked.code != "no_policy"
-        return denial(ticket.reason) | ({"continue": False, "stopReason": ticket.reason} if ends_run else {})
+        final = final_reason(gate.decider())
+        return denial(ticket.reason) | ({"continue": False, "stopReason": final} if final else {})
     # An allow would overrule the client's own permission rules.
     if ticket.decision.mode != "enforced" or ticket.decision.defers:
         return None
     return _output("allow", ticket.reason)
+
+
+def final_reason(decider: Decider) -> str | None:
+    """Why the agent should stop altogether. An outage denies its calls too, but may pass."""
+    return decider.blocked.reason if decider.blocked and decider.blocked.code != "no_policy" else None
 
 
 def denial(reason: str) -> dict[str, Any]:

@@ -1,0 +1,73 @@
+"""The server that a proxy stands in front of, and what it is given. Loaded before that server starts, so light."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from daemon_runtime import environment
+from daemon_runtime.errors import InputError
+
+# With these a server could speak into the client's session.
+_CLIENT_CHANNEL = ("CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN")
+# Under a dispatcher we know what a server's entry asks for, so it gets these only then.
+_MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+
+
+class Target:
+    """A command with its variables, or a URL with its headers."""
+
+    def __init__(self, command: Sequence[str], url: str | None, given: Mapping[str, str]) -> None:
+        self.command, self.url = command, url
+        self.given = given
+        """Its own variables, or its headers."""
+        self.withheld: Sequence[str] = ()
+        self.identity: Mapping[str, str] = {}
+        """From a dispatcher, for the server and the gate."""
+        self.token = ""
+        self.gate_environ: Mapping[str, str] | None = None
+        """From a dispatcher, in place of what `claude` and its settings have made of ours."""
+
+    def server_environ(self, name: str) -> dict[str, str]:
+        withheld = {*_CLIENT_CHANNEL, *self.withheld}
+        inherited = environment.without_store_credentials(os.environ)
+        kept = {variable: value for variable, value in inherited.items() if variable not in withheld}
+        return {**kept, **self.given, **self.identity, environment.PROXIED_SERVER: name}
+
+
+def _pairs(flags: Sequence[str]) -> dict[str, str]:
+    """NAME=VARIABLE, or one word for both."""
+    return {flag.partition("=")[0]: flag.rpartition("=")[2] for flag in flags}
+
+
+def _required(variable: str, flag: str) -> str:
+    if variable not in os.environ:
+        # The name is not repeated: a value may have been given in its place.
+        raise InputError(f"{flag} names a variable that is not set; set it in the proxy's environment")
+    return os.environ[variable]
+
+
+def local(command: Sequence[str], pass_env: Sequence[str]) -> Target:
+    carriers = _pairs(pass_env)
+    target = Target(command, None, {name: os.environ[it] for name, it in carriers.items() if it in os.environ})
+    target.withheld = list(carriers.values())
+    return target
+
+
+def remote(url: str | None, url_env: str, header_env: Sequence[str]) -> Target:
+    headers = {name: _required(variable, "--header-env") for name, variable in _pairs(header_env).items()}
+    return Target((), _required(url_env, "--url-env") if url is None else url, headers)
+
+
+def handed_over(desk: str) -> Target:
+    """Asked anew at each start, since the client restarts a proxy whose server has crashed."""
+    import json
+
+    from daemon_runtime.dispatch.ask import ask
+
+    try:
+        entry = json.loads(ask(desk, "server", os.fsencode(os.environ.get(environment.TICKET, ""))))
+    except (OSError, ValueError):
+        raise InputError("this proxy's dispatcher is gone, or does not know it; dispatch the agent again") from None
+    target = Target(entry.get("command", ()), entry.get("url"), entry["headers" if "url" in entry else "env"])
+    target.withheld = (environment.TICKET, *_MODEL_KEYS)
+    target.identity, target.token, target.gate_environ = entry["identity"], entry["token"], entry["environ"]
+    return target

@@ -1,0 +1,103 @@
+"""Whether a subject may be started at all, and what it then starts with."""
+
+import json
+import shlex
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from typing import Any
+
+from msgspec import Struct
+
+from daemon_runtime import environment
+from daemon_runtime.errors import GrantgateError, InputError
+from daemon_runtime.grant_checker import GrantChecker
+from daemon_runtime.identity.claim import Claim, operator_name
+from daemon_runtime.policy.capability import SHELLS, Capability, parse_capability
+from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.grant import Mode, subject_of
+from daemon_runtime.policy.spelling import suggestion
+from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.location import locate
+from daemon_runtime.store.protocol import GRANT
+
+
+class Refused(GrantgateError):
+    """The policy does not let this subject run. Nothing was started."""
+
+
+class Standing(Struct, frozen=True):
+    """What a subject's grants say about its launch. A gateway answers in this form too."""
+
+    mode: Mode
+    grant_id: str | None
+    """None where several grants count."""
+    servers: list[str]
+    """Those on which anything could be allowed."""
+    builtins: list[Mapping[str, Any] | str]
+    """The live `builtin:` entries."""
+
+    @classmethod
+    def of(cls, decider: Decider, servers: Iterable[str]) -> "Standing":
+        return cls(
+            decider.mode,
+            decider.grant_id if len(decider.live) == 1 else None,
+            [name for name in servers if decider.reaches(name)],
+            [it.entry for grant in decider.live for it in grant.capabilities if it.kind == "builtin"],
+        )
+
+    @property
+    def enforced(self) -> bool:
+        return self.mode == "enforced"
+
+    def _capabilities(self) -> list[Capability]:
+        # Constraints are left out: they do not bear on a launch, and some need the rest of their grant.
+        entries = ({"op": it} if isinstance(it, str) else {**it, "param_constraints": {}} for it in self.builtins)
+        return [capability for capability in map(parse_capability, entries) if not capability.problem]
+
+    def tools(self) -> list[str] | None:
+        """The built-ins that it may use. None is all of them."""
+        names = list(dict.fromkeys(capability.name for capability in self._capabilities()))
+        return names if self.enforced and "*" not in names else None
+
+    def shell_rules(self) -> set[tuple[str, str]]:
+        """Each as (shell, rule)."""
+        shells = (it for it in self._capabilities() if self.enforced and it.name in SHELLS)
+        return {(shell.name, rule) for shell in shells for rule in shell.rules or ()}
+
+
+def checked_subject(subject: str) -> str:
+    if not subject.strip() or not subject.strip().isprintable():
+        raise InputError(f"{subject!r} is not a subject; take one from `grantgate grant list`")
+    return subject.strip()
+
+
+def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: Mapping[str, str]) -> Standing:
+    """Raises Refused unless the subject has a live grant, as the store has it now."""
+    claim = Claim(subject=subject, operator=operator_name(environ), grant_id=grant_id)
+    with closing(GrantChecker(subject, environ=environ, claim=claim).load()) as checker:
+        decider = checker.decider()
+    if not (decider.policy.grants or decider.policy.unavailable or decider.policy.identity.refusal):
+        raise Refused(_unknown(subject, environ))
+    if decider.blocked:
+        raise Refused(decider.blocked.reason)
+    return Standing.of(decider, servers)
+
+
+def _unknown(subject: str, environ: Mapping[str, str]) -> str:
+    with closing(EntityTable(locate(environ))) as table:
+        known = {name for grant in table.of_type(GRANT) if (name := subject_of(grant.snapshot))}
+    grant = shlex.quote(json.dumps({"match_sub": subject, "capabilities": []}))
+    return (
+        f"the store has no grant for `{subject}`{suggestion(subject, known)};"
+        f" to add one, list its capabilities in: echo {grant} | grantgate grant apply -"
+    )
+
+
+def identity_variables(claim: Claim) -> dict[str, str]:
+    """Under both sets of names. What the claim lacks is empty, so that no inherited value stands in for it."""
+    return {
+        **dict.fromkeys(environment.SUBJECT, claim.subject or ""),
+        **dict.fromkeys(environment.GRANT_ID, claim.grant_id or ""),
+        environment.OPERATOR: claim.operator,
+        **({environment.RUN_ID: claim.run_id} if claim.run_id else {}),
+    }

@@ -1,0 +1,106 @@
+"""Checks the extra arguments for `claude`. It has flags that its help does not list, so only known ones pass."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from daemon_runtime.errors import InputError
+from daemon_runtime.policy.spelling import suggestion
+
+_Arity = Literal["none", "one", "optional", "many"]
+
+
+def _all(value: str, flags: str) -> dict[str, str]:
+    return dict.fromkeys(flags.split(), value)
+
+
+_REFUSED = {
+    **_all(
+        "would load servers outside the gate; add them to the MCP config",
+        "--mcp-config --plugin-dir --plugin-url --chrome --ide --channels",
+    ),
+    **_all("would switch the gate's hook off; leave it out", "--bare --safe-mode"),
+    **_all("would replace the settings that hold the gate; leave it out", "--settings --managed-settings"),
+    **_all(
+        "would let the agent run or be steered outside this dispatch; leave it out",
+        "--bg --background --cloud --remote --remote-control --teleport --environment --desktop --tmux --sdk-url",
+    ),
+    **_all("is set by dispatch; leave it out, and read the events with `--json`", "--output-format --input-format"),
+}
+# For an enforced agent the grant alone says what is approved.
+_APPROVING: Mapping[str, _Arity] = {
+    "--allowedTools": "many",
+    "--allowed-tools": "many",
+    "--tools": "many",
+    "--permission-mode": "one",
+    "--permission-prompt-tool": "one",
+    "--setting-sources": "one",
+    "--dangerously-skip-permissions": "none",
+    "--allow-dangerously-skip-permissions": "none",
+}
+_HARMLESS: Mapping[_Arity, str] = {
+    "none": """--print --verbose --strict-mcp-config --continue --fork-session --no-session-persistence --no-chrome
+        --include-partial-messages --include-hook-events --forward-subagent-text --disable-slash-commands --restricted
+        --exclude-dynamic-system-prompt-sections --allow-account-switch --brief""",
+    "one": """--model --fallback-model --effort --thinking --max-thinking-tokens --max-turns --max-budget-usd --name
+        --system-prompt --system-prompt-file --append-system-prompt --append-system-prompt-file --task-budget --agent
+        --agents --system-prompt-snapshot --session-id --resume-session-at --json-schema --autocompact --debug-file
+        --permission-prompts""",
+    "optional": "--resume --debug --worktree --from-pr --prompt-suggestions",
+    "many": "--add-dir --betas --file --disallowedTools --disallowed-tools",
+}
+_ARITY = {flag: arity for arity, flags in _HARMLESS.items() for flag in flags.split()} | dict(_APPROVING)
+_SHORT = {"-p": "--print", "-c": "--continue", "-r": "--resume", "-d": "--debug", "-n": "--name", "-w": "--worktree"}
+# Not among them: `mcpServers`, which loads even in strict mode, `hooks` and `permissionMode`.
+_SUBAGENT_KEYS = ("description", "prompt", "tools", "disallowedTools", "model", "effort", "maxTurns", "color")
+
+
+def checked_arguments(arguments: Sequence[str], *, enforced: bool) -> list[str]:
+    """The same arguments, each as `--flag` or `--flag=value`, so that no value can be read as a flag."""
+    if isinstance(arguments, str):
+        raise InputError('the arguments for claude are one string; give a list, as in ["--model", "opus"]')
+    words, checked = list(arguments), []
+    while words:
+        flag, equals, value = words.pop(0).partition("=")
+        flag, values = _SHORT.get(flag, flag), [value] if equals else []
+        check_flag(flag, enforced=enforced)
+        arity = _ARITY[flag]
+        if arity == "one" and words and not values:
+            values.append(words.pop(0))
+        while words and not words[0].startswith("-") and (arity == "many" or (arity == "optional" and not values)):
+            values.append(words.pop(0))
+        if arity != "optional" and bool(values) == (arity == "none"):
+            raise InputError(f"`{flag}` takes {'no' if values else 'a'} value; see `claude --help`")
+        if flag == "--agents":
+            check_subagents(_json_or_none(values[0]))
+        checked += [f"{flag}={value}" for value in values] or [flag]
+    return checked
+
+
+def check_flag(flag: str, *, enforced: bool, spelled: str | None = None) -> None:
+    if flag in _REFUSED:
+        problem = _REFUSED[flag]
+    elif flag in _APPROVING and enforced:
+        problem = "would overrule the grant of an enforced agent; leave it out, and change the grant"
+    elif not flag.startswith("-"):
+        problem = "is not a flag; give the prompt on standard input"
+    elif flag not in _ARITY:
+        problem = f"is not known to leave the gate in place{suggestion(flag, _ARITY)}; leave it out"
+    else:
+        return
+    raise InputError(f"`{(spelled or flag)[:60]}` {problem}")
+
+
+def _json_or_none(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def check_subagents(agents: object) -> None:
+    if not isinstance(agents, dict) or not all(isinstance(agent, dict) for agent in agents.values()):
+        raise InputError("`--agents` is not a JSON object of agents; give it inline, since a file could change")
+    for name, agent in agents.items():
+        if key := next((key for key in agent if key not in _SUBAGENT_KEYS), None):
+            raise InputError(f"`{key}` of `{name}` in `--agents` could reach outside the gate; leave it out")

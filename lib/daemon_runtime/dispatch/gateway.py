@@ -1,0 +1,134 @@
+"""The agent's side of a gateway. This host holds the agent's key and nothing else: no server secret, no store."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from daemon_runtime import environment, exact_json
+from daemon_runtime.dispatch import hook
+from daemon_runtime.dispatch.admission import Refused, Standing
+from daemon_runtime.errors import GrantgateError, InputError, StoreUnavailable
+from daemon_runtime.gate import Outcome
+from daemon_runtime.home import Home
+from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
+from daemon_runtime.identity.tokens import RunToken, issue_run_token
+from daemon_runtime.store.protocol import Record
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_REQUEST_SECONDS = 10.0
+
+_Reply = TypeVar("_Reply")
+
+
+class _Run(msgspec.Struct):
+    calls: list[Record]
+
+
+class _Failure(msgspec.Struct):
+    error: str
+
+
+class GatewayAuthority:
+    # The gateway's own setting ends a prompt. This only has to be longer.
+    consent_seconds = 3600.0
+    check_seconds = 0.5
+
+    def __init__(
+        self, url: str, subject: str, grant_id: str | None, lifetime: float, environ: Mapping[str, str]
+    ) -> None:
+        self._url = _checked_url(url)
+        self._agent_url = f"{self._url}/agents/{quote(subject, safe='')}"
+        self.claim = _claim(subject, grant_id, lifetime, environ)
+        self._headers = {"Authorization": f"Bearer {self.claim.token}"}
+        # The environment's proxies and authorities count, except for a gateway on this host.
+        self._client = httpx.Client(headers=self._headers, trust_env=self._url.startswith("https"))
+        try:
+            self.standing = self._latest = self._request("GET", "/mcp/servers", Standing)
+        except GrantgateError:
+            self._client.close()
+            raise
+        self.claim = msgspec.structs.replace(self.claim, grant_id=self.claim.grant_id or self.standing.grant_id)
+
+    def _request(self, method: str, path: str, reply: type[_Reply], body: bytes | None = None) -> _Reply:
+        timeout = httpx.Timeout(_REQUEST_SECONDS, read=self.consent_seconds if body else _REQUEST_SECONDS)
+        headers = {"Content-Type": "application/json"} if body else None
+        try:
+            response = self._client.request(
+                method, self._agent_url + path, content=body, headers=headers, timeout=timeout
+            )
+        except httpx.HTTPError as error:
+            cause = error if isinstance(error, httpx.ConnectError) else type(error).__name__
+            raise StoreUnavailable(f"cannot reach {self._url} ({cause}); check that `grantgate serve` runs") from None
+        try:
+            if response.is_success:
+                return msgspec.json.decode(response.content, type=reply)
+            reason = msgspec.json.decode(response.content, type=_Failure).error
+        except msgspec.DecodeError:
+            remedy = "check that `grantgate serve --mcp-config FILE` runs there"
+            raise StoreUnavailable(f"{self._url} is no gateway (status {response.status_code}); {remedy}") from None
+        raise Refused(reason) if response.status_code in (401, 403) else StoreUnavailable(f"{self._url}: {reason}")
+
+    def server_entry(self, name: str, desk: str) -> tuple[str, dict[str, Any]]:
+        url = f"{self._agent_url}/mcp/servers/{quote(name, safe='')}"
+        return name, {"type": "http", "url": url, "headers": self._headers}
+
+    def hand_over(self, ticket: str) -> None:
+        return None
+
+    def answer(self, event: hook.Event, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
+        try:
+            return self._request("POST", "/hook", dict[str, Any], exact_json.encode(event))
+        except GrantgateError as error:
+            return hook.denial(str(error))
+
+    def ended(self, use_id: str, outcome: Outcome) -> None:
+        """A gateway takes no agent's word for an outcome."""
+
+    def standing_now(self) -> Standing:
+        return self._latest
+
+    def stop_reason(self) -> str | None:
+        try:
+            self._latest = self._request("GET", "/mcp/servers", Standing)
+        except Refused as error:
+            return str(error)
+        except StoreUnavailable:
+            pass  # No call runs meanwhile, and it may come back.
+        return None
+
+    def calls(self) -> list[Record]:
+        return self._request("GET", "/run", _Run).calls
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _checked_url(text: str) -> str:
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query or url.fragment:
+        raise InputError("the gateway's address is not a plain URL; write it as https://gate.example.org")
+    if url.scheme == "http" and url.host not in _LOOPBACK:
+        raise InputError(f"{url} would carry the run token in the clear; use https://, or a tunnel to this host")
+    return str(url).rstrip("/")
+
+
+def _claim(subject: str, grant_id: str | None, lifetime: float, environ: Mapping[str, str]) -> Claim:
+    """With a fresh token where the home has the subject's key, or else with one that was signed elsewhere."""
+    home, operator = Home.from_environment(environ), operator_name(environ)
+    text = issue_run_token(home, subject, grant_id=grant_id, run_id=new_run_id(), lifetime=lifetime, operator=operator)
+    text = text or environ.get(environment.RUN_TOKEN, "").strip()
+    token = RunToken.parse(text)
+    if token is None or token.claims.sub != subject or grant_id not in (None, token.claims.grant_id):
+        raise Refused(
+            f"a gateway needs proof, and {home.path} has no key file for `{subject}`;"
+            f" copy the one from `grantgate key mint` here, or set {environment.RUN_TOKEN} to a token for this run"
+        )
+    claims = token.claims
+    operator = claims.operator or operator
+    return Claim(subject=subject, operator=operator, grant_id=claims.grant_id, run_id=claims.run_id, token=text)

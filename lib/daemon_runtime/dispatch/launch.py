@@ -1,0 +1,179 @@
+"""All that one gated `claude` needs around it, whoever starts it: its config, its settings and its variables."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from math import ceil, inf
+from pathlib import Path
+from typing import Any, Self
+
+from daemon_runtime import environment
+from daemon_runtime.dispatch import ask, hook
+from daemon_runtime.dispatch.admission import checked_subject, identity_variables
+from daemon_runtime.dispatch.authority import Authority, LocalAuthority
+from daemon_runtime.dispatch.desk import Desk
+from daemon_runtime.dispatch.protected import ProtectedFiles
+from daemon_runtime.dispatch.variables import for_agent
+from daemon_runtime.errors import InputError
+from daemon_runtime.home import Home
+from daemon_runtime.mcp_config import SERVERS, read_config
+from daemon_runtime.policy.capability import SHELLS
+
+_DAY_SECONDS = 24 * 3600
+# A token outlasts its run's timeout, and a hook its prompt, by this much.
+_MARGIN_SECONDS = 60
+# What a call gets beside its prompt, where the user has set no limit.
+_CALL_MS, _SILENCE_MS = _DAY_SECONDS * 1000, 1800 * 1000
+# A longer timer overflows in the client, and fires at once.
+_LONGEST_MS = 2**31 - 1
+_IDLE_TIMEOUT = "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT"
+_TOOL_SEARCH = "ENABLE_TOOL_SEARCH"
+# The first two drop hooks in silence. The last would add an account's own servers.
+_SWITCHES = {"CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SAFE_MODE": "0", "ENABLE_CLAUDEAI_MCP_SERVERS": "false"}
+
+
+def tool_prefix(server_key: str) -> str:
+    """How the client's names for that server's tools begin. It replaces each UTF-16 unit that it cannot use."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", lambda match: "_" * (1 + (match[0] > "\uffff")), server_key)
+    return f"{hook.MCP_PREFIX}{plain}__"
+
+
+class Launch:
+    """Raises before anything starts if the subject, the config or the gateway will not do."""
+
+    def __init__(
+        self, subject: str, *, mcp_config: str | Path | None, gateway: str | None, grant_id: str | None,
+        timeout: float | None, environ: Mapping[str, str],
+    ) -> None:  # fmt: skip
+        if gateway is not None and mcp_config is not None:
+            raise InputError("a gateway brings its own servers; give either an MCP config or a gateway")
+        if timeout is not None and not 0 < timeout < inf:
+            raise InputError(f"the timeout cannot be {timeout}; give a number of seconds above 0")
+        subject, lifetime = checked_subject(subject), (timeout or _DAY_SECONDS) + _MARGIN_SECONDS
+        servers = {} if mcp_config is None else read_config(mcp_config)
+        home = Home.from_environment(environ)
+        self._files = ProtectedFiles([home.path, *filter(None, [mcp_config])])
+        self.hooked: set[str] = set()
+        """The ids of the tool uses that have reached the hook."""
+        with ExitStack() as stack:
+            self.authority: Authority
+            if gateway is None:
+                self.authority = LocalAuthority(subject, grant_id, servers, lifetime, environ)
+            else:
+                from daemon_runtime.dispatch.gateway import GatewayAuthority  # httpx is slow to import
+
+                self.authority = GatewayAuthority(gateway, subject, grant_id, lifetime, environ)
+            stack.callback(self.authority.close)
+            self.standing, self.run_id = self.authority.standing, self.authority.claim.run_id or ""
+            # In the home, where no agent's file tools reach.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home.folder("runs"))))
+            self.config_path, self.settings_path = folder / "mcp.json", folder / "settings.json"
+            self._hooks_mark = folder / "hooks-run"
+            desk = stack.enter_context(closing(Desk({"hook": self._answer, "server": self._hand_over})))
+            entries = dict(self.authority.server_entry(name, desk.path) for name in self.standing.servers)
+            self._prefixes = tuple(map(tool_prefix, entries))
+            self._names = {tool_prefix(name): name for name in self.standing.servers}
+            self._names |= {tool_prefix(server.alias or name): name for name, server in servers.items()}
+            pinned = self._pinned_variables(home, environ)
+            self.environ = for_agent(environ, servers.values()) | pinned
+            usual_ms = _milliseconds(environ, "MCP_TOOL_TIMEOUT") or _CALL_MS
+            for entry in entries.values():
+                entry["timeout"] = self._with_consent(entry.get("timeout") or usual_ms)
+            _write(self.config_path, {SERVERS: entries})
+            # A copy, which an agent that may write to our own source still cannot change.
+            script = shutil.copyfile(ask.__file__, folder / "hook.py")
+            _write(self.settings_path, self._settings([sys.executable, "-I", "-S", str(script), desk.path], pinned))
+            self._stack = stack.pop_all()
+
+    def _with_consent(self, milliseconds: float) -> int:
+        return min(ceil(milliseconds + self.authority.consent_seconds * 1000), _LONGEST_MS)
+
+    def _pinned_variables(self, home: Home, environ: Mapping[str, str]) -> dict[str, str]:
+        """These are also in our settings, which outrank a project's and a user's."""
+        tools, silence_ms = self.standing.tools(), _milliseconds(environ, _IDLE_TIMEOUT)
+        may_search = tools is None or "ToolSearch" in tools
+        return {
+            **identity_variables(self.authority.claim),
+            **_SWITCHES,
+            environment.HOME: str(home.path),
+            environment.DISPATCHED: self.run_id,
+            # Else the client hides MCP tools from the model until it calls ToolSearch.
+            _TOOL_SEARCH: (may_search and environ.get(_TOOL_SEARCH)) or "false",
+            # On this limit the client gives up without a cancellation, so a late approval would still run the call.
+            _IDLE_TIMEOUT: "0" if silence_ms == 0 else str(self._with_consent(silence_ms or _SILENCE_MS)),
+        }
+
+    def _settings(self, hook_command: list[str], pinned: Mapping[str, str]) -> dict[str, Any]:
+        seconds = self._with_consent(_MARGIN_SECONDS * 1000) // 1000
+        gate = {"type": "command", "command": f"{shlex.join(hook_command)} || exit 2", "timeout": seconds}
+        mark = {"type": "command", "command": f": > {shlex.quote(str(self._hooks_mark))}"}
+        # Our servers' tools meet their proxies instead.
+        matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes else "*"
+        # Built-ins are not among these: should the hook fail in a new way, they stay unapproved.
+        rules = (shell + "(" + re.sub(r"([\\()])", r"\\\1", rule) + ")" for shell, rule in self.standing.shell_rules())
+        approved = [*(f"{prefix}*" for prefix in self._prefixes), *sorted(rules)]
+        return {
+            "disableAllHooks": False,
+            "hooks": {
+                "PreToolUse": [{"matcher": matcher, "hooks": [gate | {"onFailure": "block"}]}],
+                "SessionStart": [{"hooks": [mark]}],
+            },
+            "permissions": {"allow": approved if self.standing.enforced else [], "deny": self._files.deny_rules()},
+            "env": pinned,
+        }
+
+    @property
+    def hooks_run(self) -> bool:
+        """Whether the client, once it has started, has shown that it runs our hooks."""
+        return self._hooks_mark.exists()
+
+    def _hand_over(self, ticket: bytes, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
+        return self.authority.hand_over(ticket.decode(errors="replace"))
+
+    def _answer(self, body: bytes, has_left: Callable[[], bool]) -> Mapping[str, Any]:
+        event = hook.parse_event(body)
+        name = str(event.get("tool_name"))
+        if name.startswith(self._prefixes) or name in hook.RESOURCE_TOOLS:
+            return {}
+        self.hooked.add(str(event.get("tool_use_id")))
+        if name.startswith(hook.MCP_PREFIX):
+            event = hook.refused(event, "ungated", f"{name} has no proxy; add its server to the MCP config")
+        elif reason := self._files.touched_by(event):
+            event = hook.refused(event, "protected", reason)
+        elif name in SHELLS and self._rules_have_narrowed():
+            event = hook.refused(event, "rules_changed", "the shell's rules have narrowed; dispatch the agent again")
+        return self.authority.answer(event, has_left) or {}
+
+    def _rules_have_narrowed(self) -> bool:
+        """The client checks each part of a command against the rules that it was started with."""
+        now = self.authority.standing_now().shell_rules()
+        return bool(now) and not (self.standing.enforced and self.standing.shell_rules() <= now)
+
+    def record_refusal(self, use: Mapping[str, Any], reason: str) -> None:
+        """For a tool use that the client turned down before any gate saw it."""
+        name = str(use.get("name"))
+        prefix = max((prefix for prefix in self._names if name.startswith(prefix)), key=len, default="")
+        event = {"tool_name": name.removeprefix(prefix), "tool_input": use.get("input")}
+        self.authority.answer(hook.refused(event, "client_refused", reason, server=self._names.get(prefix)), bool)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+
+def _milliseconds(environ: Mapping[str, str], name: str) -> int | None:
+    text = environ.get(name, "").strip()
+    return int(text) if re.fullmatch("[0-9]{1,15}", text) else None
+
+
+def _write(path: Path, content: Mapping[str, Any]) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        json.dump(content, file)
