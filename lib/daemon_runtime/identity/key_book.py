@@ -94,8 +94,11 @@ class KeyBook:
 
     def statements(self, subject: str | None = None) -> list[Seen]:
         """All, or those about any key of one subject, whichever subject they name."""
-        where = "WHERE thumbprint IN (SELECT thumbprint FROM statements WHERE subject = ?)" if subject else ""
-        rows = self._database.query(f"SELECT * FROM statements {where} ORDER BY rowid", [subject] if subject else [])
+        if subject is None:
+            rows = self._database.query("SELECT * FROM statements")
+        else:
+            keys = "SELECT thumbprint FROM statements WHERE subject = ?"
+            rows = self._database.query(f"SELECT * FROM statements WHERE thumbprint IN ({keys})", (subject,))
         return [Seen(*row) for row in rows]
 
     def note(self, statements: Sequence[Seen], forget: Sequence[str] = ()) -> None:

@@ -21,6 +21,7 @@ from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation, followed
 from daemon_runtime.store.protocol import GRANT, KEY, Change, EntityStore
 from daemon_runtime.store.refresh import refresh
+from daemon_runtime.store.schemas import register_schemas
 from daemon_runtime.timestamps import format_time
 
 _LONGEST_SUBJECT = 512
@@ -95,6 +96,7 @@ def bind(store: EntityStore, key: PrivateKey, sign_with: str, issuer: str | None
         created_at=format_time(time.time()),
     )
     [signed] = sign_statements(home, [binding], sign_with)
+    register_schemas(store, KEY)
     was_here = thumbprint in key_paths(home, key.sub)
     path = save_key(home, key)
     try:

@@ -22,6 +22,8 @@ from daemon_runtime.identity.statements import UNTRUSTED, Refused
 _ISOLATED = [
     "--no-options", "--no-autostart", "--disable-dirmngr", "--no-auto-key-retrieve", "--no-auto-key-import",
     "--no-auto-key-locate", "--weak-digest", "SHA1", "--lock-never", "--log-file", os.devnull,
+    # A host whose clock is behind must not refuse a revocation.
+    "--ignore-time-conflict", "--ignore-valid-from",
 ]  # fmt: skip
 _PATIENCE_SECONDS = 20
 # gpg gives exactly one of these for each signature. The last two are good signatures by a key that has lapsed.
@@ -137,7 +139,7 @@ class Keyring:
             trust = ["--trust-model", "always"]  # The pin is the trust; this spares building a trust database.
             result = self._gpg.verify_file(BytesIO(signature.encode()), payload.name, extra_args=trust)
         lines = _status_lines(result)
-        if result.returncode not in (0, 1, 2) or not lines:
+        if result.returncode not in (0, 1, 2):
             raise GpgUnavailable(f"gpg failed with status {result.returncode}; mend or reinstall GnuPG")
         words = [line[0] for line in lines]
         details = {line[0]: line[1:] for line in lines}

@@ -89,11 +89,11 @@ def _token_key(token: RunToken, claim: Claim, found: Survey) -> Key:
         raise _no_key(claims.sub, found)
     key = next((key for key in found.keys if key.thumbprint == token.thumbprint), None)
     if key and key.binding is None:
-        raise _unusable(key)
+        raise _unusable(key, is_held=False)
     if not (key and key.binding and token.is_signed_by(key.binding.public_key)):
         raise _bad_token(f"is not signed with a key of {claims.sub}")
     if key.state != "active":
-        raise _unusable(key)
+        raise _unusable(key, is_held=True)
     if time.time() >= claims.exp:
         raise _bad_token("has expired")
     # Naming one grant can lift the cap that another sets, so the choice is the signer's.
@@ -108,7 +108,7 @@ def _own_key(claim: Claim, found: Survey, home: Home, table: EntityTable) -> Key
     held = [key for key in found.keys if claim.assumed or key.thumbprint in paths]
     key = preferred(held or found.keys, table, claim.grant_id)
     if key.state != "active":
-        raise _unusable(key)
+        raise _unusable(key, is_held=bool(held))
     if not held:
         raise _Unproved(
             "no_proof",
@@ -127,9 +127,10 @@ def _bad_token(clause: str) -> _Unproved:
     return _Unproved("bad_token", f"the run token {clause}; dispatch the agent again")
 
 
-def _unusable(key: Key) -> _Unproved:
+def _unusable(key: Key, *, is_held: bool) -> _Unproved:
+    """The record names the key only if the caller has it."""
     reason = f"the key {key.thumbprint} of {key.subject} is not accepted: {key.problem}"
-    return _Unproved(_CODES[key.state], reason, key.thumbprint)
+    return _Unproved(_CODES[key.state], reason, key.thumbprint if is_held else None)
 
 
 def _no_key(subject: str, found: Survey) -> _Unproved:

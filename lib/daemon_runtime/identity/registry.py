@@ -25,6 +25,7 @@ from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import REVOCATION, Change, EntityStore
 from daemon_runtime.store.refresh import commit, refresh
+from daemon_runtime.store.schemas import register_schemas
 from daemon_runtime.timestamps import format_time
 
 
@@ -70,7 +71,13 @@ def sign_statements(home: Home, statements: Sequence[Statement], sign_with: str)
 
 def sign_revocations(home: Home, found: Survey, name: str, sign_with: str, reason: str = "") -> list[Signed]:
     """For one key by thumbprint, or for all of a subject's. Keys that the store shows as revoked are left out."""
-    chosen = [key for key in found.keys if name.strip() in (key.subject, key.thumbprint)]
+    # A forged binding must not get another agent's key revoked along with this subject's.
+    vouched = {key.thumbprint for key in found.keys if key.signer}
+    chosen = [
+        key
+        for key in found.keys
+        if name.strip() in (key.subject, key.thumbprint) and (key.signer or key.thumbprint not in vouched)
+    ]
     if not chosen:
         hint = suggestion(name, {key.subject for key in found.keys})
         raise InputError(f"no key has the subject or thumbprint `{name}`{hint}; see `grantgate key list`")
@@ -85,6 +92,7 @@ def sign_revocations(home: Home, found: Survey, name: str, sign_with: str, reaso
 
 def publish(store: EntityStore, revocations: Sequence[Signed]) -> None:
     if revocations:
+        register_schemas(store, REVOCATION)
         commit(store, [Change(REVOCATION, signed.fields()) for signed in revocations])
 
 

@@ -76,7 +76,7 @@ def read_survey(book: KeyBook, table: EntityTable, now: float, subject: str | No
     entities = [
         entity
         for kind in (KEY, REVOCATION)
-        for entity in (table.held_by(kind, subject) if subject else table.of_type(kind))
+        for entity in (table.of_type(kind) if subject is None else table.held_by(kind, subject))
     ]
     found = survey(entities, book.statements(subject), book.signers(), now)
     return replace(found, keys=[key for key in found.keys if subject in (None, key.subject)])
