@@ -1,0 +1,137 @@
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from daemon_runtime import pins
+from daemon_runtime.errors import GrantgateError, InputError
+from daemon_runtime.identity.claim import operator_name
+from daemon_runtime.mcp_config import read_config
+from daemon_runtime.policy.spelling import suggestion
+from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store
+
+app = new_app()
+
+
+@app.command()
+def pin(
+    config: Annotated[Path | None, typer.Option("--mcp-config", metavar="FILE", help="The servers to pin.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option("--server", metavar="NAME", help="Pin only this server. May be repeated.")
+    ] = None,
+    accept: Annotated[
+        str | None, typer.Option(metavar="CODE", help="Approve exactly the changes that an earlier run showed.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve whatever has changed.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the diff, and pin nothing.")] = False,
+    show: Annotated[bool, typer.Option("--list", help="List the pinned servers.")] = False,
+    remove: Annotated[str | None, typer.Option(metavar="NAME", help="Remove a server's pin.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Record servers' tools. From then on, one that changes or appears is hidden and denied until you pin again.
+
+    Exits 0 if every server is pinned as it now is, 1 if one is not, and 2 if one could not be asked.
+    """
+    if [config is not None, show, remove is not None].count(True) != 1:
+        raise InputError(
+            "there is nothing, or too much, to do; give one of --mcp-config FILE, --list and --remove NAME"
+        )
+    if config:
+        raise typer.Exit(_pin(config, only or (), accept, yes, dry_run, as_json))
+    if show:
+        _list(as_json)
+    elif dry_run:
+        raise InputError("--dry-run goes with --mcp-config; leave it out to remove the pin")
+    else:
+        with writing_store() as store:
+            pins.remove_pin(store, str(remove))
+        note(f"`{remove}` is no longer pinned, so its tools may change unnoticed.")
+
+
+def _list(as_json: bool) -> None:
+    with reading_store() as store:
+        found = pins.list_pins(store)
+    rows = [
+        {"mcp_server": server, "tools": len(it.digests)}
+        | {field: it.entity.snapshot.get(field) for field in ("pinned_by", "pinned_at")}
+        for server, it in sorted(found.items())
+    ]
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(["server", "tools", "pinned by", "pinned at"], (list(row.values()) for row in rows))
+    else:
+        note("No server is pinned. Pin them with `grantgate pin --mcp-config FILE`.")
+
+
+def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_run: bool, as_json: bool) -> int:
+    with reading_store() if dry_run else writing_store() as store:
+        reviews, failures = _review(config, only, pins.list_pins(store))
+        if not as_json:
+            _print_diffs(reviews, dry_run)
+        changed = [it for it in reviews if it.needs_approval]
+        code = pins.approval_code(changed)
+        approved = (
+            bool(changed)
+            and not dry_run
+            and (yes or (accept.strip() == code if accept else not as_json and _confirm()))
+        )
+        new = [it for it in reviews if not dry_run and (it.pin is None or (approved and it.changes))]
+        pins.store_pins(store, new, operator_name())
+    actions = {it.server: "unchanged" if it.pin and not it.changes else "not pinned" for it in reviews}
+    actions |= {it.server: "pinned" for it in new}
+    if as_json:
+        print_json(
+            {"mcp_server": it.server, "action": actions[it.server], "tools": len(it.definitions), "changes": it.changes}
+            | {"accept": code if it.needs_approval and not approved else None}
+            for it in reviews
+        )
+    elif reviews:
+        rows = ([it.server, actions[it.server], len(it.definitions), len(it.changes)] for it in reviews)
+        print_table(["server", "action", "tools", "changes"], rows)
+    if changed and not approved:
+        mismatch = "That code is for other changes. " if accept and accept.strip() != code else ""
+        note(f"{mismatch}New and changed tools stay denied. To approve these, run this again with `--accept {code}`.")
+    for failure in failures:
+        note(f"grantgate: {failure}")
+    return 2 if failures else int("not pinned" in actions.values())
+
+
+def _review(
+    config: Path, only: Sequence[str], pinned: dict[str, pins.Pin]
+) -> tuple[list[pins.Review], list[GrantgateError]]:
+    from daemon_runtime.server_tools import list_tools  # loads the SDK
+
+    servers = read_config(config)
+    for name in only:
+        if name not in servers:
+            raise InputError(f"{config} has no server `{name}`{suggestion(name, servers)}; correct --server")
+    if not servers:
+        raise InputError(f"{config} has no servers; add one under `mcpServers`")
+    reviews, failures = [], []
+    for name, listed in list_tools({name: servers[name] for name in only or servers}, os.environ).items():
+        try:
+            if isinstance(listed, GrantgateError):
+                raise listed
+            reviews.append(pins.review(name, listed, pinned.get(name)))
+        except GrantgateError as error:
+            failures.append(error)
+    return reviews, failures
+
+
+def _print_diffs(reviews: Sequence[pins.Review], first_too: bool) -> None:
+    for it in reviews:
+        for change in it.changes if it.pin or first_too else ():
+            say(f"{change.change}: {it.server}:{change.tool}")
+            for line in change.diff():
+                say(f"  {line}")
+            say()
+
+
+def _confirm() -> bool:
+    sys.stdout.flush()
+    # Only someone who has the diff in front of them can approve it.
+    return sys.stdin.isatty() and sys.stdout.isatty() and typer.confirm("Pin these changes?", err=True)
