@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from daemon_runtime.errors import GrantgateError, InputError
+from daemon_runtime.lint.linter import lint as find_problems
+from daemon_runtime.mcp_config import Server, read_config
+from daemon_runtime.store.refresh import refresh
+from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store
+
+app = new_app()
+
+
+@app.command()
+def lint(
+    configs: Annotated[
+        list[Path], typer.Option("--mcp-config", metavar="FILE", help="The servers to start. May be repeated.")
+    ],
+    agents: Annotated[
+        list[str] | None, typer.Option("--agent", metavar="SUB", help="Check only this agent. May be repeated.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check grants and ACL rows against the tools that the servers really have.
+
+    Exits 0 if all is well, 1 for a problem, and 2 if a server could not be asked.
+    """
+    from daemon_runtime.server_tools import list_tools  # loads the SDK
+
+    servers: dict[str, Server] = {}
+    for config in configs:
+        for name, server in read_config(config).items():
+            if servers.setdefault(name, server) != server:
+                raise InputError(f"{config} has another server called `{name}`; lint it apart, with --agent")
+    with reading_store() as store:
+        refresh(store)
+    listed = list_tools(servers, os.environ)
+    tools = {name: None if isinstance(found, GrantgateError) else found for name, found in listed.items()}
+    problems = find_problems(store.location, tools, agents or ())
+    if as_json:
+        print_json(problems)
+    elif problems:
+        print_table(
+            ["level", "agent", "target", "problem"], ([it.level, it.agent, it.target, it.message] for it in problems)
+        )
+    failures = [found for found in listed.values() if isinstance(found, GrantgateError)]
+    for failure in failures:
+        note(f"grantgate: {failure}")
+    errors = sum(problem.level == "error" for problem in problems)
+    count = sum(len(found or ()) for found in tools.values())
+    note(f"Tools checked against: {count}. Errors: {errors}. Warnings: {len(problems) - errors}.")
+    raise typer.Exit(2 if failures else int(bool(errors or (strict and problems))))

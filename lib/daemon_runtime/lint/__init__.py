@@ -1,0 +1,1 @@
+"""Checks grants and ACL rows against the tools that servers really have."""
