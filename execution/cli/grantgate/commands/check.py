@@ -1,12 +1,15 @@
-from typing import Annotated
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from daemon_runtime import exact_json
-from daemon_runtime.errors import InputError
-from daemon_runtime.grant_checker import GrantChecker
+from daemon_runtime.errors import GrantgateError, InputError
 from daemon_runtime.policy.calls import Call
-from grantgate.shell import JsonFlag, new_app, print_json, say
+from daemon_runtime.policy_tests import Caller, Explainer, Explanation, parse_call, read_cases
+from grantgate.shell import JsonFlag, new_app, note, print_json, say
 
 app = new_app()
 _STATUS = {"allow": 0, "deny": 1, "ask": 3}
@@ -14,42 +17,91 @@ _STATUS = {"allow": 0, "deny": 1, "ask": 3}
 
 @app.command()
 def check(
-    subject: Annotated[str, typer.Argument(metavar="SUB")],
-    target: Annotated[str, typer.Argument(metavar="SERVER:TOOL")],
+    first: Annotated[str, typer.Argument(metavar="SUB|FILE", help="An agent, or a file of expected decisions.")],
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="[SERVER:TOOL]", help="Or builtin:NAME, resource:SERVER:URI or prompt:SERVER:NAME."),
+    ] = None,
     arguments: Annotated[str, typer.Argument(metavar="[ARGS_JSON]")] = "{}",
+    operator: Annotated[str | None, typer.Option(metavar="NAME", help="As this operator, for the ACL.")] = None,
+    grant_id: Annotated[str | None, typer.Option(metavar="ID", help="As if GRANT_ID named this grant.")] = None,
+    config: Annotated[
+        Path | None, typer.Option("--mcp-config", metavar="FILE", help="Ask the server for the tool's schema.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Explain what would happen to a call. Nothing is run, spent or recorded.
+    """Explain what would happen to a call, or test a file of calls. Nothing is run, spent or recorded.
 
-    Exits 0 for allow, 1 for deny, 2 for an error and 3 for "would ask".
+    For one call, exits 0 for allow, 1 for deny and 3 for "would ask". For a file, exits 0 if every call is decided
+    as expected, else 1. An error is 2.
     """
-    server, _, name = target.partition(":")
-    if not server or not name:
-        raise InputError(f"`{target}` names no tool; write SERVER:TOOL, as in wallet:send")
-    try:
-        parsed = exact_json.decode(arguments)
-    except exact_json.DECODE_ERRORS:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise InputError("""the arguments are not a JSON object; write them as '{"amount": 5}'""")
-    decision = (
-        GrantChecker(subject)
-        .load()
-        .explain(Call(server, name, parsed, kind="builtin" if server == "builtin" else "tool"))
-    )
-    verdict = "ask" if decision.asks else "allow" if decision.allowed else "deny"
+    if target is None:
+        raise typer.Exit(_check_file(first, {"operator": operator, "grant_id": grant_id}, config, as_json))
+    caller = Caller(first.strip(), operator, grant_id)
+    if not caller.subject or not caller.subject.isprintable():
+        raise InputError("the subject is empty or not text; give the agent's AGENT_SUB")
+    call = parse_call(target, _arguments(arguments))
+    [found] = _explainer(config, [call]).explain(caller, [call])
     if as_json:
-        print_json(
-            [
-                {
-                    "verdict": verdict,
-                    "decision": decision.code,
-                    "reason": decision.reason,
-                    "mode": decision.mode,
-                    "grant_id": decision.grant_id,
-                }
-            ]
-        )
+        print_json([_as_json(found)])
     else:
-        say(f"{verdict}: {decision.reason} ({decision.mode})")
-    raise typer.Exit(_STATUS[verdict])
+        say(f"{found.verdict}: {found.decision.reason} ({found.decision.mode})")
+        for text in found.notes:
+            note(f"note: {text}")
+    if found.warning:
+        note(f"warning: {found.warning}; see `grantgate grant list`")
+    raise typer.Exit(_STATUS[found.verdict])
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(parsed := exact_json.decode(text), dict):
+            return parsed
+    except exact_json.DECODE_ERRORS:
+        pass
+    raise InputError("""the arguments are not a JSON object; write them as '{"amount": 5}'""")
+
+
+def _explainer(config: Path | None, calls: Iterable[Call]) -> Explainer:
+    if config is None:
+        return Explainer()
+    from daemon_runtime.mcp_config import read_config
+    from daemon_runtime.server_tools import list_tools  # loads the SDK
+
+    wanted, listed = {call.server for call in calls if call.kind == "tool"}, {}
+    servers = {name: server for name, server in read_config(config).items() if name in wanted}
+    for name, tools in list_tools(servers, os.environ).items():
+        if isinstance(tools, GrantgateError):
+            raise tools
+        listed[name] = tools
+    return Explainer(listed=listed)
+
+
+def _as_json(found: Explanation) -> dict[str, Any]:
+    decision = found.decision
+    return {
+        "verdict": found.verdict,
+        "decision": decision.code,
+        "reason": decision.reason,
+        "mode": decision.mode,
+        "grant_id": decision.grant_id,
+        "notes": [*filter(None, [found.warning]), *found.notes],
+    }
+
+
+def _check_file(path: str, shared: dict[str, str | None], config: Path | None, as_json: bool) -> int:
+    if path != "-" and not os.path.exists(path):
+        raise InputError(f"there is no file `{path}`; give a file of calls, or a subject and then SERVER:TOOL")
+    cases = read_cases(path, shared)
+    failed = 0
+    for case, found in zip(cases, _explainer(config, (case.call for case in cases)).run(cases), strict=True):
+        failure = case.failure(found)
+        failed += failure is not None
+        if as_json:
+            about = {"where": case.where, "name": case.name, "agent": case.caller.subject, "call": case.call.op}
+            print_json([about | {"expect": case.expect, "passed": not failure, "failure": failure} | _as_json(found)])
+        elif failure:
+            say(f"{case.where}: {case.name or f'{case.caller.subject} {case.call.label}'}: {failure}")
+    if not as_json:
+        say(f"{len(cases) - failed} passed, {failed} failed")
+    return int(failed > 0)
