@@ -58,9 +58,9 @@ def test_audit_filters_by_agent_operator_and_time(host):
 
 
 def test_what_an_agent_wrote_stays_text_in_the_terminal(host):
-    host.gate().authorize("bank", "\x1b[2J\n\u202egnp", {"a": "\x9b31m\u2066"})
+    host.gate().authorize("bank", "\x1b[2J\n\u202egnp", {"a": "\x9b31m\u2066\u3164"})
     for output in (host.run("audit").stdout, host.run("audit", "--json").stdout):
-        assert all(line.isprintable() for line in output.split("\n"))
+        assert all(line.isprintable() and line.isascii() for line in output.split("\n"))
     assert host.json("audit")[0]["tool_name"] == "\x1b[2J\n\u202egnp"
 
 

@@ -65,10 +65,7 @@ def note(text: str) -> None:
 
 def print_json(objects: Iterable[object]) -> None:
     for value in objects:
-        line = exact_json.encode(value).decode()
-        if not line.isprintable():
-            line = "".join(character if character.isprintable() else _escaped(character) for character in line)
-        sys.stdout.write(line + "\n")
+        sys.stdout.write(printable(exact_json.encode(value).decode(), _escaped) + "\n")
 
 
 def _escaped(character: str) -> str:

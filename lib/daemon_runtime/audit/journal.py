@@ -28,7 +28,7 @@ class Journal:
         self._hash = b""
         self._size = self._synced_size = 0
         self._opened_at = 0.0
-        self.has_records = False
+        self.has_records = self._is_new = False
 
     def append(self, record: bytes, durable: bool = False) -> None:
         """With `durable`, it also survives a power cut."""
@@ -39,7 +39,7 @@ class Journal:
                     self._start_chain()
                 self._write(record)
                 if durable:
-                    os.fsync(self._descriptor)
+                    self._flush(self._descriptor)
             except (OSError, StoreError) as error:
                 self._abandon()
                 if isinstance(error, StoreError):
@@ -69,7 +69,7 @@ class Journal:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
         self._descriptor = os.open(journal_path(self._home, chain_id), flags, 0o600)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-        self._hash, self._size, self._synced_size = b"", 0, 0
+        self._hash, self._size, self._synced_size, self._is_new = b"", 0, 0, True
         header = {"format": FORMAT_VERSION, "chain_id": chain_id, "host": os.uname().nodename, "pid": os.getpid()}
         try:
             self._write(exact_json.encode(header))
@@ -78,11 +78,22 @@ class Journal:
             raise
         self._pid, self.has_records = os.getpid(), True
 
+    def _flush(self, descriptor: int) -> None:
+        os.fsync(descriptor)
+        if self._is_new:
+            # A new file's name survives a power cut only once its folder is synced.
+            folder = os.open(self._home.path / JOURNALS, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+            self._is_new = False
+
     def _abandon(self) -> None:
         """After a failure the file may end in a torn line, so the next record starts a new one."""
         if self._descriptor >= 0:
             with suppress(OSError):
-                os.fsync(self._descriptor)
+                self._flush(self._descriptor)
             os.close(self._descriptor)
         self._descriptor, self._pid = -1, 0
 
@@ -98,7 +109,7 @@ class Journal:
                 return
             descriptor, self._synced_size = os.dup(self._descriptor), self._size
         try:
-            os.fsync(descriptor)
+            self._flush(descriptor)
         finally:
             os.close(descriptor)
 

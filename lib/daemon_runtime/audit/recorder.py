@@ -72,7 +72,7 @@ class Recorder:
         self._pid = 0
         self._prefix = ""
         self._numbers = count(1)
-        self._second, self._second_text = -1, ""
+        self._second = (-1, b"")
         self._closed = threading.Event()
         threading.Thread(target=self._keep_up, name="grantgate-upkeep", daemon=True).start()
 
@@ -93,12 +93,12 @@ class Recorder:
         if consent:
             shared += b"," + encode(_present(consent.fields()))[1:-1]
             durable = durable or (decision.allowed and decision.code != "pre_approved")
-        second = int(now)
-        if second != self._second:
-            self._second_text, self._second = format_time(second)[:20], second
+        second, second_text = self._second
+        if second != int(now):
+            second, second_text = self._second = int(now), format_time(int(now))[:20].encode()
         record = b'{"call_id":"%b","observed_at":"%b%06dZ",%b,"args_digest":"%b","args_summary":%b}' % (
             call_id.encode(),
-            self._second_text.encode(),
+            second_text,
             (now - second) * 1e6,
             shared,
             sha256(arguments).hexdigest().encode(),
