@@ -1,0 +1,5 @@
+import sys
+
+from parquet_mcp.main import main
+
+sys.exit(main())
