@@ -25,6 +25,7 @@ CREATE INDEX spending_by_time ON spending (account, spent_at, seq)
 """
 # Rows outlive their window, so that a grant applied again with a longer one still counts them.
 _KEPT_SECONDS = 35 * 86400
+_COPIED_ROWS = 500
 
 
 class Spender(Struct, frozen=True):
@@ -134,6 +135,25 @@ class Ledger:
         """In units."""
         with self._database.transaction(spender.subject) as execute:
             return _Account(execute, spender.account(limit)).window(limit, now)[1]
+
+    def accounts(self) -> list[str]:
+        return [name for (name,) in self._database.query("SELECT DISTINCT account FROM spending ORDER BY account")]
+
+    def catch_up(self, other: "Ledger", account: str) -> int | None:
+        """Adds the rows that only `other` has, and says how many. None where each has spending that the other lacks."""
+        ours, theirs = _Account(self._database.query, account), _Account(other._database.query, account)
+        sql = "SELECT account, seq, spent_at, total_before, amount FROM spending WHERE account = ? AND seq"
+        shared = (account, min(ours.last_seq, theirs.last_seq))
+        if self._database.query(f"{sql} = ?", shared) != other._database.query(f"{sql} = ?", shared):
+            return None
+        added, seq = 0, ours.last_seq
+        # No lock is needed: a reservation made meanwhile takes the next `seq`, and one of us fails.
+        while rows := other._database.query(f"{sql} > ? ORDER BY seq LIMIT {_COPIED_ROWS}", (account, seq)):
+            values = ", ".join(["(?, ?, ?, ?, ?)"] * len(rows))
+            with self._database.transaction() as execute:
+                execute(f"INSERT INTO spending VALUES {values}", [value for row in rows for value in row])
+            added, seq = added + len(rows), rows[-1][1]
+        return added
 
     def close(self) -> None:
         self._database.close()

@@ -1,17 +1,22 @@
+import os
+import sys
+from contextlib import ExitStack, closing
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
+from daemon_runtime import environment
 from daemon_runtime.errors import InputError
+from daemon_runtime.home import Home
+from daemon_runtime.store.backends import open_location
+from daemon_runtime.store.copying import Copy, Report
+from daemon_runtime.store.location import location_of
 from daemon_runtime.store.schemas import register_schemas
-from grantgate.shell import new_app, note, say, writing_store
+from daemon_runtime.terminal import printable
+from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say, writing_store
 
 app = new_app("Set up a store, or copy one into another.", group=True)
-
-
-@app.callback()
-def _group() -> None:
-    pass
 
 
 @app.command()
@@ -33,8 +38,8 @@ def setup(
             register_schemas(store)
             note(f"{url} is set up.")
             return
-        from daemon_runtime.store.postgres import PostgresStore
         from daemon_runtime.store.postgres.setup import admit_agent_host
+        from daemon_runtime.store.postgres.store import PostgresStore
 
         assert isinstance(store, PostgresStore)
         store.set_up()
@@ -46,3 +51,60 @@ def setup(
             say(agent_url)
         else:
             note(f"The role {agent_role} has an agent host's privileges, and keeps its password.")
+
+
+@app.command()
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="`embedded`, or a store's URL.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="The same. It is set up if need be.")],
+    types: Annotated[
+        list[str] | None, typer.Option("--type", metavar="NAME", help="Also copy this entity type; may be repeated.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what was written or changed in the target by others.")
+    ] = False,
+    target_token_from: Annotated[
+        str | None, typer.Option(metavar="VARIABLE", help="Holds the target's token, where both are Neotoma.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Copy policy, records and budgets, and check the result. Run it again to resume or catch up.
+
+    The source is kept. Exits 1 if the target then differs from it.
+    """
+    refuse_inside_agent()
+    home, target_environ = Home.from_environment(), dict(os.environ)
+    if target_token_from is not None:
+        if not os.environ.get(target_token_from):
+            raise InputError("the variable named by --target-token-from is not set; set it to the target's token")
+        target_environ[environment.NEOTOMA_TOKEN] = os.environ[target_token_from]
+    locations = location_of(source.strip(), os.environ, home), location_of(target.strip(), target_environ, home)
+    with ExitStack() as stack:
+        from_store, to_store = (stack.enter_context(closing(open_location(location))) for location in locations)
+        job = Copy(from_store, to_store, overwrites=overwrite)
+        if sys.stderr.isatty():
+            from rich.console import Console
+
+            status = stack.enter_context(Console(stderr=True, markup=False).status("Copying"))
+            job.on_progress = lambda text: status.update(printable(text))
+        report = job.run(types or [])
+    if as_json:
+        print_json([{"ok": not report.differences, **asdict(report)}])
+    else:
+        _print_report(report, locations[1].url)
+    raise typer.Exit(bool(report.differences))
+
+
+def _print_report(report: Report, target: str) -> None:
+    tallies = (it for it in report.tallies if it.in_source or it.written)
+    print_table(["what", "in source", "written"], ([it.what, it.in_source, it.written] for it in tallies))
+    if report.grant_ids:
+        say()
+        print_table(["old grant id", "new grant id"], report.grant_ids.items())
+        note("Change any GRANT_ID that names an old id.")
+    for problem in report.problems:
+        note(problem)
+    if report.differences:
+        note(f"{report.differences} of the source's items are missing or different in {target}.")
+    else:
+        note(f"{target} holds all that the source does. To use it, set GRANTGATE_STORE and run `grantgate sync`.")
