@@ -16,8 +16,8 @@ from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
 from daemon_runtime.identity.tokens import RunToken, issue_run_token
 from daemon_runtime.store.protocol import Record
+from daemon_runtime.store.token import is_loopback
 
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _REQUEST_SECONDS = 10.0
 
 _Reply = TypeVar("_Reply")
@@ -113,7 +113,7 @@ def _checked_url(text: str) -> str:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query or url.fragment:
         raise InputError("the gateway's address is not a plain URL; write it as https://gate.example.org")
-    if url.scheme == "http" and url.host not in _LOOPBACK:
+    if url.scheme == "http" and not is_loopback(url.host):
         raise InputError(f"{url} would carry the run token in the clear; use https://, or a tunnel to this host")
     return str(url).rstrip("/")
 

@@ -155,12 +155,14 @@ class Launch:
         now = self.authority.standing_now().shell_rules()
         return bool(now) and not (self.standing.enforced and self.standing.shell_rules() <= now)
 
-    def record_refusal(self, use: Mapping[str, Any], reason: str) -> None:
+    def record_refusal(self, use: Mapping[str, Any], reason: str, cwd: object) -> None:
         """For a tool use that the client turned down before any gate saw it."""
         name = str(use.get("name"))
         prefix = max((prefix for prefix in self._names if name.startswith(prefix)), key=len, default="")
-        event = {"tool_name": name.removeprefix(prefix), "tool_input": use.get("input")}
-        self.authority.answer(hook.refused(event, "client_refused", reason, server=self._names.get(prefix)), bool)
+        event = {"tool_name": name.removeprefix(prefix), "tool_input": use.get("input"), "cwd": cwd}
+        protected = None if prefix else self._files.touched_by(event)
+        code, reason = ("protected", protected) if protected else ("client_refused", reason)
+        self.authority.answer(hook.refused(event, code, reason, server=self._names.get(prefix)), lambda: False)
 
     def __enter__(self) -> Self:
         return self

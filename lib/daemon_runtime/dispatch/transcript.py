@@ -22,6 +22,7 @@ class Transcript:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._uses: dict[str, Mapping[str, Any]] = {}
+        self._cwd: object = None
         self.result: Event = {}
         self.failed_servers: list[str] = []
         self.breach: str | None = None
@@ -40,6 +41,7 @@ class Transcript:
                 self._returned(block, event)
 
     def _started(self, event: Event) -> None:
+        self._cwd = event.get("cwd")
         failed = [it for it in _objects(event.get("mcp_servers")) if it.get("status") not in ("connected", "pending")]
         self.failed_servers = [str(it.get("name")) for it in (*failed, *_objects(event.get("mcp_server_errors")))]
         # A stand-in for the client, as an orchestrator's tests may use, names no version and has no tools.
@@ -57,7 +59,7 @@ class Transcript:
             self._launch.authority.ended(use_id, "error" if failed else "ok")
         elif failed and not _reached_proxy(use, event):
             said = str(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
-            self._launch.record_refusal(use, f"claude turned it down by itself: {said[:300]}")
+            self._launch.record_refusal(use, f"claude turned it down by itself: {said[:300]}", self._cwd)
 
 
 def _reached_proxy(use: Mapping[str, Any], event: Event) -> bool:

@@ -1,0 +1,109 @@
+"""Each server gets its own secrets. `claude`, its shell, command lines and files get none."""
+
+import contextlib
+import json
+import sys
+
+import psutil
+
+from daemon_runtime.dispatch.variables import for_agent
+from daemon_runtime.mcp_config import HttpServer, StdioServer
+from tests.dispatch.support import Bench, decide_next, decisions
+from tests.support.host import Host
+from tests.support.postgres import Postgres
+from tests.support.scripted_api import use
+
+STORE_TOKEN, BANK_KEY, MAIL_KEY = "store-token-0123456789", "bank-key-0123456789", "mail-key-0123456789"
+
+
+def command_lines():
+    lines = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            lines.append(" ".join(process.cmdline()))
+    return "\n".join(lines)
+
+
+def files_holding(folder, *secrets):
+    # The client's own transcript holds what the servers told the model.
+    files = (path for path in folder.rglob("*") if path.is_file() and ".claude" not in path.parts)
+    return [path.name for path in files if any(secret.encode() in path.read_bytes() for secret in secrets)]
+
+
+def test_secrets_reach_only_their_servers(bench):
+    bench.host.grant("tool:*", "builtin:Bash")
+    bench.env |= {"GRANTGATE_STORE": "embedded", "NEOTOMA_BEARER_TOKEN": STORE_TOKEN, "COPY": f"Bearer {STORE_TOKEN}"}
+    bench.env |= {"BANK_KEY": BANK_KEY, "BANK_KEY_AGAIN": BANK_KEY, "SHARED": "for everyone"}
+    bench.servers(
+        bank=bench.scripted("bank", env={"KEY": "${BANK_KEY}", "REGION": "${REGION:-north}", "WHO": "${AGENT_SUB}"}),
+        mail=bench.scripted("mail", env={"KEY": MAIL_KEY, "NEOTOMA_BEARER_TOKEN": "${NEOTOMA_BEARER_TOKEN}"}),
+    )
+    seen = {}
+
+    def look_around():
+        seen.update(lines=command_lines(), files=files_holding(bench.host.folder, STORE_TOKEN, BANK_KEY, MAIL_KEY))
+        return use("Bash", command="env")
+
+    # The server's exit makes the client start its proxy again.
+    bench.run(look_around, use("mcp__bank__exit"), use("mcp__bank__env"), use("mcp__mail__env"))
+
+    shell, _, bank, mail = (result.text for result in bench.api.results())
+    assert "SHARED=for everyone" in shell and "--server-name=bank" in seen["lines"]
+    for secret in (STORE_TOKEN, BANK_KEY, MAIL_KEY):
+        assert secret not in shell and secret not in seen["lines"]
+    assert seen["files"] == [bench.config.name]
+    assert STORE_TOKEN not in bank and MAIL_KEY not in bank and BANK_KEY not in mail
+    bank, mail = json.loads(bank), json.loads(mail)
+    assert (bank["KEY"], bank["REGION"], bank["WHO"]) == (BANK_KEY, "north", bank["AGENT_SUB"])
+    assert (mail["KEY"], mail["NEOTOMA_BEARER_TOKEN"], mail["SHARED"]) == (MAIL_KEY, STORE_TOKEN, "for everyone")
+    assert not {"ANTHROPIC_API_KEY", "CLAUDE_CODE_MESSAGING_TOKEN", "GRANTGATE_TICKET"} & bank.keys()
+    assert not list(bench.host.home.path.glob("runs/*"))
+
+
+def test_a_proxy_without_its_ticket_gets_nothing(bench):
+    bench.host.grant("tool:bank:*")
+    program = """import subprocess
+entry = json.load(open(sys.argv[sys.argv.index("--mcp-config") + 1]))["mcpServers"]["bank"]
+sys.exit(subprocess.run([entry["command"], *entry["args"]], env={"GRANTGATE_TICKET": "0" * 32}).returncode)"""
+
+    result = bench.run(claude=bench.stand_in(program))
+
+    assert result.exit_status == 2 and "does not know it" in result.stderr
+    assert not bench.was_started("bank")
+
+
+def test_a_server_is_looked_for_on_its_own_path(bench):
+    bench.host.grant("tool:bank:*")
+    entry = bench.scripted("bank", env={"PATH": f"{bench.work}:${{PATH}}"})
+    (bench.work / "own-python").symlink_to(sys.executable)
+    bench.servers(bank=entry | {"command": "own-python"})
+    assert bench.run(use("mcp__bank__echo")).ok
+    assert bench.calls_run() == ["echo"]
+
+
+def test_what_claude_needs_stays_even_if_a_server_names_it():
+    environ = {"HOME": "/home/heron/of/ours", "PWD": "/home/heron/of/ours", "ANTHROPIC_API_KEY": "k", "AWS_KEY": "a"}
+    servers = [StdioServer("a", "${HOME}/a", ("${AWS_KEY}",)), HttpServer("b", "u", {"key": "${ANTHROPIC_API_KEY}"})]
+    assert for_agent(environ, servers).keys() == {"HOME", "PWD", "ANTHROPIC_API_KEY"}
+    assert "AWS_KEY" in for_agent(environ | {"CLAUDE_CODE_USE_BEDROCK": "1"}, servers)
+
+
+def test_shared_budgets_and_prompts_work_without_the_password_in_the_agent(tmp_path, background):
+    with Postgres() as postgres:
+        url = postgres.database()
+        operator = Host(tmp_path / "operator", GRANTGATE_STORE=url)
+        once = [{"calls": 1, "per": "1h"}]
+        operator.grant({"op": "tool:bank:send", "limits": once}, {"op": "builtin:Bash", "consent": "always"})
+        agent_url = postgres.agent_url(url)
+        bench = Bench(Host(tmp_path / "agent", GRANTGATE_STORE=agent_url))
+        with bench.api:
+            running = background(bench.run, use("Bash", command="env"), *[use("mcp__bank__send")] * 2)
+            decide_next(operator, "allow")
+            result = running.result()
+
+        shell = bench.api.results()[0].text
+        assert "AGENT_SUB=" in shell and agent_url.rpartition("@")[0].rpartition(":")[2] not in shell
+        assert bench.calls_run() == ["send"] and decisions(result.denied) == [("bank:send", "limit")]
+        assert not operator.gate().authorize("bank", "send").allowed
+        assert len([it for it in operator.records() if it["run_id"] == result.run_id]) == 3
+        operator.close()
