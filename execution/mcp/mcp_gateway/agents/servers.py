@@ -33,7 +33,9 @@ class Server:
     def guard(self) -> Guard | None:
         entry = self._entry
         return guard_for(
-            self._location, url=entry.url if isinstance(entry, HttpServer) else None, given=entry.strings()
+            self._location,
+            url=entry.url if isinstance(entry, HttpServer) else None,
+            given=[self.name, *entry.strings()],
         )
 
     def start(self) -> Upstream:
@@ -43,7 +45,7 @@ class Server:
         inherited = {name: environ[name] for name in _INHERITED if name in environ}
         # A server that checks grants itself would take these for its caller's.
         own = {name: value for name, value in entry.env.items() if name not in environment.IDENTITY}
-        return ServerProcess([entry.command, *entry.args], inherited | own)
+        return ServerProcess([entry.command, *entry.args], inherited | own | {environment.PROXIED_SERVER: self.name})
 
 
 def read_servers(path: str, location: StoreLocation) -> dict[str, Server]:

@@ -1,6 +1,7 @@
 """One URL and its credentials. Nothing is ever sent twice, or to another origin, and no error holds a credential."""
 
 import os
+import re
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -11,6 +12,7 @@ import httpx
 
 from daemon_runtime import exact_json
 from daemon_runtime.errors import InputError
+from daemon_runtime.store.token import is_loopback
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.messages import Message
@@ -24,7 +26,6 @@ _MOST_REDIRECTS = 3
 _MOST_ERROR_BYTES = 64 << 10
 # Shorter values, such as `true` or `Bearer`, would match by chance.
 _SHORTEST_SECRET = 8
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _REMEDIES = {
     401: "check the credentials in its `headers`",
     403: "check the credentials in its `headers`",
@@ -83,7 +84,8 @@ class Endpoint:
             self._url = httpx.URL(url.strip())
         except (httpx.InvalidURL, ValueError):
             self._url = httpx.URL()
-        if self._url.scheme not in ("http", "https") or not self._url.host or (self._url.port or 0) > 65535:
+        is_named = re.fullmatch(rb"[\w.:-]+", self._url.raw_host) and 0 <= (self._url.port or 0) <= 65535
+        if self._url.scheme not in ("http", "https") or not is_named:
             raise InputError("the server's address is not an HTTP URL; write it as https://HOST/PATH")
         for name, value in headers.items():
             if not TOKEN.fullmatch(name):
@@ -103,7 +105,7 @@ class Endpoint:
                 else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
                 timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
                 limits=httpx.Limits(max_keepalive_connections=16, keepalive_expiry=_KEEP_ALIVE_SECONDS),
-                trust_env=self._url.host not in _LOOPBACK,
+                trust_env=not is_loopback(self._url.host),
             )
         except (OSError, ValueError, ImportError, httpx.InvalidURL):
             raise InputError("cannot set up HTTP; check SSL_CERT_FILE, HTTPS_PROXY and ALL_PROXY") from None

@@ -1,0 +1,74 @@
+"""The official client, through the gateway, to a server on the official SDK."""
+
+import sys
+from contextlib import asynccontextmanager
+
+import anyio
+import httpx2
+import pytest
+from mcp import Client, MCPError
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.gateway.support import gateway
+from tests.support.host import AGENT, SDK_SERVER
+from tests.support.peers import npm_program
+from tests.support.wire import eventually
+
+pytestmark = pytest.mark.anyio
+CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}
+
+
+@asynccontextmanager
+async def connect(agent, **options):
+    headers = {"Authorization": f"Bearer {agent.token}"}
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=60, trust_env=False) as http,
+        Client(streamable_http_client(agent.url, http_client=http), **options) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize(("mode", "version"), [("legacy", "2025-11-25"), ("auto", "2026-07-28")])
+async def test_a_grant_is_enforced_and_its_changes_are_told_in_both_eras(host, operator, mode, version):
+    host.grant(CAPPED, "resource:bank:bank://public/*")
+    operator.mint(host)
+    told = anyio.Event()
+
+    async def on_message(message):
+        if getattr(message, "method", None) == "notifications/tools/list_changed":
+            told.set()
+
+    with gateway(host, {"bank": {"command": sys.executable, "args": [SDK_SERVER]}}) as running:
+        async with connect(running.agent(), mode=mode, message_handler=on_message) as client:
+            assert client.protocol_version == version
+            assert (await client.call_tool("send", {"to": "a", "amount_sats": 100})).content[0].text == "sent 100 to a"
+            assert (await client.call_tool("send", {"to": "a", "amount_sats": 101})).is_error
+            assert [tool.name for tool in (await client.list_tools()).tools] == ["send"]
+            assert (await client.read_resource("bank://public/rates")).contents[0].text == "2%"
+            with pytest.raises(MCPError, match="not granted"):
+                await client.read_resource("bank://private/keys")
+            with anyio.fail_after(30):
+                if mode == "legacy":
+                    host.grant("tool:bank:wipe")
+                    await told.wait()
+                else:
+                    async with client.listen(tools_list_changed=True) as changes:
+                        host.grant("tool:bank:wipe")
+                        await anext(aiter(changes))
+            assert [tool.name for tool in (await client.list_tools()).tools] == ["wipe"]
+    assert [(it["agent_sub"], it["decision"], it.get("outcome")) for it in host.records()] == [
+        (AGENT, "granted", "ok"),
+        (AGENT, "constraint", None),
+        (AGENT, "granted", "ok"),
+        (AGENT, "not_granted", None),
+    ]
+
+
+async def test_a_probe_of_an_older_server_falls_back_and_leaves_one_server(host, operator):
+    host.grant("tool:*")
+    operator.mint(host)
+    with gateway(host, {"bank": {"command": npm_program("mcp-server-everything"), "args": ["stdio"]}}) as running:
+        async with connect(running.agent()) as client:
+            assert client.protocol_version == "2025-11-25"
+            assert (await client.call_tool("echo", {"message": "é€🙂"})).content[0].text == "Echo: é€🙂"
+            eventually(lambda: len(running.servers(npm_program("mcp-server-everything"))) == 1)
