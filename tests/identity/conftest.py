@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.host import Host
 from tests.support.keys import Operator
 
 
@@ -19,8 +20,6 @@ def stranger():
 @pytest.fixture
 def new_host(tmp_path):
     """Another home, with an embedded store of its own."""
-    from tests.support.host import Host
-
     host = Host(tmp_path / "new")
     yield host
     host.close()

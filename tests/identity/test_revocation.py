@@ -24,6 +24,7 @@ from tests.identity.helpers import (
     entities,
     with_token,
 )
+from tests.support.configs import write_config
 from tests.support.host import AGENT
 from tests.support.keys import Operator, run_token
 from tests.support.peers import need
@@ -55,6 +56,15 @@ def test_proxies_the_hook_and_a_checker_honour_it_on_the_next_call(host, operato
     assert checker.is_revoked()
     assert checker.check_tool("bank", "echo") == (False, None)
     assert {record["thumbprint"] for record in host.records()} == {thumbprint}
+
+
+def test_the_dispatcher_starts_nothing_for_a_revoked_key(host, operator):
+    host.grant("tool:*")
+    operator.mint(host), operator.revoke(host)
+    config = write_config(host, bank=["true"])
+    done = host.run("dispatch", AGENT, "--mcp-config", config, "--claude", need("true"), input="hello", status=None)
+    assert done.returncode != 0
+    assert "it is revoked" in done.stderr
 
 
 @pytest.mark.parametrize("enforcement", ["permissive", "shadow", "enforced"])
