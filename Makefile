@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The disk faults mount a file system, which nothing else should see.
+UNSHARE := unshare --mount $(if $(filter 0,$(shell id -u)),,--map-current-user --keep-caps)
 
 .PHONY: demo test lint bench faults fuzz clean
 
@@ -19,7 +21,7 @@ bench: .venv/.dev .venv-peers/.installed peers
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 faults: .venv/.dev
-	$(BIN)/pytest tests/campaigns/faults.py -o timeout=1800 -s $(ARGS)
+	$(UNSHARE) $(BIN)/pytest tests/campaigns/faults.py -o timeout=1800 -s $(ARGS)
 
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris

@@ -75,10 +75,10 @@ def _store(location: StoreLocation) -> Iterator[Finding]:
 
 def _copy(location: StoreLocation) -> Iterator[Finding]:
     max_age = seconds_setting(location.environ, environment.POLICY_MAX_AGE, DEFAULT_MAX_AGE)
-    if not location.is_remote:
-        return
     with closing(EntityTable(location)) as table:
         refreshed_at = table.state().get("refreshed_at")
+    if not location.is_remote:
+        return
     if refreshed_at is None:
         yield Finding("copy", "fail", "the policy was never read, so every call is denied; run `grantgate sync`")
     elif (age := time.time() - refreshed_at) >= max_age:

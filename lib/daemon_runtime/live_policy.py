@@ -143,7 +143,8 @@ class LivePolicy:
                 return self._denying(self._why_stale(state.get("error"), refreshed_at), now), inf
             fresh_until = refreshed_at + self._max_age
         decider = self._decider
-        if decider is None or self._policy_key != state["policy_version"] or now >= decider.valid_until:
+        set_back = now < self._checked_at - _RECHECK_SECONDS
+        if decider is None or self._policy_key != state["policy_version"] or now >= decider.valid_until or set_back:
             identity = identify(self._claim, self.location.home, table)
             with table.database.snapshot():
                 decider = Decider(read_policy(table, identity), now, resolve_path)
