@@ -1,5 +1,6 @@
 """Our entity types, as the files in schemas/ define them, and how they are registered with a store."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from hashlib import sha256
@@ -46,10 +47,12 @@ def merged(current: Schema | None, wanted: Schema) -> Schema:
     """`current` with what it lacks of `wanted`, under the next minor version if that is anything."""
     if current is None:
         return wanted
-    fields, identity = {**wanted.fields, **current.fields}, current.identity or wanted.identity
+    fields = {**wanted.fields, **current.fields}
+    # Our rules come first, or another might merge our entities. The store's own still name what ours do not.
+    identity = [*wanted.identity, *(rule for rule in current.identity if rule not in wanted.identity)]
     if fields.keys() == current.fields.keys() and identity == current.identity:
         return current
-    major, minor = [*current.version.split("."), "0"][:2]
+    major, minor = [*re.findall(r"\d+", current.version), "1", "0"][:2]
     return Schema(current.entity_type, f"{major}.{int(minor) + 1}.0", fields, identity)
 
 
@@ -64,7 +67,7 @@ class SchemaGap(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         if not self.registered:
             return "not registered"
-        lacks = [*(["an identity rule"] if self.lacks_identity else []), *self.missing_fields]
+        lacks = [*(["its identity rule"] if self.lacks_identity else []), *self.missing_fields]
         return f"lacks {', '.join(lacks)}"
 
 
@@ -74,8 +77,9 @@ def check_schemas(store: EntityStore, *entity_types: str) -> list[SchemaGap]:
     for entity_type in entity_types or our_schemas():
         wanted, current = our_schemas()[entity_type], store.schema(entity_type)
         missing = [name for name in wanted.fields if current is None or name not in current.fields]
-        if current is None or missing or not current.identity:
-            gaps.append(SchemaGap(entity_type, current is not None, missing, current is None or not current.identity))
+        lacks_identity = current is None or merged(current, wanted).identity != current.identity
+        if missing or lacks_identity:
+            gaps.append(SchemaGap(entity_type, current is not None, missing, lacks_identity))
     return gaps
 
 

@@ -1,0 +1,51 @@
+"""What `doctor` says of a Neotoma store, and the repair of the grants that it finds."""
+
+from collections.abc import Iterator
+
+from daemon_runtime.findings import Finding
+from daemon_runtime.policy.grant import AgentGrant
+from daemon_runtime.store.neotoma import events, grant_shape
+from daemon_runtime.store.neotoma.client import Client
+from daemon_runtime.store.neotoma.schema_registry import active_schema
+from daemon_runtime.store.protocol import GRANT, Change, Entity, EntityStore
+from daemon_runtime.store.schemas import our_schemas
+
+
+def _repair(entity: Entity) -> Change | None:
+    grant = AgentGrant.from_entity(entity)
+    if grant.problem or not grant_shape.foreign_ops(entity.snapshot):
+        return None
+    return Change(GRANT, {"capabilities": [capability.entry for capability in grant.capabilities]}, entity.entity_id)
+
+
+def repairs(store: EntityStore) -> list[tuple[AgentGrant, Change]]:
+    """For each grant that Neotoma drops for its ops, the write that moves them aside. It changes no permission."""
+    return [(AgentGrant.from_entity(entity), change) for entity in store.entities(GRANT) if (change := _repair(entity))]
+
+
+def diagnose(client: Client, grants: list[Entity]) -> Iterator[Finding]:
+    for entity in grants:
+        yield from _grant_findings(entity)
+    active = active_schema(client, GRANT)
+    for name, policy in (active.reducer_config.get("merge_policies") or {} if active else {}).items():
+        if name in our_schemas()[GRANT].fields and policy.get("strategy") == "merge_array":
+            detail = f"Neotoma keeps every `{name}` that a grant ever had; set its merge policy to last_write"
+            yield Finding("schema", "fail", detail)
+    subscriptions = events.subscriptions(client)
+    if len(subscriptions) >= events.MOST_SUBSCRIPTIONS and not any(map(events.covers_policy, subscriptions)):
+        detail = "Neotoma takes no more subscriptions, so changes arrive only by polling; unsubscribe one"
+        yield Finding("store", "warn", detail)
+
+
+def _grant_findings(entity: Entity) -> Iterator[Finding]:
+    fields = entity.snapshot
+    name = f"{AgentGrant.from_entity(entity).holder} ({entity.entity_id})"
+    has_own_ops = bool(grant_shape.neotoma_entries(fields))
+    if _repair(entity):
+        harm = "its Neotoma ops do not work" if has_own_ops else "Neotoma can neither list nor revoke it"
+        op = grant_shape.foreign_ops(fields)[0]
+        detail = f"the grant of {name} has `{op}` in `capabilities`, so {harm}; run `grantgate schema repair`"
+        yield Finding("grants", "fail" if has_own_ops else "warn", detail)
+    elif has_own_ops and not grant_shape.is_well_formed(fields):
+        detail = f"Neotoma ignores the grant of {name}; apply it with a label, and `entity_types` on each Neotoma op"
+        yield Finding("grants", "warn", detail)

@@ -1,0 +1,139 @@
+"""Grants as Neotoma can hold them without harm. Pure.
+
+Neotoma reads the same entity to admit agents to itself. It drops a grant that has an op which it does not know, and
+admits whoever any other active grant names. So our ops go to `tool_capabilities`, and an agent that Neotoma should
+not admit is named only in fields that it does not read.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from daemon_runtime.errors import InputError
+from daemon_runtime.grants.validation import NEOTOMA_OPS
+from daemon_runtime.policy.capability import entries_of
+from daemon_runtime.policy.grant import NO_KEY, STATUSES, AgentGrant, identity_of, subject_of, thumbprint_of
+from daemon_runtime.store.schemas import name_digest
+
+Fields = Mapping[str, Any]
+
+BOUND_KEY = "bound_thumbprint"
+_MATCHED = ("match_sub", "match_thumbprint")
+
+
+def plain(stored: Fields) -> dict[str, Any]:
+    """With the agent's key back where every reader looks for it."""
+    fields = dict(stored)
+    if (key := fields.pop(BOUND_KEY, None)) and not thumbprint_of(fields):
+        fields["match_thumbprint"] = key
+    return fields
+
+
+def placeholder(fields: Fields) -> str:
+    """An identity that no key has. Unlike a subject, it keeps apart names that differ only in case."""
+    return NO_KEY + name_digest(*(part or "" for part in identity_of(plain(fields))))
+
+
+def _entries(fields: Fields) -> list[Mapping[str, Any]]:
+    try:
+        return entries_of(fields.get("capabilities", []))
+    except InputError:
+        return []
+
+
+def foreign_ops(stored: Fields) -> list[str]:
+    """The ops in `capabilities` for which Neotoma drops the grant."""
+    return [entry["op"] for entry in _entries(stored) if entry["op"] not in NEOTOMA_OPS]
+
+
+def neotoma_entries(fields: Fields) -> list[Mapping[str, Any]]:
+    return [entry for entry in _entries(fields) if entry["op"] in NEOTOMA_OPS]
+
+
+def is_well_formed(stored: Fields) -> bool:
+    """In Neotoma's eyes."""
+
+    def is_text(value: object) -> bool:
+        return isinstance(value, str) and bool(value.strip())
+
+    def is_valid(entry: object) -> bool:
+        if not isinstance(entry, Mapping) or entry.get("op") not in NEOTOMA_OPS:
+            return False
+        scope = entry.get("repos" if entry["op"].startswith("github_harness") else "entity_types")
+        return isinstance(scope, list) and bool(scope) and all(map(is_text, scope))
+
+    entries = stored.get("capabilities", [])
+    is_valid_list = isinstance(entries, list) and all(map(is_valid, entries))
+    return is_valid_list and stored.get("status") in STATUSES and is_text(stored.get("label"))
+
+
+def admits(stored: Fields) -> bool:
+    """Whether Neotoma lets the agent in while the grant is active."""
+    return is_well_formed(stored) and bool(stored.get("match_sub") or thumbprint_of(stored))
+
+
+def to_stored(stored: Fields, change: Fields) -> dict[str, Any]:
+    """What Neotoma should hold after a change that was written as for any store."""
+    fields = {name: value for name, value in {**plain(stored), **change}.items() if value is not None}
+    if "capabilities" in change:
+        fields |= _split(stored, change)
+    if admits(stored) and not is_well_formed(fields):
+        raise InputError(
+            f"Neotoma would drop the grant of {AgentGrant.from_entity(fields).holder} and lock the agent out;"
+            " give the grant a `label`, and each Neotoma op its `entity_types` or `repos`"
+        )
+    if admits(stored) or neotoma_entries(fields):
+        return _admitted(stored, fields)
+    # A broken grant admits nobody, and is left as it is until its ops are written.
+    return _hidden(stored, fields) if is_well_formed(fields) or not stored or BOUND_KEY in stored else fields
+
+
+def _admitted(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
+    # With a `match_sub`, Neotoma would admit any key that claims the subject.
+    is_tied_to_key = admits(stored) and not stored.get("match_sub") and thumbprint_of(fields)
+    if subject := subject_of(fields):
+        fields.pop("match_sub", None)
+        fields["aauth_sub" if is_tied_to_key else "match_sub"] = subject
+    # Kept: removing it in a step of its own would leave the grant unbound for a moment.
+    return fields | ({BOUND_KEY: key} if BOUND_KEY in stored and (key := thumbprint_of(fields)) else {})
+
+
+def _split(stored: Fields, change: Fields) -> dict[str, Any]:
+    given = {name: value for name in ("capabilities", "tool_capabilities") if (value := change.get(name)) is not None}
+    grant = AgentGrant.from_entity(given)
+    if grant.problem:
+        return {}
+    entries = [dict(capability.entry) for capability in grant.capabilities]
+    theirs = [entry for entry in entries if entry["op"] in NEOTOMA_OPS]
+    ours = [entry for entry in entries if entry["op"] not in NEOTOMA_OPS]
+    # A list that says nothing of Neotoma leaves the agent's rights in Neotoma as they are.
+    split: dict[str, Any] = {"capabilities": theirs or neotoma_entries(stored)}
+    return split | ({"tool_capabilities": ours} if ours or "tool_capabilities" in stored or foreign_ops(stored) else {})
+
+
+def _hidden(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
+    held = stored.get("match_thumbprint")
+    hidden = fields | {
+        "aauth_sub": subject_of(fields),
+        BOUND_KEY: thumbprint_of(fields),
+        "match_sub": None,
+        "match_thumbprint": held if held and not thumbprint_of(stored) else placeholder(fields),
+    }
+    return {name: value for name, value in hidden.items() if value is not None}
+
+
+def in_safe_order(changed: Fields, wanted: Fields) -> list[dict[str, Any]]:
+    """Neotoma writes an edit field by field, and gates see each state. None of these is looser than both ends."""
+
+    def step(name: str) -> int:
+        if name == "status":
+            return 6 if changed[name] == "active" else 0
+        if name in _MATCHED:
+            return 4 if admits(wanted) else 2
+        if name == "capabilities":
+            return 3
+        if name == "enforcement" and changed[name] != "enforced":
+            return 5
+        # A field that goes may be a limit, such as `expires_at`.
+        return 5 if changed[name] is None else 0 if name in ("status_reason", "enforcement") else 1
+
+    return [{name: changed[name] for name in changed if step(name) == at} for at in sorted(set(map(step, changed)))]
