@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from daemon_runtime import exact_json
 from daemon_runtime.database import Database, Execute, LocalDatabase
-from daemon_runtime.errors import GrantgateError
+from daemon_runtime.errors import GrantgateError, InputError
 from daemon_runtime.home import Home
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.subject import Identity
@@ -137,7 +137,10 @@ class Broker:
 
     def ask(self, identity: Identity, call: Call, timeout: float, asked_by: str) -> str:
         consent_id = os.urandom(8).hex()
-        arguments = exact_json.encode(mask_keys(call.arguments)).decode()
+        try:
+            arguments = exact_json.encode(mask_keys(call.arguments)).decode()
+        except RecursionError:
+            raise InputError("its arguments are nested too deeply to show; flatten them") from None
         with self._database.transaction(_LOCK) as execute:
             if sum(prompt.operator == identity.operator for prompt in self._sweep(execute)) >= MOST_PENDING:
                 raise TooManyPrompts(

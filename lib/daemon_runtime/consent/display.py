@@ -11,6 +11,8 @@ from daemon_runtime.consent.broker import Broker, Prompt
 from daemon_runtime.timestamps import format_time
 
 _SHORT_VALUE = 120
+# Indenting deeply nested values makes them up to 200 times as long.
+_MOST_INDENTED_BYTES = 64 * 1024
 
 
 def prompt_fields(prompt: Prompt) -> dict[str, Any]:
@@ -26,5 +28,7 @@ def arguments_of(broker: Broker, prompt: Prompt) -> dict[str, Any] | None:
 
 def shortest_first(arguments: dict[str, Any]) -> list[tuple[str, str]]:
     """Each argument's name, and its value as indented JSON. A padded one cannot push the others out of sight."""
-    texts = ((name, msgspec.json.format(exact_json.encode(value)).decode()) for name, value in arguments.items())
+    encoded = {name: exact_json.encode(value) for name, value in arguments.items()}
+    indent = 2 if sum(map(len, encoded.values())) <= _MOST_INDENTED_BYTES else 0
+    texts = ((name, msgspec.json.format(value, indent=indent).decode()) for name, value in encoded.items())
     return sorted(texts, key=lambda pair: max(len(pair[0]) + len(pair[1]), _SHORT_VALUE))

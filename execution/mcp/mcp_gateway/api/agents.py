@@ -8,9 +8,11 @@ from msgspec.structs import asdict
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from daemon_runtime import exact_json
 from daemon_runtime.budget.usage import usage_of
 from daemon_runtime.errors import StoreError
 from daemon_runtime.grants.registry import StoredGrant, set_status
+from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.grant import Status
 from daemon_runtime.timestamps import format_time
 from mcp_gateway.api.routing import AGENT, ApiCall, Strict, not_admin, reply, route
@@ -27,6 +29,17 @@ class _NewStatus(Strict, frozen=True):
     reason: Annotated[str, Meta(max_length=1000)] = ""
 
 
+def _capability(capability: Capability) -> dict[str, Any]:
+    """The terms are text, because a browser would round a large number."""
+    fields = {key: value for key, value in capability.entry.items() if key not in ("op", "limits")}
+    if isinstance(fields.get("param_constraints"), dict):
+        fields = fields.pop("param_constraints") | fields
+    terms = [f"{key}: {exact_json.encode(value).decode()}" for key, value in fields.items()]
+    if capability.problem:
+        terms.append(f"denies every call: {capability.problem}")
+    return {"op": capability.op, "terms": terms, "entry": capability.entry}
+
+
 def _grant(call: ApiCall, stored: StoredGrant) -> dict[str, Any]:
     grant = stored.grant
     try:
@@ -39,7 +52,7 @@ def _grant(call: ApiCall, stored: StoredGrant) -> dict[str, Any]:
         "state": grant.state(time.time()),
         "status_reason": grant.problem or stored.entity.snapshot.get("status_reason"),
         "expires_at": grant.expires_at and format_time(grant.expires_at),
-        "capabilities": [capability.entry for capability in grant.capabilities],
+        "capabilities": [_capability(capability) for capability in grant.capabilities],
         "usage": usage,
     }
 

@@ -12,11 +12,8 @@ const list = $("#granted");
 // By subject. It can take seconds, so the cards never wait for it.
 let migration = new Map();
 
-function capability(entry) {
-  const { op, ...terms } = typeof entry === "string" ? { op: entry } : entry;
-  const shown = Object.entries(terms).map(([key, value]) => `${key}: ${JSON.stringify(value)}`);
-  return el("li", el("code", literal(op)), el("span.muted", literal(shown.join(" · "))));
-}
+const withCode = (text) => text.split("`").map((part, index) => el(index % 2 ? "code" : "span", literal(part)));
+const capability = ({ op, terms }) => el("li", el("code", literal(op)), el("span.muted", literal(terms.join(" · "))));
 
 function capabilities(entries) {
   if (!entries.length) return el("p.muted", "No capabilities.");
@@ -29,7 +26,7 @@ function capabilities(entries) {
 function limit({ op, limit, most, used }) {
   return el(
     "div.limit",
-    el("span", el("code", literal(op)), " ", literal(limit)),
+    el("span", el("code", literal(op)), " · ", withCode(limit)),
     used !== null && el("meter", { max: most, high: most * 0.8, optimum: 0, value: used, ariaLabel: `Used of ${limit}` }),
     el("span.muted", used === null ? "counted in each run" : `${number(used)} used`),
   );
@@ -54,8 +51,8 @@ function migrationOf(subject) {
   if (!status) return [];
   const counts = `Last 7 days: ${plural(status.calls, "call")}, ${number(status.denied)} denied`;
   const risk = status.would_deny ? `; its grant would deny ${number(status.would_deny)} that ran` : "";
-  const advice = status.advice.split("`").map((part, index) => el(index % 2 ? "code" : "span", literal(part)));
-  return [el("p", `${counts}${risk}.`), ...(status.next_step === "none" ? [] : [el("p", "Next: ", advice)])];
+  const advice = status.next_step === "none" ? [] : [el("p", "Next: ", withCode(status.advice))];
+  return [el("p", `${counts}${risk}.`), ...advice];
 }
 
 function heading(subject, badges, buttons = []) {

@@ -30,6 +30,5 @@ function row([name, value]) {
 
 /** `named` holds each name with its value as JSON text, in which numbers have kept their digits. */
 export function argumentRows(named) {
-  if (!named.length) return [el("dd.muted", "None")];
   return inParts(named, ARGUMENTS_AT_ONCE, "argument", (part) => part.flatMap(row));
 }

@@ -2,7 +2,7 @@
 
 import { agentPath, api, listen } from "./api.js";
 import { argumentRows } from "./arguments.js";
-import { $, el, literal, pairs, reporting, toast } from "./dom.js";
+import { $, el, literal, pairs, plural, reporting, toast } from "./dom.js";
 
 // A click or a key this soon after a prompt appears was meant for what was there before.
 const READING_MS = 400;
@@ -63,16 +63,19 @@ function open(prompt) {
       ["asked by", prompt.asked_by === "server" ? "the tool's server, during the call" : "the agent's grant"],
     ]),
   );
-  $(".arguments", dialog).replaceChildren(el("dd.muted", "Loading…"));
+  $("h3", dialog).textContent = "Loading the arguments…";
+  $(".arguments", dialog).replaceChildren();
   $(".warning", dialog).hidden = true;
   tick();
   if (!dialog.open) dialog.showModal();
   $("h2", dialog).focus();
+  $(".dialog-body", dialog).scrollTop = 0;
   reporting(dialog, async () => {
     const detail = await api(pathOf(prompt), { query: { format: "text" } }).catch((error) => {
       if (current === shown) throw error;
     });
     if (current !== shown) return;
+    $("h3", dialog).textContent = plural(detail.arguments.length, "argument");
     $(".arguments", dialog).replaceChildren(...argumentRows(detail.arguments));
     $(".warning", dialog).hidden = !$("mark, bdi", dialog);
     setTimeout(() => current === shown && enableAnswers(true), READING_MS);
