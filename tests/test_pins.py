@@ -141,7 +141,7 @@ def test_a_terminal_is_asked(host, typed, status):
     os.close(ours), os.close(theirs)
     assert (done.returncode, b"Pin these changes?" in done.stderr) == (status, True)
     assert (
-        pins.local_pins(host.location)["bank"].definitions()["send"]["description"]
+        pins.local_pins(host.location)["bank"].definition("send")["description"]
         == ((SEND if status else POISONED)["description"])
     )
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import cached_property
 from typing import Any, Literal
 
 import msgspec
@@ -31,7 +32,7 @@ def _digest(definition: Definition) -> str:
     return ToolInfo.from_definition(definition).digest
 
 
-class Pin(Struct, frozen=True):
+class Pin(Struct, frozen=True, dict=True):
     entity: Entity
     server: str
     digests: Mapping[str, str]
@@ -42,14 +43,18 @@ class Pin(Struct, frozen=True):
         digests = entity.snapshot.get("digests")
         return cls(entity, str(entity.snapshot.get("mcp_server")), digests if isinstance(digests, dict) else {})
 
-    def definitions(self) -> dict[str, Definition]:
-        """Only those that fit their digests: an edited one would hide a change from the diff."""
+    @cached_property
+    def _stored(self) -> dict[str, dict[str, Any]]:
         with suppress(TypeError, *exact_json.DECODE_ERRORS):
-            stored = msgspec.convert(
+            return msgspec.convert(
                 exact_json.decode(self.entity.snapshot.get("definitions", "")), dict[str, dict[str, Any]]
             )
-            return {tool: it for tool, it in stored.items() if _digest(it) == self.digests.get(tool)}
         return {}
+
+    def definition(self, tool: str) -> Definition | None:
+        """Only if it fits its digest: an edited one would hide a change from the diff."""
+        stored = self._stored.get(tool)
+        return stored if stored is not None and _digest(stored) == self.digests.get(tool) else None
 
 
 class ToolChange(Struct, frozen=True):
@@ -108,13 +113,17 @@ def review(server: str, listed: Iterable[Definition], pin: Pin | None) -> Review
             raise InputError(f"`{server}` lists two different tools as `{definition['name']}`; mend the server")
     if len(exact_json.encode(definitions)) > _MOST_BYTES:
         raise InputError(f"the tools of `{server}` take more than {_MOST_BYTES >> 20} MiB; have it offer fewer")
-    digests, before = (pin.digests, pin.definitions()) if pin else ({}, {})
+    digests = pin.digests if pin else {}
     changes = [
-        ToolChange(tool, "changed" if tool in digests else "added", before.get(tool), definition)
+        ToolChange(tool, "changed" if tool in digests else "added", pin.definition(tool) if pin else None, definition)
         for tool, definition in definitions.items()
         if digests.get(tool) != _digest(definition)
     ]
-    changes += [ToolChange(tool, "removed", before.get(tool), None) for tool in digests if tool not in definitions]
+    changes += [
+        ToolChange(tool, "removed", pin.definition(tool) if pin else None, None)
+        for tool in digests
+        if tool not in definitions
+    ]
     return Review(server, definitions, pin, changes)
 
 

@@ -93,18 +93,22 @@ class Explainer:
         self, environ: Mapping[str, str] = os.environ, listed: Mapping[str, Sequence[Definition]] = {}
     ) -> None:
         """`listed` holds what servers say of their tools now. For other servers, their pins stand in."""
-        self._environ, self._location, self._listed = environ, locate(environ), listed
+        self._environ, self._location = environ, locate(environ)
+        self._listed = {server: {it["name"]: it for it in tools} for server, tools in listed.items()}
         self._protected = ProtectedFiles([self._location.home.path])
         self._suggestions = 0
-        self._tools_of = cache(self._read_tools)
+        self._tool = cache(self._find_tool)
         GrantChecker(None, environ=environ).load().close()
         self._pins = local_pins(self._location)
 
-    def _read_tools(self, server: str) -> dict[str, ToolInfo] | None:
+    def _find_tool(self, server: str, name: str) -> ToolInfo | None:
         if server in self._listed:
-            return {it["name"]: ToolInfo.from_definition(it) for it in self._listed[server]}
-        pin = self._pins.get(server)
-        return {tool: ToolInfo.from_definition(it) for tool, it in pin.definitions().items()} if pin else None
+            definition = self._listed[server].get(name)
+        elif server in self._pins:
+            definition = self._pins[server].definition(name)
+        else:
+            return None
+        return ToolInfo() if definition is None else ToolInfo.from_definition(definition)
 
     def explain(self, caller: Caller, calls: Sequence[Call]) -> list[Explanation]:
         operator = caller.operator or operator_name(self._environ)
@@ -120,9 +124,9 @@ class Explainer:
         decider, notes = checker.decider(), []
         if thumbprint := None if decider.blocked else decider.policy.identity.thumbprint:
             notes.append(f"this assumes that the agent proves its key {thumbprint}")
-        if call.kind == "tool" and (tools := self._tools_of(call.server)) is not None:
-            call = replace(call, tool=tools.get(call.name, ToolInfo()))
-            if call.server in self._listed and call.name not in tools:
+        if call.kind == "tool" and (tool := self._tool(call.server, call.name)):
+            call = replace(call, tool=tool)
+            if (tools := self._listed.get(call.server)) is not None and call.name not in tools:
                 notes.append(f"`{call.server}` has no tool `{call.name}`{suggestion(call.name, tools)}")
         elif call.kind == "tool" and decider.route("tool", call.server, call.name).needs_tool:
             notes.append("the tool's schema and annotations were not known; pin its server, or give --mcp-config")

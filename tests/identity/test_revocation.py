@@ -228,8 +228,8 @@ def test_a_malformed_revocation_is_shown_and_harms_nobody(host, operator, statem
 
 
 @pytest.fixture
-def gpg_runs(tmp_path, monkeypatch):
-    """Counts this process's runs of gpg, from the moment that it is called."""
+def gpg_runs(host, tmp_path, monkeypatch):
+    """Counts the runs of gpg by this process and by the worker, from the moment that it is called."""
 
     def watch():
         (folder := tmp_path / "bin").mkdir()
@@ -237,6 +237,7 @@ def gpg_runs(tmp_path, monkeypatch):
         (folder / "gpg").write_text(f'#!/bin/sh\necho "$*" >> {log}\nexec {need("gpg")} "$@"\n')
         (folder / "gpg").chmod(0o700)
         monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+        host.env["PATH"] = os.environ["PATH"]
         return lambda: log.read_text().splitlines()
 
     return watch
@@ -270,12 +271,12 @@ def test_a_call_waits_for_a_verdict_that_is_on_its_way(host, operator, stranger,
     stranger.trust(new_host), copy_store(host, new_host)
     [forged] = stranger.sign_revocations(new_host)
     codes = []
-    with host.store() as store, host.home.locked("refresh"):
+    caller = threading.Thread(target=lambda: codes.append(host.checker().is_active()))
+    with host.store() as store, host.home.locked("keys"):
         store.write([Change(REVOCATION, forged.fields())])
-        caller = threading.Thread(target=lambda: codes.append(host.checker().is_active()))
         caller.start()
-        time.sleep(0.5)
-        registry.local_keys(host.location)
+        time.sleep(1.2)
+    registry.local_keys(host.location)
     caller.join()
     assert codes == [True]
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from daemon_runtime.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.identity.key_book import KeyBook
+from daemon_runtime.identity.key_book import LOCK, KeyBook
 from daemon_runtime.identity.key_files import key_paths, load_key
 from daemon_runtime.identity.survey import TRUST_REMEDY, Key, Survey, preferred, read_survey
 from daemon_runtime.identity.tokens import RunToken
@@ -18,7 +18,7 @@ from daemon_runtime.store.protocol import KEY
 
 _CODES = {"revoked": "key_revoked", "pending": "key_pending", "unverified": "key_unverified"}
 # A statement reaches the table a moment before its verdict. To wait for that beats denying a good call.
-_WAIT_FOR_WORKER_SECONDS = 0.3
+_WAIT_FOR_WORKER_SECONDS = 1.0
 _WAIT_FOR_VERDICT_SECONDS = 5.0
 _POLL_SECONDS = 0.01
 
@@ -30,20 +30,19 @@ class _Unproved(Exception):
 
 def prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Identity:
     """`named` is the identity that the claim would have on its word."""
-    started = time.monotonic()
+    started = busy_at = time.monotonic()
     with closing(KeyBook(home)) as book:
         while True:
             try:
                 return _prove(claim, named, book, table)
             except _Unproved as unproved:
                 code, reason, thumbprint = unproved.code, unproved.reason, unproved.thumbprint
-            if code != _CODES["pending"] or time.monotonic() - started > _patience(home):
+            now, is_pending = time.monotonic(), code == _CODES["pending"]
+            if is_pending and home.is_locked(LOCK):
+                busy_at = now
+            if not is_pending or now > min(busy_at + _WAIT_FOR_WORKER_SECONDS, started + _WAIT_FOR_VERDICT_SECONDS):
                 return replace(named, refusal=reason, refusal_code=code, thumbprint=thumbprint)
             time.sleep(_POLL_SECONDS)
-
-
-def _patience(home: Home) -> float:
-    return _WAIT_FOR_VERDICT_SECONDS if home.is_locked("refresh") else _WAIT_FOR_WORKER_SECONDS
 
 
 def _prove(claim: Claim, named: Identity, book: KeyBook, table: EntityTable) -> Identity:
