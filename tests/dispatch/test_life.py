@@ -154,11 +154,9 @@ def test_a_failure_of_the_client_is_told(bench):
     assert (result.ok, result.exit_status, result.problems) == (False, 1, ["claude failed with status 1: no credit"])
 
 
-@pytest.mark.parametrize(
-    ("fields", "word"),
-    [({"status": "suspended"}, "suspended"), ({"status": "revoked"}, "revoked"), ({"expires_at": "2020-01-01"}, "expired")],
-)  # fmt: skip
-def test_a_grant_that_is_not_live_starts_nothing(bench, fields, word):
+@pytest.mark.parametrize("word", ["suspended", "revoked", "expired"])
+def test_a_grant_that_is_not_live_starts_nothing(bench, word):
+    fields = {"expires_at": "2020-01-01"} if word == "expired" else {"status": word}
     bench.host.put("agent_grant", match_sub=AGENT, capabilities=["tool:*"], **fields)
     with pytest.raises(Refused, match=word):
         bench.run(claude=bench.stand_in(MARKS_START))

@@ -15,7 +15,7 @@ from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.admission import Standing, admit, identity_variables
 from daemon_runtime.dispatch.variables import without_identity
 from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.gate import DEFAULT_CONSENT_TIMEOUT, POLL_SECONDS, Gate, Outcome, Ticket
+from daemon_runtime.gate import DEFAULT_CONSENT_TIMEOUT, Gate, Outcome, Ticket
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
 from daemon_runtime.identity.tokens import issue_run_token
@@ -110,13 +110,8 @@ class LocalAuthority:
         return shared | {"command": [server.command, *server.args], "env": server.env}
 
     def answer(self, event: hook.Event, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
-        if (ticket := hook.begin(self._gate, event)) is None:
+        if (ticket := hook.settle(self._gate, event, has_left)) is None:
             return None
-        try:
-            while not has_left() and not self._gate.poll(ticket):
-                time.sleep(POLL_SECONDS)
-        finally:
-            self._gate.withdraw(ticket)
         if ticket.allowed:
             self._running[str(event.get("tool_use_id"))] = ticket
         return hook.verdict(self._gate, ticket)

@@ -1,6 +1,8 @@
 """The agent's side of a gateway. This host holds the agent's key and nothing else: no server secret, no store."""
 
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -10,11 +12,13 @@ import msgspec
 from daemon_runtime import environment, exact_json
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.admission import Refused, Standing
+from daemon_runtime.dispatch.protected import path_arguments
 from daemon_runtime.errors import GrantgateError, InputError, StoreUnavailable
 from daemon_runtime.gate import Outcome
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
 from daemon_runtime.identity.tokens import RunToken, issue_run_token
+from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.store.protocol import Record
 from daemon_runtime.store.token import is_loopback
 
@@ -42,6 +46,7 @@ class GatewayAuthority:
         self._url = _checked_url(url)
         self._agent_url = f"{self._url}/agents/{quote(subject, safe='')}"
         self.claim = _claim(subject, grant_id, lifetime, environ)
+        self._said_goodbye = False
         self._headers = {"Authorization": f"Bearer {self.claim.token}"}
         # The environment's proxies and authorities count, except for a gateway on this host.
         self._client = httpx.Client(headers=self._headers, trust_env=self._url.startswith("https"))
@@ -80,7 +85,7 @@ class GatewayAuthority:
 
     def answer(self, event: hook.Event, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
         try:
-            return self._request("POST", "/hook", dict[str, Any], exact_json.encode(event))
+            return self._request("POST", "/hook", dict[str, Any], exact_json.encode(_with_real_paths(event)))
         except GrantgateError as error:
             return hook.denial(str(error))
 
@@ -100,10 +105,25 @@ class GatewayAuthority:
         return None
 
     def calls(self) -> list[Record]:
-        return self._request("GET", "/run", _Run).calls
+        self._said_goodbye = True
+        # It also stops the servers that the gateway started for this run.
+        return self._request("DELETE", "/run", _Run).calls
 
     def close(self) -> None:
+        if not self._said_goodbye:
+            with suppress(GrantgateError):
+                self.calls()
         self._client.close()
+
+
+def _with_real_paths(event: hook.Event) -> hook.Event:
+    """The gateway checks paths against granted folders, but cannot see where this host's links lead."""
+    if not isinstance(arguments := event.get("tool_input"), dict):
+        return event
+    paths = {key: path for key, path in path_arguments(arguments).items() if path.startswith("/") and "\0" not in path}
+    # The client trims a path and drops `..` before the system follows links.
+    resolved = {key: resolve_path(os.path.normpath(path.strip())) for key, path in paths.items()}
+    return {**event, "tool_input": arguments | resolved}
 
 
 def _checked_url(text: str) -> str:

@@ -2,14 +2,15 @@
 
 import json
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import EncodeError
 
 from daemon_runtime import exact_json
 from daemon_runtime.dispatch.protected import ProtectedFiles
-from daemon_runtime.gate import Gate, Ticket
+from daemon_runtime.gate import POLL_SECONDS, Gate, Ticket
 from daemon_runtime.policy.calls import BUILTIN, Call
 from daemon_runtime.policy.decision import Decider
 
@@ -29,10 +30,21 @@ A PreToolUse hook for Claude Code: reads one event on standard input, decides it
 and records it. Any failure exits with 2, which denies the call."""
 
 
-def answer(gate: Gate, event: Event) -> dict[str, Any] | None:
+def answer(gate: Gate, event: Event, has_left: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
     """What the hook prints for one PreToolUse event; None is silence. Waits for a person where the grant says to."""
-    ticket = begin(gate, event)
-    return None if ticket is None else verdict(gate, gate.wait(ticket))
+    ticket = settle(gate, event, has_left)
+    return None if ticket is None else verdict(gate, ticket)
+
+
+def settle(gate: Gate, event: Event, has_left: Callable[[], bool]) -> Ticket | None:
+    """A prompt is withdrawn as soon as `has_left` says that nobody waits for the answer."""
+    if (ticket := begin(gate, event)) is not None:
+        try:
+            while not has_left() and not gate.poll(ticket):
+                time.sleep(POLL_SECONDS)
+        finally:
+            gate.withdraw(ticket)
+    return ticket
 
 
 def refused(event: Event, code: str, reason: str, *, server: str | None = None) -> dict[str, Any]:

@@ -31,11 +31,16 @@ class ProtectedFiles:
         return [f"{tool}({pattern}{tail})" for tool in ("Read", "Edit") for pattern in patterns for tail in ("", "/**")]
 
 
+def path_arguments(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """`file_path`, `notebook_path`, `scriptPath` and the like, of any tool."""
+    return {key: value for key, value in arguments.items() if key.lower().endswith("path") and isinstance(value, str)}
+
+
 def _named_paths(event: Mapping[str, Any]) -> Iterator[Path]:
     arguments, folder = event.get("tool_input"), str(event.get("cwd") or "/")
     if not isinstance(arguments, Mapping):
         return
-    named = [value for key, value in arguments.items() if key.lower().endswith("path") and isinstance(value, str)]
+    named = list(path_arguments(arguments).values())
     if event.get("tool_name") in _SEARCHES:
         root = str(arguments.get("path") or "").strip() or "."
         pattern = str(arguments.get("pattern") or "") if event["tool_name"] == "Glob" else ""
