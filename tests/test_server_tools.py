@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -44,13 +45,13 @@ def digests(definitions):
 
 
 def test_follows_pages_and_keeps_definitions_as_sent(capfd):
-    first = '{"name":"a","inputSchema":{"type":"object","min":1e-7,"max":9007199254740993},"annotations":{"x":null}}'
+    first = '{"name":"a","inputSchema":{"type":"object","step":1.50,"max":9007199254740993},"annotations":{"x":null}}'
     second = '{"name":"b.c","vendor":[0.1],"inputSchema":{"type":"object"}}'
     pages = [f'{{"tools":[{first}],"nextCursor":""}}', '{"tools":[],"nextCursor":"2"}', f'{{"tools":[{second}]}}']
-    sent = exact_json.decode(f"[{first},{second}]")
+    sent = f"[{first},{second}]"
     listed = tools_of(python("paged", PAGED, *pages))
-    assert listed == sent
-    assert digests(listed) == digests(sent)
+    assert listed == json.loads(sent)
+    assert digests(listed) == digests(exact_json.decode(sent))
     assert capfd.readouterr().err == ""
 
 

@@ -14,7 +14,6 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, METHOD_NOT_FOUND, ListToolsRequest, PaginatedRequestParams
 from pydantic import RootModel, ValidationError
 
-from daemon_runtime import exact_json
 from daemon_runtime.environment import without_store_credentials
 from daemon_runtime.errors import GrantgateError
 from daemon_runtime.mcp_config import HttpServer, Server
@@ -67,8 +66,7 @@ async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: f
                 cause = _cause(error, timeout) + _last_words(log)
                 remedy = "check its entry in the config"
                 return GrantgateError(f"cannot list the tools of `{server.name}` ({cause}); {remedy}")
-    # Fractions as the proxy reads them, so that digests agree.
-    return list(exact_json.decode(exact_json.encode(tools)))
+    return tools
 
 
 @asynccontextmanager
