@@ -1,6 +1,5 @@
 """Recorded calls: streamed with their progress, and what their summaries do and do not show."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from hashlib import sha256
@@ -20,9 +19,6 @@ OnProgress = Callable[[int, float], None]
 Target = tuple[Any, ...]
 
 _BATCH = 2000
-_QUOTED = r"""'[^']*'?|"(?:[^"\\]|\\.)*"?|\\."""
-# A here-document ends the search: its lines are data. `2>&1` and `&>` are redirections.
-_PART = re.compile(rf"(?:{_QUOTED}|<<.*|[<>]&|&>|\$\{{|\$(?!\()|[^;&|\n()`$])+", re.DOTALL)
 
 
 def has_calls(store: EntityStore, agent: str) -> bool:
@@ -44,6 +40,16 @@ def read_batches(
             on_progress(count, min(1.0, (parse_time(reached) - first) / max(now - first, 1e-6)))
         if reached > format_time(now):
             return
+
+
+def last_allowed_calls(store: EntityStore, since: str, on_progress: OnProgress | None) -> dict[str | None, str]:
+    """When each subject last had a call run."""
+    return {
+        record.get("agent_sub") or None: record["observed_at"]
+        for batch in read_batches(store, since, None, on_progress)
+        for record in batch
+        if record.get("result") == "allowed"
+    }
 
 
 def call_to(target: Target) -> Call:
@@ -82,8 +88,3 @@ def hides(value: object) -> bool:
 
 def visible_start(text: str) -> str:
     return text.partition(CUT)[0].partition(MASK)[0]
-
-
-def command_parts(command: str) -> list[str]:
-    """The simple commands of a shell line, each of which a client checks against the rules."""
-    return [part for found in _PART.findall(command) if (part := found.strip()) and not part.startswith("#")]

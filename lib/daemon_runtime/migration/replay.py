@@ -1,6 +1,5 @@
 """Replays recorded calls against the grants as they are now, as if their agents were enforced."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
@@ -17,6 +16,7 @@ from daemon_runtime.migration.windows import Windows
 from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.policy.grant import key_holder
 from daemon_runtime.policy.subject import Identity
+from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.store.protocol import Record
 from daemon_runtime.timestamps import format_time, parse_time
 
@@ -56,13 +56,16 @@ class Tally(Struct):
 
 
 class Replay:
-    def __init__(self, fleet: Fleet, agents: Collection[str | None] | None = None) -> None:
+    def __init__(
+        self, fleet: Fleet, agents: Collection[str | None] | None = None, skipped: Collection[str] = ()
+    ) -> None:
         """None among `agents` stands for calls without AGENT_SUB. Without `agents`, it replays everyone's."""
         self.tallies: dict[str | None, Tally] = defaultdict(Tally)
         self.used: set[tuple[str | None, str]] = set()
         """The (grant id, op) of each capability that some call came to."""
         self._fleet = fleet
         self._agents = None if agents is None else set(agents)
+        self._skipped = set(skipped)
         self._deciders: dict[object, Decider] = {}
         self._judges: dict[object, tuple[str | None, Tally, Judge, str] | None] = {}
         self._windows = Windows()
@@ -118,7 +121,9 @@ class Replay:
         names = [subject or None]
         if subject and thumbprint and self._fleet.grants(holder := key_holder(thumbprint)):
             names.insert(bool(self._fleet.grants(subject)), holder)
-        wanted = [name for name in names if self._agents is None or name in self._agents]
+        wanted = [
+            name for name in names if (name not in self._skipped if self._agents is None else name in self._agents)
+        ]
         if not wanted:
             return None
         identity = Identity(subject=subject or None, operator=operator or "", thumbprint=thumbprint)
@@ -132,7 +137,7 @@ class Replay:
         # A record names no issuer, and the gate has checked it.
         grants = [replace(grant, enforcement="enforced", match_iss=None) for grant in policy.grants]
         policy = replace(policy, grants=grants, was_enforced=True, anyone_enforced=True)
-        decider = Decider(policy, self._fleet.now, os.path.realpath)
+        decider = Decider(policy, self._fleet.now, resolve_path)
         if decider.blocked and identity.subject:
             # The agent is stopped in every mode. What counts is how its calls fare once it runs again.
             return decider_over([grant for grant in grants if grant.status != "revoked"], identity.subject)

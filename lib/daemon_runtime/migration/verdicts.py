@@ -4,12 +4,12 @@ With something hidden it decides twice: once as if every term that looks there h
 Where the two agree, the hidden part does not matter.
 """
 
-import os
 from typing import Any
 
 from msgspec.structs import replace
 
-from daemon_runtime.migration.history import command_parts, hides, visible_start
+from daemon_runtime.migration.commands import COMMAND, command_parts, is_covered
+from daemon_runtime.migration.history import hides, visible_start
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.capability import Capability, starts_with_rule
 from daemon_runtime.policy.constraints import Constraints
@@ -17,17 +17,17 @@ from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.policy.fields import Field, Unmet
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
+from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.redaction import shorten
 
 UNDECIDED = "undecided"
-_COMMAND = "command"
 
 
 def decider_over(grants: list[AgentGrant], subject: str) -> Decider:
     """Decides by these grants' capabilities alone, as if they were live and enforced."""
     bare = [AgentGrant(grant.grant_id, subject, capabilities=grant.capabilities) for grant in grants]
     policy = SubjectPolicy(identity=Identity(subject=subject), grants=bare, was_enforced=True)
-    return Decider(policy, 0.0, os.path.realpath)
+    return Decider(policy, 0.0, resolve_path)
 
 
 class Judge:
@@ -55,7 +55,7 @@ class Judge:
         call = self._call
         call.arguments = arguments
         decision = self._decider.decide(call) if complete else self._decide_partial(arguments)
-        return self._check_parts(decision, arguments[_COMMAND]) if decision.defers else decision
+        return self._check_parts(decision, arguments[COMMAND]) if decision.defers else decision
 
     def _decide_partial(self, arguments: dict[str, Any]) -> Decision:
         hidden = frozenset(field.name for field, by_value in self._fields if _is_hidden(field, by_value, arguments))
@@ -69,11 +69,11 @@ class Judge:
             return at_best
         if at_worst.allowed:
             return at_worst
-        names = ", ".join(f"`{name}`" for name in sorted(hidden) or [_COMMAND])
+        names = ", ".join(f"`{name}`" for name in sorted(hidden) or [COMMAND])
         return at_worst.denied(UNDECIDED, f"the record hides {names}, which the grant checks")
 
     def _rules_unknown(self, arguments: dict[str, Any]) -> bool:
-        command = arguments.get(_COMMAND)
+        command = arguments.get(COMMAND)
         if not isinstance(command, str) or not hides(command):
             return command is None and any(map(hides, arguments))
         start = visible_start(command).lstrip()
@@ -96,10 +96,10 @@ class Judge:
         return decider_over([grant], self._decider.policy.identity.subject or "")
 
     def _check_parts(self, decision: Decision, command: str) -> Decision:
-        for part in command_parts(command)[1:]:
-            if not starts_with_rule(part, self._rules):
+        for part in command_parts(command):
+            if not is_covered(part, self._rules):
                 program = shorten(part.split()[0], 40)
-                reason = f"the client checks each part of a command, and no rule covers the `{program}` in it"
+                reason = f"the client checks each part of a command, and no rule covers all of its `{program}`"
                 return replace(decision.denied(UNDECIDED, reason), defers=True)
         return decision
 

@@ -1,0 +1,267 @@
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from daemon_runtime.errors import InputError
+from daemon_runtime.identity.claim import operator_name
+from daemon_runtime.migration import learn as learning
+from daemon_runtime.migration import rollback as undoing
+from daemon_runtime.migration import stages
+from daemon_runtime.migration.fleet import Fleet, read_fleet
+from daemon_runtime.migration.plans import apply_plans
+from daemon_runtime.migration.status import fleet_status
+from daemon_runtime.migration.steps import Step, read_steps, standing
+from daemon_runtime.timestamps import format_time, parse_moment
+from grantgate.migration_output import (
+    NOBODY,
+    conclude,
+    first_few,
+    plan_json,
+    print_breakages,
+    print_derived,
+    print_plan,
+    print_steps,
+    progress_bar,
+    short_time,
+)
+from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store
+
+app = new_app("Take agents from permissive, through shadow, to enforced. Start with `status`.", group=True)
+
+_RECENT = "30d"
+
+Subject = Annotated[str | None, typer.Argument(metavar="[SUB]", help="The agent's subject.")]
+All = Annotated[bool, typer.Option("--all", help="Every agent that the step applies to.")]
+Since = Annotated[str, typer.Option(help="Go by the calls from this time on: an age such as 7d, or an ISO date.")]
+Apply = Annotated[bool, typer.Option("--apply", help="Make the changes; a permissive agent goes into shadow.")]
+Tighten = Annotated[bool, typer.Option("--tighten", help="Replace wildcards with the tools that are needed.")]
+Force = Annotated[bool, typer.Option("--force", help="Go on in spite of a refusal. The step is recorded as forced.")]
+
+
+def _moment(since: str) -> str:
+    return format_time(parse_moment(since, time.time()))
+
+
+def _one_or_all(subject: str | None, everyone: bool) -> str | None:
+    if bool(subject and subject.strip()) == everyone:
+        raise InputError("say whom this is for; give one subject, or --all")
+    return None if everyone else subject
+
+
+@contextmanager
+def _fleet(writing: bool = True) -> Iterator[Fleet]:
+    with writing_store() if writing else reading_store() as store, read_fleet(store) as fleet:
+        yield fleet
+
+
+@app.command()
+def status(subject: Subject = None, since: Since = _RECENT, as_json: JsonFlag = False) -> None:
+    """Show each agent's mode, calls, what would be denied, what it never uses, and its next step."""
+    with reading_store() as store, progress_bar() as on_progress:
+        agents = fleet_status(store, _moment(since), None if subject is None else [subject.strip()], on_progress)
+    if subject is not None and not agents:
+        raise InputError(f"`{subject}` has no grant and no recent call; see `grantgate migrate status`")
+    if as_json:
+        print_json(agents)
+        return
+    if not agents:
+        note("No agent has a grant or a recent call. Start with `grantgate migrate derive FOLDER`.")
+        return
+    print_table(
+        ["agent", "mode", "calls", "would deny", "undecided", "next step", "never used"],
+        (
+            [it.agent_sub or NOBODY, it.mode, it.calls, it.would_deny, it.undecided, it.next_step, first_few(it.unused)]
+            for it in agents
+        ),
+    )
+    if subject is None:
+        note("Run `grantgate migrate status SUB` for one agent's details and its next command.")
+        return
+    (agent,) = agents
+    if agent.breakages:
+        say()
+        print_breakages(agent.breakages)
+    say()
+    for op in agent.unused:
+        say(f"never used: {op}")
+    say(f"next: {agent.advice}")
+
+
+@app.command()
+def derive(
+    paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="Definition files or folders.")] = None,
+    entities: Annotated[
+        bool, typer.Option("--entities", help="Read the store's agent_definition entities; the default without a PATH.")
+    ] = False,
+    mcp_config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Start these servers, and look names up among their tools.")
+    ] = None,
+    mapping: Annotated[
+        str | None, typer.Option(metavar="FILE", help="JSON or YAML that says what entries mean: NAME: SERVER:TOOL.")
+    ] = None,
+    tighten: Tighten = False,
+    apply: Apply = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make grants from the tool lists of agent definitions. Shows a diff, and changes nothing without --apply."""
+    from daemon_runtime.migration import definitions  # loads the YAML reader
+    from daemon_runtime.migration import derive as deriving
+
+    found = definitions.read_paths(paths or [])
+    names, failures = deriving.tool_names(mcp_config, mapping, os.environ)
+    with _fleet(writing=apply) as fleet:
+        found += definitions.read_entities(fleet.store) if entities or not paths else []
+        results = [*deriving.derive(fleet, found, names, tighten=tighten), *failures]
+        plans = [result.plan for result in results if result.plan]
+        if apply:
+            apply_plans(fleet, plans, operator_name())
+    for result in results:
+        if as_json:
+            plan = plan_json(result.plan, apply) if result.plan else {"agent_sub": None}
+            print_json([plan | {"sources": result.sources, "unmapped": result.unmapped}])
+        else:
+            print_derived(result)
+    if not plans:
+        raise InputError("found no agent definition; give files or folders of Markdown with front matter")
+    if unmapped := sum(len(result.unmapped) for result in results):
+        note(f"Not mapped, and so not granted: {unmapped}.")
+    conclude(plans, apply)
+
+
+@app.command()
+def learn(
+    subject: Subject = None,
+    everyone: All = False,
+    since: Since = _RECENT,
+    tools_only: Annotated[bool, typer.Option("--tools-only", help="Suggest no caps, value lists or rules.")] = False,
+    tighten: Tighten = False,
+    apply: Apply = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make the smallest grant that covers an agent's recorded calls. Changes nothing without --apply."""
+    name = _one_or_all(subject, everyone)
+    with _fleet(writing=apply) as fleet, progress_bar() as on_progress:
+        traffic = learning.read_traffic(fleet, name and fleet.find(name), _moment(since), on_progress)
+    # Read again, since a long history gives others time to change a grant.
+    with _fleet(writing=apply) as fleet:
+        results = [learning.learn(fleet, *it, tighten=tighten, with_terms=not tools_only) for it in traffic.items()]
+        plans = [result.plan for result in results]
+        if apply:
+            apply_plans(fleet, plans, operator_name())
+    for result in results:
+        if as_json:
+            print_json(
+                [plan_json(result.plan, apply) | {"capabilities": result.capabilities, "evidence": result.evidence}]
+            )
+            continue
+        print_plan(result.plan)
+        for seen in result.evidence:
+            thin = f"; thin evidence: {'; '.join(seen.doubts)}" if seen.doubts else ""
+            say(f"  seen: {seen.op}, {seen.calls:,} call{'s' * (seen.calls != 1)}{thin}")
+    conclude(plans, apply)
+
+
+def _refuse(text: str) -> typer.Exit:
+    note(f"grantgate: {text}")
+    return typer.Exit(1)
+
+
+@app.command()
+def shadow(subject: Subject = None, everyone: All = False, since: Since = _RECENT, as_json: JsonFlag = False) -> None:
+    """Record what the grant would deny, and deny nothing. --all takes every permissive agent."""
+    name = _one_or_all(subject, everyone)
+    with _fleet() as fleet, progress_bar() as on_progress:
+        steps = stages.shadow(fleet, name, _moment(since), operator_name(), on_progress)
+    print_steps(steps, as_json, f"{name} is in shadow already." if name else "No agent is permissive.")
+
+
+@app.command()
+def enforce(
+    subject: Subject = None,
+    everyone: All = False,
+    since: Since = _RECENT,
+    force: Force = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replay recent calls against the grant, and enforce it if none would break. Exits 1 if it refuses."""
+    name = _one_or_all(subject, everyone)
+    with _fleet() as fleet, progress_bar() as on_progress:
+        result = stages.enforce(fleet, name, _moment(since), operator_name(), force=force, on_progress=on_progress)
+    tallies = result.tallies.values()
+    breakages = [breakage for tally in tallies for breakage in tally.breakages.values()]
+    if as_json:
+        print_json(breakages)
+    elif breakages:
+        print_breakages(breakages)
+    denied, undecided = sum(it.would_deny for it in tallies), sum(it.undecided for it in tallies)
+    if result.breaks and not result.steps:
+        raise _refuse(
+            f"nothing was enforced, since {denied:,} of the recent calls would be denied and {undecided:,} cannot be"
+            " decided from their records; mend the grant, give a later --since, or add --force"
+        )
+    print_steps(result.steps, as_json, f"{name or 'Every agent'} is enforced already.")
+    if result.steps:
+        replayed = sum(tally.calls - tally.denied for tally in tallies)
+        note(f"Calls replayed: {replayed:,}. `grantgate migrate rollback` undoes this step.")
+    if asks := sum(tally.would_ask for tally in tallies):
+        note(f"Calls that may now wait for a person's consent: {asks:,}.")
+    if idle := [agent for agent, tally in result.tallies.items() if agent and not tally.calls]:
+        note(f"There was no recent call, and so no evidence, for {first_few(idle)}.")
+
+
+@app.command()
+def rollback(subject: Subject = None, everyone: All = False, force: Force = False, as_json: JsonFlag = False) -> None:
+    """Undo an agent's last step; run it again for the step before.
+
+    --all undoes the last command if that was for the whole fleet, and otherwise each agent's last step.
+    """
+    name = _one_or_all(subject, everyone)
+    with _fleet() as fleet:
+        print_steps(undoing.rollback(fleet, name, operator_name(), force=force), as_json, "There is no step to undo.")
+
+
+@app.command()
+def finish(since: Since = _RECENT, force: Force = False, as_json: JsonFlag = False) -> None:
+    """End the permissive fallback: from now on an agent without a grant can call nothing. Exits 1 if it refuses."""
+    with _fleet() as fleet, progress_bar() as on_progress:
+        waiting, steps = stages.finish(fleet, _moment(since), operator_name(), force=force, on_progress=on_progress)
+    if as_json:
+        print_json(waiting)
+    elif waiting:
+        print_table(
+            ["still permissive", "last call (UTC)"],
+            ([it.agent_sub or NOBODY, short_time(it.last_call)] for it in waiting),
+        )
+    if waiting and not steps:
+        raise _refuse("those listed still depend on the permissive fallback; migrate or suspend them, or add --force")
+    print_steps(steps, as_json, "The permissive fallback has ended already.")
+
+
+@app.command()
+def log(subject: Subject = None, as_json: JsonFlag = False) -> None:
+    """List the steps that were taken, and by whom."""
+    with reading_store() as store:
+        steps = [step for step in read_steps(store) if subject in (None, step.agent_sub)]
+    if as_json or not steps:
+        print_steps(steps, as_json, "No step has been taken.")
+        return
+    in_force = {step.step_id for step in standing(steps)}
+
+    def row(step: Step) -> list[object]:
+        remarks = {"forced": step.forced, "undone": not step.undoes and step.step_id not in in_force}
+        remark = ", ".join(word for word, applies in remarks.items() if applies)
+        return [
+            short_time(step.taken_at),
+            step.taken_by,
+            step.step,
+            step.agent_sub,
+            step.from_mode,
+            step.to_mode,
+            remark,
+        ]
+
+    print_table(["time (UTC)", "by", "step", "agent", "from", "to", "remark"], map(row, steps))

@@ -1,0 +1,111 @@
+"""How `grantgate migrate` shows progress, diffs and steps."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import asdict
+
+from daemon_runtime import exact_json
+from daemon_runtime.migration.history import OnProgress
+from daemon_runtime.migration.plans import Plan
+from daemon_runtime.migration.replay import Breakage
+from daemon_runtime.migration.steps import Step
+from grantgate.shell import note, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from daemon_runtime.migration.derive import Derived
+
+NOBODY = "(no AGENT_SUB)"
+
+
+@contextmanager
+def progress_bar() -> Iterator[OnProgress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console  # slow to import
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("Reading records", total=1)
+        yield lambda count, share: bar.update(task, completed=share, description=f"{count:,} records")
+
+
+def short_time(moment: str | None) -> str | None:
+    return moment and moment[:19].replace("T", " ")
+
+
+def first_few(ops: Sequence[str], shown: int = 3) -> str:
+    return ", ".join(ops[:shown]) + (f" and {len(ops) - shown} more" if len(ops) > shown else "")
+
+
+def print_breakages(breakages: Iterable[Breakage]) -> None:
+    print_table(
+        ["agent", "capability", "calls", "verdict", "last (UTC)", "why, and the last call's arguments"],
+        (
+            [
+                it.agent_sub or NOBODY,
+                it.op,
+                it.calls,
+                it.verdict,
+                short_time(it.observed_at),
+                f"{it.reason}  {it.args_summary}",
+            ]
+            for it in breakages
+        ),
+    )
+
+
+def _entry(entry: Mapping[str, Any]) -> str:
+    terms = {key: value for key, value in entry.items() if key != "op"}
+    return f"{entry['op']} {exact_json.encode(terms).decode()}" if terms else str(entry["op"])
+
+
+def print_plan(plan: Plan) -> None:
+    modes = plan.from_mode if plan.from_mode == plan.to_mode else f"{plan.from_mode} -> {plan.to_mode}"
+    say(f"{plan.agent_sub}: {modes}{'' if plan.move else ', no change'}")
+    lines = [*(("-", entry) for entry in plan.removed), *(("+", entry) for entry in plan.added)]
+    for sign, entry in sorted(lines, key=lambda line: line[1]["op"]):
+        say(f"  {sign} {_entry(entry)}")
+    for text in plan.notes:
+        say(f"  note: {text}")
+
+
+def plan_json(plan: Plan, applied: bool) -> dict[str, Any]:
+    fields = asdict(plan)
+    changes = fields.pop("move") is not None
+    return fields | {"changes": changes, "applied": applied and changes}
+
+
+def conclude(plans: Sequence[Plan], applied: bool) -> None:
+    count = sum(plan.move is not None for plan in plans)
+    if not count:
+        note("There is nothing to change.")
+    elif applied:
+        note(f"Agents changed: {count}. Let them run, then see `grantgate migrate status`.")
+    else:
+        note(f"Nothing was changed. Agents that --apply would change: {count}.")
+
+
+def print_derived(result: "Derived") -> None:
+    if result.plan:
+        print_plan(result.plan)
+    for problem in result.unmapped:
+        what = f"cannot map `{problem.entry}`: " if problem.entry else ""
+        place = "" if problem.reason.startswith(problem.source) else f"{problem.source}: "
+        say(f"{'  ' if result.plan else ''}! {place}{what}{problem.reason}")
+
+
+def print_steps(steps: Sequence[Step], as_json: bool, otherwise: str) -> None:
+    if not steps:
+        note(otherwise)
+    elif as_json:
+        print_json(steps)
+    else:
+        for step in steps:
+            if step.agent_sub:
+                say(f"{step.agent_sub}: {step.from_mode} -> {step.to_mode}")
+            else:
+                say(f"The permissive fallback {'is back' if step.undoes else 'has ended'}.")
