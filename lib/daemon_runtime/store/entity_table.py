@@ -1,6 +1,7 @@
 """Entities in SQLite, indexed by whom they concern. The embedded store and the copy of a remote one are both this."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -104,6 +105,12 @@ class EntityTable:
 
     def held_by(self, entity_type: str, *holders: str) -> list[Entity]:
         return self._select(f"entity_type = ? AND holder IN ({', '.join('?' * len(holders))})", entity_type, *holders)
+
+    def digest_of(self, *entity_types: str) -> str | None:
+        """Differs whenever any entity of these types does, and costs no decoding. None if there are none."""
+        sql = "SELECT entity_id || entity_type || snapshot FROM entities WHERE entity_type = ? ORDER BY rowid"
+        texts = [row[0] for entity_type in entity_types for row in self.database.query(sql, (entity_type,))]
+        return sha256("\n".join(texts).encode()).hexdigest() if texts else None
 
     def put(self, entity: Entity) -> None:
         self.database.query(
