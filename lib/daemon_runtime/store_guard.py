@@ -38,23 +38,26 @@ def guard_for(location: StoreLocation, *, url: str | None, given: Iterable[str])
         environ = {**location.environ, environment.NEOTOMA_TOKEN: token}
         location = replace(location, secret_url=location.url, environ=environ)
     origin, secrets = _origin(location.url), _secrets(location)
-    if not any(
+    reaches = any(
         any(secret in (text if len(secret) >= _LONG_SECRET else text.split()) for secret in secrets)
         or any(_origin(found) == origin for found in _URL.findall(text))
-        # Neotoma's own server can find the token in its config file, or open the database itself.
-        or (is_neotoma and "neotoma" in text.lower())
         for text in texts
-    ):
+    )
+    # Neotoma's own server can find the token in its config file, or open the database itself.
+    if not (reaches or (is_neotoma and any("neotoma" in text.lower() for text in texts))):
         return None
-    from daemon_runtime.store.protection import Protection
+    from daemon_runtime.store.protection import WRITES, Protection
 
-    return Protection(location).objection
+    objection = Protection(location).objection
+    # The name alone may be a folder's or a repository's, so only tools that are named as Neotoma's are suspect.
+    return objection if reaches else lambda call: objection(call) if call.name in WRITES else None
 
 
 def _secrets(location: StoreLocation) -> list[str]:
     credentials = environment.store_credentials(location.environ).values()
     password = urlsplit(location.secret_url or "").password or ""
-    return [secret for value in (*credentials, unquote(password)) if (secret := value.strip())]
+    secrets = (value.strip() for value in (*credentials, unquote(password)))
+    return [secret for secret in secrets if secret.rstrip("/") not in ("", location.url)]
 
 
 def _origin(url: str) -> tuple[str, int | None] | None:
