@@ -1,6 +1,6 @@
 """How far each journal has been shipped, and the records that were set aside."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -12,7 +12,8 @@ CREATE TABLE cursors (
   chain_id TEXT PRIMARY KEY, offset INTEGER NOT NULL, lines INTEGER NOT NULL, hash BLOB NOT NULL, store TEXT NOT NULL
 ) WITHOUT ROWID;
 CREATE TABLE set_aside (
-  chain_id TEXT NOT NULL, line INTEGER NOT NULL, call_id TEXT, reason TEXT NOT NULL, PRIMARY KEY (chain_id, line))
+  chain_id TEXT NOT NULL, line INTEGER NOT NULL, call_id TEXT, reason TEXT NOT NULL, PRIMARY KEY (chain_id, line));
+CREATE INDEX set_aside_by_call ON set_aside (call_id)
 """
 
 
@@ -61,8 +62,14 @@ class Progress:
                     (row.chain_id, row.line, row.call_id, row.reason),
                 )
 
-    def take_back(self, row: SetAside) -> None:
-        self._database.query("DELETE FROM set_aside WHERE chain_id = ? AND line = ?", (row.chain_id, row.line))
+    def settle(self, offered: Iterable[str], refused: Mapping[str, str]) -> None:
+        """After calls that were set aside were offered again."""
+        with self._database.transaction() as execute:
+            for call_id in offered:
+                if call_id in refused:
+                    execute("UPDATE set_aside SET reason = ? WHERE call_id = ?", (refused[call_id], call_id))
+                else:
+                    execute("DELETE FROM set_aside WHERE call_id = ?", (call_id,))
 
     def forget(self, chain_id: str) -> None:
         self._database.query("DELETE FROM cursors WHERE chain_id = ?", (chain_id,))

@@ -4,6 +4,7 @@ A cursor moves only after the store has taken a batch. A crash in between repeat
 """
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import BinaryIO
@@ -13,6 +14,8 @@ from daemon_runtime.audit.progress import Cursor, Progress, SetAside
 from daemon_runtime.home import Home, try_lock
 from daemon_runtime.store.protocol import RECORD, EntityStore, Record
 from daemon_runtime.store.schemas import register_schemas
+
+_GIVE_WAY_SECONDS = 1.0
 
 
 def ship(store: EntityStore) -> int:
@@ -29,6 +32,35 @@ def ship(store: EntityStore) -> int:
         return batch.delivered
 
 
+def retry_set_aside(store: EntityStore) -> int:
+    """Offers the store the calls that it once refused, each as it now stands, and says how many it took."""
+    home = store.location.home
+    with home.locked("shipping"), closing(Progress(home)) as progress:
+        rows = progress.set_aside()
+        records = _whole_records(home, {row.call_id for row in rows if row.call_id})
+        if records:
+            register_schemas(store, RECORD)
+        taken = 0
+        for start in range(0, len(records), store.batch_size):
+            batch = records[start : start + store.batch_size]
+            refused = store.deliver(batch)
+            progress.settle({record["call_id"] for record in batch}, refused)
+            taken += len(batch) - len(refused)
+        return taken
+
+
+def _whole_records(home: Home, call_ids: set[str]) -> list[Record]:
+    """A call's lines may lie in several journals, and on both sides of the one that was refused."""
+    records: dict[str, Record] = {}
+    for chain_id in sorted({*journal_ids(home), *journal_ids(home, shipped=True)}) if call_ids else ():
+        if file := open_journal(home, chain_id):
+            with file:
+                for line in read_lines(file, chain_id):
+                    if line.record and line.record["call_id"] in call_ids:
+                        records.setdefault(line.record["call_id"], {}).update(line.record)
+    return list(records.values())
+
+
 def unshipped_lines(home: Home) -> Iterator[Line]:
     with closing(Progress(home)) as progress:
         cursors = [progress.cursor(chain_id) for chain_id in journal_ids(home)]
@@ -41,6 +73,13 @@ def unshipped_lines(home: Home) -> Iterator[Line]:
 def backlog(home: Home) -> int:
     """The calls of which the store still lacks something."""
     return len({line.record["call_id"] for line in unshipped_lines(home) if line.record})
+
+
+def _give_way_to_refresh(home: Home) -> None:
+    """A batch can hold up the whole store, and each query of a refresh would wait behind another one."""
+    deadline = time.monotonic() + _GIVE_WAY_SECONDS
+    while home.is_locked("refresh") and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 class _Batch:
@@ -86,6 +125,8 @@ class _Batch:
             if not self.delivered:
                 # Without an identity rule, a store may merge all of an agent's calls into one entity.
                 register_schemas(self._store, RECORD)
+            if location.is_remote:
+                _give_way_to_refresh(location.home)
             refused = self._store.deliver(list(self._records.values()))
             self._set_aside += [SetAside(*self._places[call_id], call_id, why) for call_id, why in refused.items()]
             self.delivered += len(self._records) - len(refused)

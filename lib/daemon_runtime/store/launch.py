@@ -5,16 +5,32 @@ import os
 import sys
 import threading
 import time
+from hashlib import sha256
+
+import msgspec
 
 from daemon_runtime import environment
-from daemon_runtime.home import Home
 from daemon_runtime.store.location import StoreLocation
 
 WORKER_LOCK = "worker"
 USERS_LOCK = "users"
 WORKER_LOG = "worker.log"
+# In this folder, each gate that has credentials holds a lock that is named after them.
+STANDBY = "standby"
+# The worker reads its credentials from this descriptor. Other programs can read a process's environment.
+CREDENTIALS = 3
 # A worker that died at once is not started again at the pace of the caller's checks.
 _RESTART_SECONDS = 3
+
+
+def _credentials(location: StoreLocation) -> dict[str, str]:
+    return environment.store_credentials(location.environ) | {environment.STORE: str(location.secret_url)}
+
+
+def standby_lock(location: StoreLocation) -> str:
+    """The same for all who open one store in the same way."""
+    opened_by = sorted(_credentials(location).items())
+    return f"{STANDBY}/{sha256(ascii(opened_by).encode()).hexdigest()[:8]}"
 
 
 class Presence:
@@ -23,20 +39,23 @@ class Presence:
     def __init__(self, location: StoreLocation) -> None:
         self._location = location
         self._started_at = -float(_RESTART_SECONDS)
-        self._descriptor = location.home.open_lock(USERS_LOCK)
-        fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+        location.home.folder(STANDBY)
+        locks = [USERS_LOCK, *([standby_lock(location)] if location.has_credentials else [])]
+        self._descriptors = [location.home.open_lock(name) for name in locks]
+        for descriptor in self._descriptors:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
 
     def ensure_worker(self) -> bool:
         """Whether one had to be started."""
         location = self._location
         too_soon = time.monotonic() - self._started_at < _RESTART_SECONDS
-        if too_soon or not location.has_credentials or location.home.is_locked(WORKER_LOCK):
+        if too_soon or not location.has_credentials:
             return False
-        self._started_at = time.monotonic()
         # Many proxies start together. The worker inherits the lock, so that only one of them starts it.
         lock = location.home.open_lock(WORKER_LOCK)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._started_at = time.monotonic()
             pid = _spawn(location, lock)
         except BlockingIOError:
             return False
@@ -46,7 +65,8 @@ class Presence:
         return True
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        for descriptor in self._descriptors:
+            os.close(descriptor)
 
 
 def _reap(pid: int) -> None:
@@ -57,18 +77,30 @@ def _reap(pid: int) -> None:
 
 
 def _spawn(location: StoreLocation, lock: int) -> int:
-    home: Home = location.home
-    environ = {**location.environ, environment.HOME: str(home.path), environment.STORE: str(location.secret_url)}
+    home = location.home
+    environ = environment.without_store_credentials(location.environ) | {environment.HOME: str(home.path)}
     # Found again even where the library is run from a checkout, uninstalled.
     library = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     program = f"import sys; sys.path.append({library!r}); from daemon_runtime.store.worker import main; main()"
     log = (os.POSIX_SPAWN_OPEN, 2, str(home.path / WORKER_LOG), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    return os.posix_spawn(
-        sys.executable,
-        # -P: the working folder is the agent's, and may hold modules of its making.
-        [sys.executable, "-P", "-c", program, "grantgate-worker"],
-        environ,
-        file_actions=[(os.POSIX_SPAWN_DUP2, lock, 0), log, (os.POSIX_SPAWN_DUP2, 2, 1)],
-        setsid=True,
-        setsigmask=(),
-    )
+    reading, writing = os.pipe()
+    try:
+        pid = os.posix_spawn(
+            sys.executable,
+            # -P: the working folder is the agent's, and may hold modules of its making.
+            [sys.executable, "-P", "-c", program, "grantgate-worker"],
+            environ,
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, lock, 0),
+                (os.POSIX_SPAWN_DUP2, reading, CREDENTIALS),
+                log,
+                (os.POSIX_SPAWN_DUP2, 2, 1),
+            ],
+            setsid=True,
+            setsigmask=(),
+        )
+        os.write(writing, msgspec.json.encode(_credentials(location)) + b"\n")
+        return pid
+    finally:
+        os.close(reading)
+        os.close(writing)

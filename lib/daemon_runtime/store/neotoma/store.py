@@ -30,6 +30,7 @@ class NeotomaStore:
         self.location = location
         self._client = Client(location)
         self._listings = reading.Listings(self._client)
+        self._has_record_schema = False
 
     def entities(self, entity_type: str) -> list[Entity]:
         return [_entity(row) for row in self._listings.rows(entity_type) if row.exists]
@@ -78,6 +79,9 @@ class NeotomaStore:
         schema_registry.extend(self._client, schema)
 
     def deliver(self, records: Sequence[Record]) -> dict[str, str]:
+        if not self._has_record_schema:
+            self.extend_schema(our_schemas()[RECORD])
+            self._has_record_schema = True
         return Delivery(self._client).run(records)
 
     def records(self, query: RecordQuery) -> Iterator[Record]:

@@ -1,0 +1,43 @@
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from daemon_runtime.audit.progress import Progress
+from daemon_runtime.audit.shipper import backlog, retry_set_aside, ship
+from daemon_runtime.errors import StoreError
+from daemon_runtime.store.refresh import refresh
+from grantgate.shell import JsonFlag, new_app, note, print_json, reading_store, say
+
+app = new_app()
+
+_MOST_SHOWN = 10
+
+
+@app.command()
+def sync(
+    retry: Annotated[bool, typer.Option("--retry", help="Offer the store the records that it refused before.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Refresh this home's copy of the policy and ship its records, once. Exits with 1 if any record is left."""
+    with reading_store() as store:
+        home = store.location.home
+        try:
+            refresh(store)
+            shipped = ship(store) + (retry_set_aside(store) if retry else 0)
+        except StoreError:
+            if waiting := backlog(home):
+                note(f"{waiting} records are safe in this home, and wait to be shipped.")
+            raise
+    waiting = backlog(home)
+    with closing(Progress(home)) as progress:
+        aside = progress.set_aside()
+    if as_json:
+        print_json([{"store": store.location.url, "shipped": shipped, "waiting": waiting, "set_aside": aside}])
+    else:
+        say(f"Read the policy from {store.location.url}. Shipped {shipped} records; {waiting} wait.")
+        for row in aside[:_MOST_SHOWN]:
+            note(f"set aside: {row.call_id or 'no call'}, line {row.line + 1} of journal {row.chain_id}: {row.reason}")
+        if aside:
+            note(f"{len(aside)} records were set aside; mend the cause, then run `grantgate sync --retry`.")
+    raise typer.Exit(1 if waiting or aside else 0)
