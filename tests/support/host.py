@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -90,3 +91,5 @@ class Host:
 
     def close(self):
         self._cleanup.close()
+        # A worker lingers for a while, unless its home is gone.
+        shutil.rmtree(self.home.path, ignore_errors=True)

@@ -1,6 +1,7 @@
 """Picks the command and loads nothing else, so that each starts quickly and the proxy never meets the CLI framework."""
 
 import gc
+import io
 import os
 import sys
 from importlib import import_module
@@ -36,7 +37,7 @@ COMMANDS = {
     },
     "Stores": {
         "sync": "Refresh the policy and ship records, once",
-        "schema": "Register or check our entity types in the store",
+        "schema": "Register or check our entity types; repair Neotoma grants",
         "store": "Set up a store, or copy one into another",
     },
 }
@@ -75,6 +76,8 @@ def _run(name: str, arguments: list[str]) -> int:
 
 
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     name, *arguments = sys.argv[1:] or ["--help"]
     try:
         try:

@@ -19,7 +19,9 @@ STATUSES: tuple[Status, ...] = ("active", "suspended", "revoked")
 NO_KEY = "no-key:"
 # Misspelling one of these would lift a restriction, so a near miss makes the grant unreadable.
 _RESTRICTING = ("status", "enforcement", "expires_at", "capabilities", "tool_capabilities", "match_thumbprint")
-_HARMLESS = frozenset(["match_sub", "match_iss", "aauth_sub", "label", "notes", "recipients", "status_reason"])
+_HARMLESS = frozenset(
+    ["bound_thumbprint", "match_sub", "match_iss", "aauth_sub", "label", "notes", "recipients", "status_reason"]
+)
 _OTHER_NAMES = {"expires": "expires_at", "expiry": "expires_at", "expiration": "expires_at"}
 
 _Choice = TypeVar("_Choice", bound=str)
@@ -42,7 +44,8 @@ def subject_of(fields: Mapping[str, Any]) -> str | None:
 
 def thumbprint_of(fields: Mapping[str, Any]) -> str | None:
     thumbprint = _text(fields.get("match_thumbprint"))
-    return None if thumbprint is None or thumbprint.startswith(NO_KEY) else thumbprint
+    # In Neotoma a real `match_thumbprint` would admit the key there too, so it may stand beside a placeholder.
+    return _text(fields.get("bound_thumbprint")) if thumbprint is None or thumbprint.startswith(NO_KEY) else thumbprint
 
 
 def identity_of(fields: Mapping[str, Any]) -> tuple[str | None, ...]:
