@@ -161,6 +161,7 @@ def test_any_subject_gets_a_folder_of_its_own_in_the_home(host, subject):
 def test_a_mint_that_fails_leaves_nothing_behind(host, operator, stranger, monkeypatch):
     operator.trust(host)
     assert "grantgate key trust" in signing(host, stranger, "mint", AGENT, status=2).stderr
+    assert "not UTF-8" in signing(host, operator, "mint", AGENT, "--issuer", "\udcff", status=2).stderr
     # gpg would take its default key in place of one that it lacks.
     lacking = host.run("key", "mint", AGENT, "--sign-with", stranger.fingerprint, status=2, **operator.env)
     assert "gpg --list-secret-keys" in lacking.stderr

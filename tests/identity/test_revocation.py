@@ -290,6 +290,10 @@ def test_without_gpg_a_revocation_denies_and_is_kept_until_it_can_be_checked(hos
         delete(host, REVOCATION)
         assert "apt install gnupg" in host.checker().decider().blocked.reason
         assert host.checker(OTHER).is_active()
+        # Trying again must not look like a change of policy, which would wake the worker to try again.
+        before = store.policy_stamp()
+        refresh(store)
+        assert store.policy_stamp() == before
         assert "apt install gnupg" in failures(host)[0]
     with host.store() as store:
         refresh(store)

@@ -13,42 +13,36 @@ from daemon_runtime.identity.key_files import key_paths
 from daemon_runtime.identity.statements import UNTRUSTED, Refused, Signed
 from daemon_runtime.identity.survey import first_sight
 from daemon_runtime.store.entity_table import EntityTable
-from daemon_runtime.store.protocol import KEY, REVOCATION
+from daemon_runtime.store.protocol import KEY, REVOCATION, Entity
 
-_STAMP = "keys_stamp"
 _BATCH = 32
+_INCOMPLETE = "?"
 
 
 def absorb_statements(home: Home, table: EntityTable) -> None:
     with closing(KeyBook(home)) as book, home.locked(LOCK):
-        state = table.state()
-        version = state["policy_version"]
-        # The random part tells a store that was rolled back, and has reached the same version again.
-        if book.stamp() == f"{state.get(_STAMP)}:{version}":
-            return
-        unchecked = _collect(book, table)
-        # Gates may have read verdicts that a run which then died had not announced.
-        touches = int(not book.stamp())
-        if touches:
+        with table.database.snapshot():
+            stamp, last = table.digest_of(KEY, REVOCATION) or "none", book.stamp()
+            if stamp == last:
+                return
+            entities = [*table.of_type(REVOCATION), *table.of_type(KEY)]
+        book.set_stamp("")
+        unchecked, complete = _collect(book, entities), True
+        # Not when only gpg is tried again: the worker absorbs after each touch, and would never rest.
+        if last != stamp + _INCOMPLETE:
             table.touch()
-        complete = True
         for verdicts in _check(book, unchecked):
             complete = complete and all(it.verdict != "unchecked" for it in verdicts)
             if changed := [it for it in verdicts if it != unchecked[it.digest]]:
                 book.note(changed)
                 table.touch()
-                touches += 1
-        if complete:
-            table.set_state(_STAMP, mark := os.urandom(8).hex())
-            book.set_stamp(f"{mark}:{version + touches}")
-        else:
-            book.set_stamp("incomplete")
+        book.set_stamp(stamp if complete else stamp + _INCOMPLETE)
 
 
-def _collect(book: KeyBook, table: EntityTable) -> dict[str, Seen]:
+def _collect(book: KeyBook, entities: Sequence[Entity]) -> dict[str, Seen]:
     """Writes down what is new, forgets the junk that has left the store, and returns all that lacks a verdict."""
     stored = {}
-    for entity in (*table.of_type(REVOCATION), *table.of_type(KEY)):
+    for entity in entities:
         with suppress(Refused):
             seen = first_sight(Signed.from_fields(entity.entity_type, entity.snapshot))
             stored[seen.digest] = seen
@@ -61,9 +55,7 @@ def _collect(book: KeyBook, table: EntityTable) -> dict[str, Seen]:
         if digest not in stored
         and (seen.verdict == "refused" or (seen.verdict, seen.entity_type) == ("unchecked", KEY))
     ]
-    if new or gone:
-        book.set_stamp("")
-        book.note(new, gone)
+    book.note(new, gone)
     for digest in gone:
         del known[digest]
     return {seen.digest: seen for seen in (*known.values(), *new) if seen.verdict == "unchecked"}
@@ -94,5 +86,9 @@ def _check(book: KeyBook, unchecked: dict[str, Seen]) -> Iterator[Sequence[Seen]
             while waiting:
                 yield list(pool.map(judge, waiting[:_BATCH]))
                 del waiting[:_BATCH]
-    except (GpgUnavailable, OSError) as error:
+    except GpgUnavailable as error:
         yield [replace(seen, detail=str(error)) for seen in waiting]
+    except OSError as error:
+        # Without the file's name, which is a new one each time.
+        detail = f"gpg's temporary files cannot be written ({error.strerror}); make room for them"
+        yield [replace(seen, detail=detail) for seen in waiting]

@@ -38,7 +38,9 @@ def examine_keys(location: StoreLocation) -> Iterator[Finding]:
     now = time.time()
     for signer in {key.signer for key in found.keys if key.signer and key.state == "active"}:
         if (left := signer.expires_at - now) < _NOTICE_SECONDS:
-            detail = f"{signer.fingerprint} expires in {format_duration(left)}, and the keys that it signed with it"
+            detail = (
+                f"{signer.fingerprint} expires in {format_duration(left)}, and the agent keys that it signed stop then"
+            )
             yield Finding(_CHECK, "warn", f"{detail}; extend it, and run `grantgate key trust` again")
 
 

@@ -122,7 +122,7 @@ class KeyBook:
                 execute("DELETE FROM statements WHERE digest = ? AND verdict != 'signed'", (digest,))
 
     def stamp(self) -> str:
-        """Names the state of the policy in which every statement had a verdict."""
+        """Names the entities that were last absorbed."""
         return str(self._database.query("SELECT value FROM stamp")[0][0])
 
     def set_stamp(self, stamp: str) -> None:

@@ -95,7 +95,7 @@ class Keyring:
         self._gpg = _start(_Impatient, gnupghome=folder, options=_ISOLATED, env={"LC_ALL": "C"})
         for armored in roots:
             if not self._gpg.import_keys(armored).fingerprints:
-                raise GpgUnavailable(f"gpg cannot load the trusted keys into {folder}; check the free space there")
+                raise GpgUnavailable("gpg cannot load the trusted keys; check the temporary folder's free space")
 
     def add(self, data: bytes, name: str) -> None:
         """Merges public keys or revocation certificates. Merging never takes a revocation back."""

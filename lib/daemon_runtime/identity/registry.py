@@ -48,7 +48,10 @@ def sign_statements(home: Home, statements: Sequence[Statement], sign_with: str)
     """Signs each, and sees that this host accepts it and that its signer is in good standing."""
     from daemon_runtime.identity import openpgp  # listing needs no gpg
 
-    texts = [text_of(statement) for statement in statements]
+    try:
+        texts = [text_of(statement) for statement in statements]
+    except UnicodeEncodeError:
+        raise InputError("the reason or the issuer is not UTF-8 text; type it again") from None
     if any(len(text) > MOST_CHARACTERS for text in texts):
         raise InputError(f"a statement has at most {MOST_CHARACTERS} characters; shorten the reason or the issuer")
     with closing(KeyBook(home)) as book:

@@ -26,8 +26,11 @@ def trust(location: StoreLocation, path: str | Path) -> None:
     """Pins the public keys in a file, or updates pinned ones with its new dates, subkeys and revocations."""
     from daemon_runtime.identity.openpgp import open_keyring
 
-    with open(0 if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
-        data = file.read(_MOST_BYTES + 1)
+    try:
+        with open(0 if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}); give a file from `gpg --armor --export`") from error
     if len(data) > _MOST_BYTES:
         raise InputError(f"{path} is larger than 1 MiB; export one key, with `--export-options export-clean`")
     with _changing(location) as book, open_keyring(book.roots().values()) as keyring:

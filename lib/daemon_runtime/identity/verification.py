@@ -40,7 +40,7 @@ def _may_have_key(subject: str | None, home: Home, table: EntityTable) -> bool:
 
 def absorb(home: Home, table: EntityTable) -> None:
     """Called after each refresh and each write of policy, away from the path of a call."""
-    if KeyBook.exists(home) or table.of_type(KEY) or table.of_type(REVOCATION):
+    if KeyBook.exists(home) or table.digest_of(KEY, REVOCATION):
         from daemon_runtime.identity.absorption import absorb_statements
 
         absorb_statements(home, table)

@@ -9,10 +9,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from daemon_runtime.claude_names import BUILTINS
 from daemon_runtime.exact_json import encode
 from daemon_runtime.grants.registry import local_grants, select
 from daemon_runtime.lint.terms import Misfit, Term, misfit, terms_of
-from daemon_runtime.lint.toolset import COMMON_BUILTINS, Listed, Names, Sample, Toolset
+from daemon_runtime.lint.toolset import Listed, Names, Sample, Toolset
 from daemon_runtime.pins import Definition, local_pins, review
 from daemon_runtime.policy.acl import AclRow, is_glob
 from daemon_runtime.policy.calls import BUILTIN
@@ -26,7 +27,7 @@ from daemon_runtime.store.protocol import ACL
 Level = Literal["error", "warn"]
 Note = tuple[Level, str, str]
 
-_BUILTINS_BY_FOLDED = {name.lower(): name for name in COMMON_BUILTINS}
+_BUILTINS_BY_FOLDED = {name.lower(): name for name in BUILTINS}
 
 
 class Problem(Struct, frozen=True):
@@ -80,7 +81,8 @@ def _check_row(row: AclRow, tools: Toolset, holders: Names, *, partial: bool) ->
 
 
 def _meant_builtin(name: str) -> str | None:
-    return None if name in COMMON_BUILTINS else _BUILTINS_BY_FOLDED.get(near_miss(name, _BUILTINS_BY_FOLDED) or "")
+    """Claude Code adds tools with each release, so only a near miss of a known one counts as a slip."""
+    return None if name in BUILTINS else _BUILTINS_BY_FOLDED.get(near_miss(name, _BUILTINS_BY_FOLDED) or "")
 
 
 class _GrantLinter:

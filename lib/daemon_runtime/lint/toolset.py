@@ -10,6 +10,7 @@ from itertools import islice
 
 from msgspec import Struct
 
+from daemon_runtime.claude_names import BUILTINS
 from daemon_runtime.pins import Definition
 from daemon_runtime.policy.acl import is_glob
 from daemon_runtime.policy.calls import BUILTIN, ToolInfo
@@ -19,11 +20,6 @@ from daemon_runtime.redaction import shorten
 # By server; None for one that did not answer.
 Listed = Mapping[str, Sequence[Definition] | None]
 
-# Claude Code adds tools with each release, so only a near miss of one of these counts as a slip.
-COMMON_BUILTINS = (
-    "Agent", "Bash", "Edit", "Glob", "Grep", "NotebookEdit", "PowerShell", "Read", "Skill", "Task", "TodoWrite",
-    "WebFetch", "WebSearch", "Write",
-)  # fmt: skip
 _SHOWN_TOOLS = 5
 # Each suggestion compares a name with all of the known ones.
 _MOST_COMPARISONS = 200_000
@@ -75,7 +71,7 @@ class Toolset:
     def __init__(self, listed: Listed, builtins: Iterable[str]) -> None:
         self.listed = listed
         self.definitions = {f"{server}:{it['name']}": it for server, tools in listed.items() for it in tools or ()}
-        self.labels = Names([*self.definitions, *(f"{BUILTIN}:{name}" for name in (*COMMON_BUILTINS, *builtins))])
+        self.labels = Names([*self.definitions, *(f"{BUILTIN}:{name}" for name in (*BUILTINS, *builtins))])
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for label in self.labels.all:
             self._by_name[label.partition(":")[2]].append(label)

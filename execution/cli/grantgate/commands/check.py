@@ -35,6 +35,8 @@ def check(
     For one call, exits 0 for allow, 1 for deny and 3 for "would ask". For a file, exits 0 if every call is decided
     as expected, else 1. An error is 2.
     """
+    if not f"{operator}{grant_id}".isprintable():
+        raise InputError("--operator or --grant-id is not text; type it again")
     if target is None:
         raise typer.Exit(_check_file(first, {"operator": operator, "grant_id": grant_id}, config, as_json))
     caller = Caller(first.strip(), operator, grant_id)
