@@ -149,6 +149,18 @@ def test_a_mention_in_the_prompt_reads_no_file(bench):
     assert "not for this agent" not in json.dumps(bench.api.requests)
 
 
+def test_a_prompt_runs_no_skill(bench):
+    bench.host.grant("tool:bank:echo")
+    assert "/security-review isn't available" in bench.run(prompt="/security-review").text
+    assert bench.run("Looked.", prompt="/srv/data is full").text == "Looked."
+
+
+def test_a_call_that_is_not_unicode_is_denied_and_the_run_goes_on(bench):
+    bench.host.grant("builtin:Read")
+    result = bench.run(use("Write", file_path="/tmp/\ud83d", content="x"), use("\ud83d"))
+    assert result.ok and len(result.denied) == 2
+
+
 def test_a_subagent_is_under_the_same_grant(bench):
     bench.host.grant("builtin:Agent", {"op": "builtin:Bash", "rules": ["mkdir:*"]})
 

@@ -78,8 +78,10 @@ def test_the_hook_allows_denies_or_stays_silent(host):
     assert hook(host, "Bash", command="rm x") == "deny"
     assert hook(host, "mcp__bank__send") is None
     assert hook(host, "Read", file_path="work/../home/follows") == "deny"
+    assert hook(host, "Read", file_path="./" * 100_000 + "home/follows") == "deny"
     assert hook(host, "Grep", pattern="above the home") == "deny"
-    codes = ["granted", "not_granted", "granted", "constraint", "protected", "protected"]
+    assert hook(host, "Grep", pattern="beside it", path="work") == "allow"
+    codes = ["granted", "not_granted", "granted", "constraint", "protected", "protected", "protected", "granted"]
     assert [it["decision"] for it in host.records()] == codes
 
 

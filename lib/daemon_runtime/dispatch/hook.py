@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import EncodeError
 
 from daemon_runtime import exact_json
+from daemon_runtime.claude_names import MCP_PREFIX
 from daemon_runtime.dispatch.protected import ProtectedFiles
 from daemon_runtime.gate import POLL_SECONDS, Gate, Ticket
 from daemon_runtime.policy.calls import BUILTIN, Call
@@ -16,7 +17,6 @@ from daemon_runtime.policy.decision import Decider
 
 Event = Mapping[str, Any]
 
-MCP_PREFIX = "mcp__"
 # These only send requests to servers, whose proxies decide and record them.
 RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool")
 MOST_EVENT_BYTES = 64 << 20

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from daemon_runtime import environment
+from daemon_runtime.claude_names import MCP_PREFIX, claude_spelling
 from daemon_runtime.dispatch import ask, hook
 from daemon_runtime.dispatch.admission import checked_subject, identity_variables
 from daemon_runtime.dispatch.authority import Authority, LocalAuthority
@@ -38,10 +39,8 @@ _TOOL_SEARCH = "ENABLE_TOOL_SEARCH"
 _SWITCHES = {"CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SAFE_MODE": "0", "ENABLE_CLAUDEAI_MCP_SERVERS": "false"}
 
 
-def tool_prefix(server_key: str) -> str:
-    """How the client's names for that server's tools begin. It replaces each UTF-16 unit that it cannot use."""
-    plain = re.sub(r"[^A-Za-z0-9_-]", lambda match: "_" * (1 + (match[0] > "\uffff")), server_key)
-    return f"{hook.MCP_PREFIX}{plain}__"
+def _tool_prefix(server_key: str) -> str:
+    return f"{MCP_PREFIX}{claude_spelling(server_key)}__"
 
 
 class Launch:
@@ -77,9 +76,9 @@ class Launch:
             self._hooks_mark = folder / "hooks-run"
             desk = stack.enter_context(closing(Desk({"hook": self._answer, "server": self._hand_over})))
             entries = dict(self.authority.server_entry(name, desk.path) for name in self.standing.servers)
-            self._prefixes = tuple(map(tool_prefix, entries))
-            self._names = {tool_prefix(name): name for name in self.standing.servers}
-            self._names |= {tool_prefix(server.alias or name): name for name, server in servers.items()}
+            self._prefixes = tuple(map(_tool_prefix, entries))
+            self._names = {_tool_prefix(name): name for name in self.standing.servers}
+            self._names |= {_tool_prefix(server.alias or name): name for name, server in servers.items()}
             pinned = self._pinned_variables(home, environ)
             self.environ = for_agent(environ, servers.values()) | pinned
             usual_ms = _milliseconds(environ, "MCP_TOOL_TIMEOUT") or _CALL_MS
@@ -142,7 +141,7 @@ class Launch:
         if name.startswith(self._prefixes) or name in hook.RESOURCE_TOOLS:
             return {}
         self.hooked.add(str(event.get("tool_use_id")))
-        if name.startswith(hook.MCP_PREFIX):
+        if name.startswith(MCP_PREFIX):
             event = hook.refused(event, "ungated", f"{name} has no proxy; add its server to the MCP config")
         elif reason := self._files.touched_by(event):
             event = hook.refused(event, "protected", reason)
@@ -157,6 +156,8 @@ class Launch:
 
     def record_refusal(self, use: Mapping[str, Any], reason: str, cwd: object) -> None:
         """For a tool use that the client turned down before any gate saw it."""
+        # Read as the hook would have, so that what is not plain JSON is recorded as malformed.
+        use = hook.parse_event(json.dumps(use).encode())
         name = str(use.get("name"))
         prefix = max((prefix for prefix in self._names if name.startswith(prefix)), key=len, default="")
         event = {"tool_name": name.removeprefix(prefix), "tool_input": use.get("input"), "cwd": cwd}

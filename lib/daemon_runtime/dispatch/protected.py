@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 _SEARCHES = ("Grep", "Glob")
-_GLOB_START = re.compile(r"[^/]*[*?\[{]")
+# The system refuses a longer path, though the client may shorten one by dropping `.` and `..`.
+_LONGEST_PATH = 4096
+_DEEPEST_FOLDER = 64
 
 
 class ProtectedFiles:
@@ -45,20 +47,22 @@ def _named_paths(event: Mapping[str, Any]) -> Iterator[Path]:
         root = str(arguments.get("path") or "").strip() or "."
         pattern = str(arguments.get("pattern") or "") if event["tool_name"] == "Glob" else ""
         # A pattern may name a folder of its own.
-        start = _GLOB_START.split(pattern[:4096], maxsplit=1)[0]
+        start, *rest = re.split(r"[*?\[{]", pattern, maxsplit=1)
+        start = os.path.dirname(start) if rest else start
         named = [os.path.join(root, os.path.expanduser(start.replace("\0", "")))]
     for text in named:
-        joined = os.path.join(folder, os.path.expanduser(text[:8192].replace("\0", "").strip())).replace("\0", "")
+        joined = os.path.join(folder, os.path.expanduser(text.replace("\0", "").strip())).replace("\0", "")
         # The client drops `..` before the system follows links, and a link in /proc leads out of it.
         plain = os.path.normpath("/" + joined.lstrip("/"))
-        yield from map(Path, dict.fromkeys([plain, os.path.realpath(plain), os.path.realpath(joined)]))
+        real = (os.path.realpath(path) for path in (plain, joined) if len(path) <= _LONGEST_PATH)
+        yield from map(Path, dict.fromkeys([plain[:_LONGEST_PATH], *real]))
 
 
 def _is_inside(path: Path, protected: Path) -> bool:
     if path.is_relative_to(protected):
         return True
     # A hard link, or another letter case on macOS.
-    return any(_is_same(folder, protected) for folder in (path, *path.parents[-64:]))
+    return any(_is_same(folder, protected) for folder in (path, *path.parents[-_DEEPEST_FOLDER:]))
 
 
 def _is_same(left: Path, right: Path) -> bool:

@@ -4,34 +4,29 @@ result = run_agent("heron@example.org", "Pay the invoice.", mcp_config="mcp.json
 print(result.text, result.denied)
 """
 
-import json
 import os
 import re
-import select
 import shutil
 import subprocess
 import tempfile
 import threading
-import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Literal, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from msgspec import Struct
 
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.arguments import checked_arguments
 from daemon_runtime.dispatch.launch import Launch
+from daemon_runtime.dispatch.supervisor import Ending, Supervisor
 from daemon_runtime.dispatch.transcript import Event, Transcript
 from daemon_runtime.errors import GrantgateError, InputError
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import Record
 
-Ending = Literal["finished", "timeout", "cancelled", "revoked", "ungated"]
-
 _STDERR_BYTES = 64 << 10
-_TICK_SECONDS = 0.05
+_CANCEL_CHECK_SECONDS = 0.05
 
 
 class RunOptions(TypedDict, total=False):
@@ -112,10 +107,11 @@ def run_agent(
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise InputError(f"cannot start {program} ({cause}); check it and its arguments") from error
-        run = _Run(launch, process, on_event)
-        ending, why = run.supervise(timeout, cancel or threading.Event())
+        supervisor = Supervisor(launch, process, on_event)
+        ending, why = supervisor.supervise(timeout, cancel or threading.Event())
         stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
-        return run.result(ending, why, stderr.read().decode(errors="replace"))
+        complaints = stderr.read().decode(errors="replace")
+        return _result(launch, supervisor.transcript, process.returncode, ending, why, complaints)
 
 
 async def run_agent_async(
@@ -124,7 +120,7 @@ async def run_agent_async(
 ) -> RunResult:  # fmt: skip
     """`run_agent` for asyncio. `on_event` runs in the loop, and may be async. Cancelling ends the run first."""
     import asyncio  # slow to import, and `grantgate dispatch` does without
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor, wait
 
     loop, cancel = asyncio.get_running_loop(), threading.Event()
 
@@ -134,15 +130,11 @@ async def run_agent_async(
 
     def relay(event: Event) -> None:
         delivery = asyncio.run_coroutine_threadsafe(deliver(event), loop)
-        while not cancel.is_set():
-            with suppress(TimeoutError):
-                if error := delivery.exception(_TICK_SECONDS):
-                    break
+        while not wait([delivery], _CANCEL_CHECK_SECONDS).done:
+            if cancel.is_set():
+                delivery.cancel()
                 return
-        else:
-            delivery.cancel()
-            return
-        raise error
+        delivery.result()
 
     # A thread of its own: the loop's shared pool would let only a few runs go at once.
     pool = ThreadPoolExecutor(1, "grantgate-run")
@@ -154,7 +146,7 @@ async def run_agent_async(
         return await asyncio.shield(running)
     except asyncio.CancelledError:
         cancel.set()
-        await asyncio.wait([running])
+        await asyncio.gather(running, return_exceptions=True)
         raise
 
 
@@ -172,6 +164,8 @@ def _flags(launch: Launch) -> list[str]:
         flags += ["--setting-sources=", "--permission-mode=dontAsk"]
     if (tools := launch.standing.tools()) is not None:
         flags.append(f"--tools={','.join([*tools, *hook.RESOURCE_TOOLS])}")
+        # A prompt that starts with a slash would run a skill, with the commands and approvals that it holds.
+        flags += [] if "Skill" in tools else ["--disable-slash-commands"]
     return flags
 
 
@@ -182,137 +176,35 @@ def _variables(launch: Launch, prompt: str) -> dict[str, str]:
     return launch.environ
 
 
-class _Run:
-    """Events are read on one thread and the policy is watched on another, so a slow reader delays no revocation."""
-
-    def __init__(
-        self, launch: Launch, process: "subprocess.Popen[bytes]", on_event: Callable[[Event], object] | None
-    ) -> None:
-        self._launch, self._process, self._on_event = launch, process, on_event
-        self._transcript = Transcript(launch)
-        self._wake = threading.Event()
-        self._all_ended = False
-        self._error: BaseException | None = None
-
-    def supervise(self, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str | None]:
-        reader = threading.Thread(target=self._read, name="grantgate-events", daemon=True)
-        try:
-            reader.start()
-            threading.Thread(target=self._await_exit, daemon=True).start()
-            _ender()
-            ending = self._watch(timeout, cancel)
-        finally:
-            _ender()(self._launch.run_id, self._process.pid)
-            self._process.wait()
-            self._all_ended = True
-            reader.join()
-        if self._error:
-            raise self._error
-        if ending[0] == "finished" and (late := self._fault()):
-            return late
-        return ending
-
-    def _await_exit(self) -> None:
-        self._process.wait()
-        self._wake.set()
-
-    def _fault(self) -> tuple[Ending, str] | None:
-        if self._transcript.breach:
-            return "ungated", self._transcript.breach
-        reason = self._launch.authority.stop_reason()
-        return ("revoked", reason) if reason else None
-
-    def _watch(self, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str | None]:
-        started = checked = time.monotonic()
-        while not self._wake.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            if cancel.is_set():
-                return "cancelled", "the run was cancelled"
-            if timeout and now - started >= timeout:
-                return "timeout", f"the run took more than {timeout:g} s; raise its timeout"
-            if now - checked >= self._launch.authority.check_seconds:
-                checked = now
-                if fault := self._fault():
-                    return fault
-        return "finished", None
-
-    def _read(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as stdout:
-            for line in self._lines(stdout):
-                try:
-                    self._take(line)
-                except BaseException as error:
-                    # The rest is still read, for the record.
-                    self._error, self._on_event = self._error or error, None
-                    self._wake.set()
-
-    def _take(self, line: bytes) -> None:
-        try:
-            event = json.loads(line)
-        except (ValueError, RecursionError):
-            return
-        if isinstance(event, dict):
-            self._transcript.take(event)
-            if self._transcript.breach:
-                self._process.kill()
-            if self._on_event:
-                self._on_event(event)
-
-    def _lines(self, stdout: IO[bytes]) -> Iterator[bytes]:
-        """Does not wait for the pipe's end, which a process that got away could put off for ever."""
-        poller, pieces = select.poll(), list[bytes]()
-        poller.register(stdout, select.POLLIN)
-        while True:
-            last_look = self._all_ended
-            if not poller.poll(_TICK_SECONDS * 1000):
-                if last_look:
-                    break
-            elif chunk := os.read(stdout.fileno(), 1 << 16):
-                *ends, rest = chunk.split(b"\n")
-                for end in ends:
-                    yield b"".join([*pieces, end])
-                    pieces = []
-                pieces.append(rest)
-            else:
-                break
-        yield b"".join(pieces)
-
-    def result(self, ending: Ending, why: str | None, stderr: str) -> RunResult:
-        launch, status = self._launch, self._process.returncode
-        last: dict[str, Any] = self._transcript.result
-        claim, failed = launch.authority.claim, self._transcript.failed_servers
-        status = status if status >= 0 else 128 - status
-        problems = [why] if why else []
-        if not why and (status or last.get("is_error")):
-            said = last.get("errors") or [last.get("result") or last.get("subtype") or stderr.strip()[-300:]]
-            problems.append(f"claude failed with status {status}: {str(said[0])[:300] or 'it gave no reason'}")
-        problems += [f"the server `{name}` failed to start; try its command or URL by hand" for name in failed]
-        try:
-            calls = launch.authority.calls()
-        except GrantgateError as error:
-            calls = []
-            problems.append(f"the run's calls are recorded but cannot be listed here: {error}")
-        return RunResult(
-            run_id=launch.run_id,
-            subject=claim.subject or "",
-            grant_id=claim.grant_id,
-            mode=launch.standing.mode,
-            ending=ending,
-            exit_status=status,
-            text=str(last.get("result") or ""),
-            cost_usd=last.get("total_cost_usd"),
-            session_id=last.get("session_id"),
-            allowed=[call for call in calls if call.get("result") == "allowed"],
-            denied=[call for call in calls if call.get("result") != "allowed"],
-            failed_servers=failed,
-            problems=problems,
-            stderr=stderr,
-        )
-
-
-def _ender() -> Callable[[str, int], None]:
-    """psutil is slow to import, so it loads while `claude` starts."""
-    from daemon_runtime.dispatch.processes import end_run
-
-    return end_run
+def _result(
+    launch: Launch, transcript: Transcript, status: int, ending: Ending, why: str | None, stderr: str
+) -> RunResult:
+    last = transcript.result
+    claim, failed = launch.authority.claim, transcript.failed_servers
+    status = status if status >= 0 else 128 - status
+    problems = [why] if why else []
+    if not why and (status or last.get("is_error")):
+        said = last.get("errors") or [last.get("result") or last.get("subtype") or stderr.strip()[-300:]]
+        problems.append(f"claude failed with status {status}: {str(said[0])[:300] or 'it gave no reason'}")
+    problems += [f"the server `{name}` failed to start; try its command or URL by hand" for name in failed]
+    try:
+        calls = launch.authority.calls()
+    except GrantgateError as error:
+        calls = []
+        problems.append(f"the run's calls are recorded but cannot be listed here: {error}")
+    return RunResult(
+        run_id=launch.run_id,
+        subject=claim.subject or "",
+        grant_id=claim.grant_id,
+        mode=launch.standing.mode,
+        ending=ending,
+        exit_status=status,
+        text=str(last.get("result") or ""),
+        cost_usd=last.get("total_cost_usd"),
+        session_id=last.get("session_id"),
+        allowed=[call for call in calls if call.get("result") == "allowed"],
+        denied=[call for call in calls if call.get("result") != "allowed"],
+        failed_servers=failed,
+        problems=problems,
+        stderr=stderr,
+    )

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from daemon_runtime.claude_names import MCP_PREFIX
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.launch import Launch
+from daemon_runtime.terminal import printable
 
 Event = dict[str, Any]
 
@@ -59,13 +61,13 @@ class Transcript:
             self._launch.authority.ended(use_id, "error" if failed else "ok")
         elif failed and not _reached_proxy(use, event):
             said = str(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
-            self._launch.record_refusal(use, f"claude turned it down by itself: {said[:300]}", self._cwd)
+            self._launch.record_refusal(use, f"claude turned it down by itself: {printable(said[:300])}", self._cwd)
 
 
 def _reached_proxy(use: Mapping[str, Any], event: Event) -> bool:
     """Goes by the client's own notes on the result, never by its text, which a server may have written."""
     name = str(use.get("name"))
-    if not name.startswith(hook.MCP_PREFIX) and name not in hook.RESOURCE_TOOLS:
+    if not name.startswith(MCP_PREFIX) and name not in hook.RESOURCE_TOOLS:
         return False
     notes = next((it for it in _objects(event.get("tool_result_meta")) if it.get("id") == use.get("id")), {})
     permission = notes.get("permission_decision")

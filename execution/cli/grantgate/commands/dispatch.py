@@ -1,73 +1,85 @@
+"""`grantgate dispatch`. It runs once for each agent, and typer would take a third as long to load as a short run."""
+
+import argparse
 import json
 import signal
 import sys
 import threading
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
-import typer
+from msgspec.structs import asdict
 
 from daemon_runtime.dispatch.run import RunResult, run_agent
 from daemon_runtime.errors import InputError
+from daemon_runtime.live_policy import seconds_setting
 from daemon_runtime.terminal import printable
 from daemon_runtime.text_files import read_text
-from daemon_runtime.timestamps import parse_duration
-from grantgate.shell import new_app, note
-
-app = new_app()
 
 _STATUS = {"timeout": 124, "cancelled": 130, "revoked": 3, "ungated": 3}
 _DENIALS_SHOWN = 10
 
 
-@app.command()
-def dispatch(
-    subject: Annotated[str, typer.Argument(metavar="SUB", help="The agent, as its grant names it.")],
-    claude_args: Annotated[list[str] | None, typer.Argument(metavar="[-- CLAUDE_ARGS...]")] = None,
-    mcp_config: Annotated[str | None, typer.Option(metavar="FILE", help="The servers; each gets a proxy.")] = None,
-    gateway: Annotated[str | None, typer.Option(metavar="URL", help="Take servers and decisions from there.")] = None,
-    grant_id: Annotated[str | None, typer.Option(metavar="ID", help="Count only this one of its grants.")] = None,
-    claude: Annotated[str | None, typer.Option(metavar="PATH", help="Default: the one on the PATH.")] = None,
-    cwd: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where the agent works.")] = None,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Seconds, or as in 10m.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each event, then the result, as JSON lines.")] = False,
-) -> None:
-    """Run `claude` under a grant, with no tool outside the gate. The prompt comes on standard input.
+def _parser(name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=name,
+        usage="%(prog)s SUB [--mcp-config FILE | --gateway URL] [OPTIONS] [-- CLAUDE_ARGS...]",
+        description="Run `claude` under a grant, with no tool outside the gate. The prompt comes on standard input.",
+        epilog="exit status: 0 done, 1 claude or a server failed, 2 nothing was started, 3 stopped by the gate,"
+        " 124 timed out, 130 cancelled",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("subject", metavar="SUB", help="the agent, as its grant names it")
+    add("--mcp-config", metavar="FILE", help="the servers; each gets a proxy")
+    add("--gateway", metavar="URL", help="take the servers and the decisions from there")
+    add("--grant-id", metavar="ID", help="count only this one of the agent's grants")
+    add("--claude", metavar="PATH", help="default: the one on the PATH")
+    add("--cwd", metavar="FOLDER", help="where the agent works")
+    add("--timeout", metavar="TIME", default="", help="seconds, or as in 10m")
+    add("--json", action="store_true", help="print each event, then the result, one JSON object on each line")
+    return parser
 
-    Exit status: 0 done, 1 claude or a server failed, 2 nothing was started, 3 stopped by the policy, 124 timed out,
-    130 cancelled.
-    """
-    seconds = None if timeout is None else parse_duration(timeout + "s" if timeout[-1:].isdigit() else timeout)
+
+def app(arguments: list[str], prog_name: str) -> None:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options = _parser(prog_name).parse_args(arguments[:split])
+    timeout = seconds_setting({"--timeout": options.timeout}, "--timeout", 600) if options.timeout.strip() else None
     if sys.stdin.isatty():
-        raise InputError(f"the prompt comes on standard input; try `echo PROMPT | grantgate dispatch {subject} ...`")
+        raise InputError(f"the prompt comes on standard input; try `echo PROMPT | {prog_name} ...`")
     prompt, cancel = read_text("-"), threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under `nohup` a hang-up is ignored, and stays so.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: cancel.set())
     result = run_agent(
-        subject, prompt, mcp_config=mcp_config, gateway=gateway, grant_id=grant_id, claude=claude, cwd=cwd,
-        claude_args=claude_args or (), timeout=seconds, cancel=cancel, on_event=_print_event if as_json else None,
+        options.subject, prompt, mcp_config=options.mcp_config, gateway=options.gateway, grant_id=options.grant_id,
+        claude=options.claude, claude_args=arguments[split + 1 :], cwd=options.cwd, timeout=timeout, cancel=cancel,
+        on_event=_print_event if options.json else None,
     )  # fmt: skip
-    if as_json:
-        _print_event({"type": "grantgate_result", "ok": result.ok, **msgspec.structs.asdict(result)})
+    notes = result.stderr.splitlines()
+    if options.json:
+        _print_event({"type": "grantgate_result", "ok": result.ok, **asdict(result)})
     else:
-        _summarize(result)
-    for problem in result.problems:
-        note(f"grantgate: {problem}")
-    raise typer.Exit(_STATUS.get(result.ending) or result.exit_status or int(not result.ok))
+        _print_text(result.text)
+        notes += _summary(result)
+    for note in [*notes, *(f"grantgate: {problem}" for problem in result.problems)]:
+        print(printable(note), file=sys.stderr)
+    sys.exit(_STATUS.get(result.ending, int(not result.ok)))
 
 
 def _print_event(event: dict[str, Any]) -> None:
     print(json.dumps(event), flush=True)
 
 
-def _summarize(result: RunResult) -> None:
-    for line in result.text.splitlines():
+def _print_text(text: str) -> None:
+    for line in text.removesuffix("\n").split("\n") if text else ():
         print("\t".join(map(printable, line.split("\t"))))
-    for line in result.stderr.splitlines():
-        note(line)
-    for call in result.denied[:_DENIALS_SHOWN]:
-        note(f"denied {call.get('mcp_server')}:{call.get('tool_name')}: {call.get('reason')}")
+    sys.stdout.flush()
+
+
+def _summary(result: RunResult) -> list[str]:
     cost = "" if result.cost_usd is None else f", ${result.cost_usd:.4f}"
-    note(f"{result.run_id} ({result.mode}): {len(result.allowed)} allowed, {len(result.denied)} denied{cost}")
+    return [
+        *(f"denied {it['mcp_server']}:{it['tool_name']}: {it['reason']}" for it in result.denied[:_DENIALS_SHOWN]),
+        f"{result.run_id} ({result.mode}): {len(result.allowed)} allowed, {len(result.denied)} denied{cost}",
+    ]
