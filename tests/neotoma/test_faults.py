@@ -11,9 +11,10 @@ from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog, retry_set_aside, ship
 from daemon_runtime.audit.verify import verify
 from daemon_runtime.errors import StoreError
+from daemon_runtime.grants.registry import local_grants
 from daemon_runtime.store.neotoma import client, pace
-from daemon_runtime.store.protocol import MARK, RECORD
-from daemon_runtime.store.refresh import refresh
+from daemon_runtime.store.protocol import GRANT, MARK, RECORD
+from daemon_runtime.store.refresh import Copy, refresh
 from tests.neotoma.fake import down, error, html
 from tests.support.host import Host
 
@@ -169,7 +170,9 @@ def test_an_outage_that_begins_while_a_batch_is_narrowed_sets_nothing_aside(host
     assert (len(taken), set_aside(host), backlog(host.home)) == (1, [], 20)
 
 
-def test_two_hosts_together_leave_half_of_the_rate_limit(host, store, neotoma, granted, clock, tmp_path):
+def test_two_hosts_together_leave_half_of_the_rate_limit(host, store, neotoma, granted, clock, tmp_path, monkeypatch):
+    for bound in ("_SMALLEST_BATCH", "_FIRST_BATCH", "_LARGEST_BATCH"):
+        monkeypatch.setattr(f"daemon_runtime.store.neotoma.store.{bound}", 1)
     neotoma.rate_limit = 20
     sent_at = []
     neotoma.fault = lambda request: request.url.path == "/store" and sent_at.append(clock.now)
@@ -179,10 +182,28 @@ def test_two_hosts_together_leave_half_of_the_rate_limit(host, store, neotoma, g
             with each.store() as its_store:
                 refresh(its_store)
                 call(each, count)
-                its_store.batch_size = 1
                 ship(its_store)
         assert len(other.records()) == 31
     assert [sum(start <= at - sent_at[0] < start + 60 for at in sent_at) for start in (0, 60, 120)] == [10, 10, 10]
+
+
+@pytest.mark.parametrize(("seconds", "sizes"), [(0.001, [50, 100, 50]), (0.1, [50, *[25] * 6])])
+def test_batches_shrink_for_a_slow_server(host, store, neotoma, granted, clock, seconds, sizes):
+    call(host, 200)
+    neotoma.requests.clear()
+    neotoma.fault = lambda request: clock.sleep(seconds * request.content.count(b'"call_id":"'))
+    ship(store)
+    assert [len(body["entities"]) for body in neotoma.sent("/store")] == sizes
+
+
+def test_a_kept_copy_notices_what_another_process_wrote(host, store, neotoma, granted):
+    [grant] = store.entities(GRANT)
+    kept = Copy(store)
+    kept.update()
+    for status, update in (("suspended", Copy(store).update), ("active", kept.update), ("revoked", kept.update)):
+        neotoma.edit(grant.entity_id, status=status)
+        update()
+        assert [it.grant.status for it in local_grants(host.location)] == [status]
 
 
 def test_no_delivery_is_tried_before_retry_after(host, store, neotoma, granted, clock):

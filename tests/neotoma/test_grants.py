@@ -4,9 +4,9 @@ import pytest
 
 from daemon_runtime.errors import InputError
 from daemon_runtime.grants.registry import apply_grants, list_grants, set_status
-from daemon_runtime.policy.grant import AgentGrant
+from daemon_runtime.policy.grant import AgentGrant, mode_of
 from daemon_runtime.store.neotoma.diagnosis import repairs
-from daemon_runtime.store.protocol import GRANT
+from daemon_runtime.store.protocol import GRANT, Change
 from daemon_runtime.store.refresh import commit, refresh
 from tests.store.contract import CAPPED
 from tests.support.host import AGENT
@@ -109,6 +109,13 @@ def test_a_new_grant_does_not_land_on_one_that_was_given_to_another_agent(store,
     neotoma.edit(existing(neotoma, RETRIEVE), match_sub="wren")
     apply_grants(store, [{"match_sub": AGENT, "capabilities": [RETRIEVE]}])
     assert {it.grant.match_sub for it in list_grants(store)} == {AGENT, "wren"}
+
+
+def test_going_to_shadow_and_back_never_passes_through_enforced(store, neotoma):
+    grant_id = existing(neotoma, RETRIEVE)
+    for tools, mode in (([CAPPED], "shadow"), (None, None)):
+        store.write([Change(GRANT, {"tool_capabilities": tools, "enforcement": mode}, grant_id)])
+    assert {mode_of([AgentGrant.from_entity(state)]) for state in neotoma.states} == {"permissive", "shadow"}
 
 
 def test_a_deleted_grant_admits_nobody(store, neotoma):

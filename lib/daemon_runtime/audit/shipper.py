@@ -7,12 +7,14 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from typing import BinaryIO
 
 from daemon_runtime.audit.chain import JOURNALS, SHIPPED, Line, journal_ids, journal_path, open_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress, SetAside
 from daemon_runtime.home import Home, try_lock
 from daemon_runtime.store.protocol import RECORD, EntityStore, Record
+from daemon_runtime.store.refresh import LOCK as REFRESH_LOCK
 from daemon_runtime.store.schemas import register_schemas
 
 _GIVE_WAY_SECONDS = 1.0
@@ -41,8 +43,8 @@ def retry_set_aside(store: EntityStore) -> int:
         if records:
             register_schemas(store, RECORD)
         taken = 0
-        for start in range(0, len(records), store.batch_size):
-            batch = records[start : start + store.batch_size]
+        waiting = iter(records)
+        while batch := list(islice(waiting, store.batch_size)):
             refused = store.deliver(batch)
             progress.settle({record["call_id"] for record in batch}, refused)
             taken += len(batch) - len(refused)
@@ -78,7 +80,7 @@ def backlog(home: Home) -> int:
 def _give_way_to_refresh(home: Home) -> None:
     """A batch can hold up the whole store, and each query of a refresh would wait behind another one."""
     deadline = time.monotonic() + _GIVE_WAY_SECONDS
-    while home.is_locked("refresh") and time.monotonic() < deadline:
+    while home.is_locked(REFRESH_LOCK) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

@@ -10,23 +10,14 @@ from daemon_runtime.store.entity_table import EntityTable, holder_of, is_standin
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import GRANT, MARK, POLICY_TYPES, Change, Entity, EntityStore
 
+LOCK = "refresh"
 # The id of a mark that this host made and the store does not hold yet.
 _UNSENT = "unsent:"
 
 
-def refresh(store: EntityStore, most_marks: int | None = None) -> None:
-    """On failure the old copy stays, and keeps the error for `doctor` and for denials.
-
-    Of the marks that the store lacks, `most_marks` are sent now, and the rest by later refreshes.
-    """
-    location = store.location
-    with closing(EntityTable(location)) as table, location.home.locked("refresh"):
-        unsent = _replace_copy(store, table) if location.is_remote else []
-        absorb(location.home, table)
-        if unsent:
-            # An agent's host may have no right to write policy. Its own copy is marked either way.
-            with suppress(StoreError):
-                store.write([Change(MARK, mark_fields(holder)) for holder in unsent[:most_marks]])
+def refresh(store: EntityStore) -> None:
+    """On failure the old copy stays, and keeps the error for `doctor` and for denials."""
+    follow_up(store, Copy(store).update())
 
 
 def commit(store: EntityStore, changes: Sequence[Change]) -> list[Entity]:
@@ -36,55 +27,75 @@ def commit(store: EntityStore, changes: Sequence[Change]) -> list[Entity]:
     return written
 
 
-def _replace_copy(store: EntityStore, table: EntityTable) -> list[str]:
-    """Returns the agents whose marks the store lacks."""
-    started = time.time()
-    try:
-        stamp = store.policy_stamp()
-        if stamp is not None and stamp == table.state().get("stamp"):
-            with table.database.transaction():
-                _note_success(table, started, stamp)
-            return []
-        fetched = {entity.entity_id: entity for kind in POLICY_TYPES for entity in store.entities(kind)}
-    except StoreError as error:
-        _note_failure(table, error)
-        raise
-    marked = {holder_of(MARK, entity.snapshot) for entity in fetched.values() if entity.entity_type == MARK}
-    with table.database.transaction():
-        held = {entity.entity_id: entity for kind in POLICY_TYPES for entity in table.of_type(kind)}
-        changed = [entity for entity_id, entity in fetched.items() if held.get(entity_id) != entity]
-        for entity in changed:
-            table.put(entity)
-        # A mark that the store lost is kept, and sent again: only an explicit `false` lifts one.
-        unsent = set()
-        for entity in (entity for entity_id, entity in held.items() if entity_id not in fetched):
-            holder = holder_of(entity.entity_type, entity.snapshot)
-            if is_standing_mark(entity) and holder not in marked:
-                unsent.add(holder)
-            else:
-                table.remove(entity.entity_id)
-        touched = (
-            holder_of(entity.entity_type, entity.snapshot) for entity in changed if entity.entity_type in (GRANT, MARK)
-        )
-        for holder in table.lacking_marks(touched):
-            table.put(Entity(_UNSENT + holder, MARK, mark_fields(holder)))
-            unsent.add(holder)
-        _note_success(table, started, stamp)
-    return sorted(unsent)
+def follow_up(store: EntityStore, unmarked: Sequence[str]) -> None:
+    """What comes after an update of the copy, and may be too slow to keep the next one waiting."""
+    if unmarked:
+        # An agent's host may have no right to write policy. Its own copy is marked either way.
+        with suppress(StoreError):
+            store.write([Change(MARK, mark_fields(holder)) for holder in unmarked])
+    with closing(EntityTable(store.location)) as table:
+        absorb(store.location.home, table)
 
 
 def note_failure(location: StoreLocation, error: Exception) -> None:
-    """For a store that could not even be opened, so that gates stop waiting and can say why they deny."""
-    with closing(EntityTable(location)) as table:
-        _note_failure(table, error)
-
-
-def _note_failure(table: EntityTable, error: Exception) -> None:
-    with table.database.transaction():
+    """Lets gates stop waiting for the refresh, and say why they deny."""
+    with closing(EntityTable(location)) as table, table.database.transaction():
         table.set_state("attempted_at", time.time())
         table.set_state("error", str(error))
 
 
-def _note_success(table: EntityTable, started: float, stamp: str | None) -> None:
-    for name, value in {"refreshed_at": started, "attempted_at": time.time(), "stamp": stamp, "error": None}.items():
-        table.set_state(name, value)
+class Copy:
+    """One that is kept remembers what it wrote, and so need not read a large copy again to see what has changed."""
+
+    def __init__(self, store: EntityStore) -> None:
+        self._store = store
+        self._held: dict[str, Entity] = {}
+        self._written: object = None
+
+    def update(self) -> list[str]:
+        """Returns the enforced agents whose marks the store lacks."""
+        store, location = self._store, self._store.location
+        if not location.is_remote:
+            return []
+        with closing(EntityTable(location)) as table, location.home.locked(LOCK):
+            started, fetched = time.time(), None
+            try:
+                stamp = store.policy_stamp()
+                if stamp is None or stamp != table.state().get("stamp"):
+                    fetched = {entity.entity_id: entity for kind in POLICY_TYPES for entity in store.entities(kind)}
+            except StoreError as error:
+                note_failure(location, error)
+                raise
+            with table.database.transaction():
+                # Forgotten until the transaction has held. Another writer changes `refreshed_at`.
+                is_current, self._written = self._written == table.state().get("refreshed_at", ""), None
+                if fetched is not None and not is_current:
+                    self._held = {entity.entity_id: entity for kind in POLICY_TYPES for entity in table.of_type(kind)}
+                unmarked = [] if fetched is None else self._replace(table, fetched)
+                state = {"refreshed_at": started, "attempted_at": time.time(), "stamp": stamp, "error": None}
+                for name, value in state.items():
+                    table.set_state(name, value)
+            self._written = started if is_current or fetched is not None else None
+        return unmarked
+
+    def _replace(self, table: EntityTable, fetched: dict[str, Entity]) -> list[str]:
+        changed = [entity for entity_id, entity in fetched.items() if self._held.get(entity_id) != entity]
+        gone = [entity for entity_id, entity in self._held.items() if entity_id not in fetched]
+        for entity in changed:
+            table.put(entity)
+        marked = {holder_of(MARK, it.snapshot) for it in fetched.values() if it.entity_type == MARK} if gone else set()
+        unmarked = set()
+        for entity in gone:
+            # A mark that the store lost is kept, and sent again: only an explicit `false` lifts one.
+            if is_standing_mark(entity) and (holder := holder_of(MARK, entity.snapshot)) not in marked:
+                unmarked.add(holder)
+                fetched[entity.entity_id] = entity
+            else:
+                table.remove(entity.entity_id)
+        touched = (holder_of(it.entity_type, it.snapshot) for it in changed if it.entity_type in (GRANT, MARK))
+        for holder in table.lacking_marks(touched):
+            fetched[_UNSENT + holder] = Entity(_UNSENT + holder, MARK, mark_fields(holder))
+            table.put(fetched[_UNSENT + holder])
+            unmarked.add(holder)
+        self._held = fetched
+        return sorted(unmarked)

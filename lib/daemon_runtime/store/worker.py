@@ -25,7 +25,7 @@ from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.launch import CREDENTIALS, STANDBY, USERS_LOCK, WORKER_LOG, standby_lock
 from daemon_runtime.store.location import StoreLocation, followed, locate
 from daemon_runtime.store.protocol import EntityStore
-from daemon_runtime.store.refresh import note_failure, refresh
+from daemon_runtime.store.refresh import Copy, follow_up, note_failure
 
 POLL_SECONDS = 3.0
 _SHIP_SECONDS = 1.0
@@ -37,7 +37,7 @@ _LINGER_SECONDS = 10.0
 _OUTAGE_SECONDS = 300.0
 # A refresh that takes longer no longer holds up the first decision of a gate whose copy may still serve.
 _OVERDUE_SECONDS = 1.5
-# Sending marks must not keep the next revocation waiting.
+# A long write holds up the store, and with it the next revocation. The next refresh names the rest.
 _MOST_MARKS = 200
 _LOG_BYTES = 1 << 20
 
@@ -51,6 +51,11 @@ class Worker:
         """`lock` is the descriptor of the worker lock, which is let go on leaving."""
         self._location, self._home, self._lock = location, location.home, lock
         self._stop, self._changed, self._drain = threading.Event(), threading.Event(), threading.Event()
+        self._refreshed = threading.Event()
+        self._unmarked: list[str] = []
+        self._is_following_up = False
+        self._recovery = threading.Condition()
+        """Ends the other tasks' pauses when the store answers again."""
         self._errors: dict[_Task, Exception] = {}
         self._refreshing_since: float | None = None
         self._needed_at = time.monotonic()
@@ -60,8 +65,8 @@ class Worker:
 
     def run(self) -> None:
         # Each has a connection of its own, so that a slow delivery never delays a revocation.
-        longest_pauses = {self._keep_fresh: POLL_SECONDS / 2, self._listen: _LONGEST_PAUSE, self._ship: _LONGEST_PAUSE}
-        for task, longest_pause in longest_pauses.items():
+        for task in (self._keep_fresh, self._follow_up, self._listen, self._ship):
+            longest_pause = _SHIP_SECONDS if task == self._keep_fresh else _LONGEST_PAUSE
             threading.Thread(target=self._repeat, args=(task, longest_pause), daemon=True).start()
         try:
             while not self._stop.wait(_TICK_SECONDS) and not self._has_lost_home() and not self._should_give_way():
@@ -71,6 +76,7 @@ class Worker:
                     return
         finally:
             self._stop.set()
+            self._refreshed.set()
 
     def _repeat(self, task: _Task, longest_pause: float) -> None:
         pause = _SHIP_SECONDS
@@ -81,7 +87,8 @@ class Worker:
             except Exception as error:  # A task that died would leave the lock held, and nobody doing its work.
                 pause = min(2 * pause, longest_pause) if task in self._errors else _SHIP_SECONDS
                 self._note(task, error)
-            self._stop.wait(pause)
+            with self._recovery:
+                self._recovery.wait(pause)
 
     def _note(self, task: _Task, error: Exception) -> None:
         if str(error) != str(self._errors.get(task, "")):
@@ -92,15 +99,28 @@ class Worker:
                 note_failure(self._location, error)
 
     def _keep_fresh(self, store: EntityStore) -> None:
+        copy = Copy(store)
         while not self._stop.is_set() and not self._has_lost_home():
             self._changed.clear()
             self._refreshing_since = time.monotonic()
             try:
-                refresh(store, _MOST_MARKS)
+                self._unmarked = copy.update()
             finally:
                 self._refreshing_since = None
-            self._errors.pop(self._keep_fresh, None)
+            self._refreshed.set()
+            if self._errors.pop(self._keep_fresh, None):
+                with self._recovery:
+                    self._recovery.notify_all()
             self._changed.wait(POLL_SECONDS if self._location.is_remote else None)
+
+    def _follow_up(self, store: EntityStore) -> None:
+        while self._refreshed.wait() and not self._stop.is_set() and not self._has_lost_home():
+            self._refreshed.clear()
+            self._is_following_up = True
+            try:
+                follow_up(store, self._unmarked[:_MOST_MARKS])
+            finally:
+                self._is_following_up = False
 
     def _listen(self, store: EntityStore) -> None:
         for _ in store.watch(self._stop):
@@ -154,7 +174,7 @@ class Worker:
 
     def _is_done(self) -> bool:
         idle = time.monotonic() - self._needed_at
-        if self._location.is_remote and idle < _LINGER_SECONDS:
+        if self._is_following_up or (self._location.is_remote and idle < _LINGER_SECONDS):
             return False
         if error := self._errors.get(self._ship):
             if not isinstance(error, StoreUnavailable) or idle > _OUTAGE_SECONDS:

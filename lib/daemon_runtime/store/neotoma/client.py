@@ -84,6 +84,8 @@ class Client:
     def __init__(self, location: StoreLocation, patience: float = PATIENCE_SECONDS) -> None:
         self.url = location.url
         self.pace = Pace(location)
+        self.seconds_per_entity = 0.0
+        """In the last `store`."""
         self._patience = patience
         self._token = location.environ.get(environment.NEOTOMA_TOKEN, "").strip()
         if not (self._token.isascii() and self._token.isprintable()):
@@ -132,7 +134,9 @@ class Client:
         def attempt() -> list[Written]:
             # Under a key that it has seen, Neotoma reports success for a batch that it refused or half wrote.
             body = {"idempotency_key": new_key(), "observation_source": "workflow_state", "entities": entities}
+            started = time.monotonic()
             response = self._send("/store", body, _WRITE_SECONDS)
+            self.seconds_per_entity = (time.monotonic() - started) / len(entities)
             self.pace.note(response.headers, _retry_after(response))
             stored = self._read(response, Stored)
             if stored.replayed or len(stored.entities) != len(entities):

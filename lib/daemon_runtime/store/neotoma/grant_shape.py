@@ -21,16 +21,18 @@ _MATCHED = ("match_sub", "match_thumbprint")
 
 
 def plain(stored: Fields) -> dict[str, Any]:
-    """With the agent's key back where every reader looks for it."""
-    fields = dict(stored)
-    if (key := fields.pop(BOUND_KEY, None)) and not thumbprint_of(fields):
-        fields["match_thumbprint"] = key
-    return fields
+    """With the agent's key back under its usual name."""
+    fields = {name: value for name, value in stored.items() if name != BOUND_KEY}
+    return fields | ({"match_thumbprint": key} if (key := thumbprint_of(stored)) else {})
+
+
+def _admitted_key(stored: Fields) -> str | None:
+    return thumbprint_of({"match_thumbprint": stored.get("match_thumbprint")})
 
 
 def placeholder(fields: Fields) -> str:
     """An identity that no key has. Unlike a subject, it keeps apart names that differ only in case."""
-    return NO_KEY + name_digest(*(part or "" for part in identity_of(plain(fields))))
+    return NO_KEY + name_digest(*(part or "" for part in identity_of(fields)))
 
 
 def _entries(fields: Fields) -> list[Mapping[str, Any]]:
@@ -68,7 +70,7 @@ def is_well_formed(stored: Fields) -> bool:
 
 def admits(stored: Fields) -> bool:
     """Whether Neotoma lets the agent in while the grant is active."""
-    return is_well_formed(stored) and bool(stored.get("match_sub") or thumbprint_of(stored))
+    return is_well_formed(stored) and bool(stored.get("match_sub") or _admitted_key(stored))
 
 
 def to_stored(stored: Fields, change: Fields) -> dict[str, Any]:
@@ -116,7 +118,7 @@ def _hidden(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
         "aauth_sub": subject_of(fields),
         BOUND_KEY: thumbprint_of(fields),
         "match_sub": None,
-        "match_thumbprint": held if held and not thumbprint_of(stored) else placeholder(fields),
+        "match_thumbprint": held if held and not _admitted_key(stored) else placeholder(fields),
     }
     return {name: value for name, value in hidden.items() if value is not None}
 
@@ -125,15 +127,16 @@ def in_safe_order(changed: Fields, wanted: Fields) -> list[dict[str, Any]]:
     """Neotoma writes an edit field by field, and gates see each state. None of these is looser than both ends."""
 
     def step(name: str) -> int:
+        # An explicit `enforcement` alone sets the mode, so it comes before the ops and goes after them.
+        if name == "enforcement":
+            return 6 if changed[name] is None else 0
         if name == "status":
-            return 6 if changed[name] == "active" else 0
+            return 7 if changed[name] == "active" else 0
         if name in _MATCHED:
             return 4 if admits(wanted) else 2
         if name == "capabilities":
             return 3
-        if name == "enforcement" and changed[name] != "enforced":
-            return 5
         # A field that goes may be a limit, such as `expires_at`.
-        return 5 if changed[name] is None else 0 if name in ("status_reason", "enforcement") else 1
+        return 5 if changed[name] is None else 0 if name == "status_reason" else 1
 
     return [{name: changed[name] for name in changed if step(name) == at} for at in sorted(set(map(step, changed)))]

@@ -15,6 +15,11 @@ from daemon_runtime.store.neotoma.writing import Writer, correct
 from daemon_runtime.store.protocol import GRANT, RECORD, Change, Entity, Observation, Record, RecordQuery, Schema
 from daemon_runtime.store.schemas import our_schemas
 
+# A batch holds up the whole server, and a revocation may have to wait behind one. So batches are sized to take about
+# this long, within bounds that keep the records flowing under the rate limit.
+_BATCH_SECONDS = 0.4
+_SMALLEST_BATCH, _FIRST_BATCH, _LARGEST_BATCH = 25, 50, 100
+
 
 def _entity(row: Row) -> Entity:
     return Entity(
@@ -23,11 +28,9 @@ def _entity(row: Row) -> Entity:
 
 
 class NeotomaStore:
-    # A batch holds up the whole server, and a revocation may have to wait behind one.
-    batch_size = 100
-
     def __init__(self, location: StoreLocation) -> None:
         self.location = location
+        self.batch_size = _FIRST_BATCH
         self._client = Client(location)
         self._listings = reading.Listings(self._client)
         self._has_record_schema = False
@@ -82,7 +85,11 @@ class NeotomaStore:
         if not self._has_record_schema:
             self.extend_schema(our_schemas()[RECORD])
             self._has_record_schema = True
-        return Delivery(self._client).run(records)
+        refused = Delivery(self._client).run(records)
+        if len(records) >= self.batch_size:
+            fitting = int(_BATCH_SECONDS / max(self._client.seconds_per_entity, 1e-6))
+            self.batch_size = max(min(fitting, _LARGEST_BATCH), _SMALLEST_BATCH)
+        return refused
 
     def records(self, query: RecordQuery) -> Iterator[Record]:
         return (row.fields for row in record_rows(self._client, query))

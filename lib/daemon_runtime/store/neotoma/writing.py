@@ -96,7 +96,7 @@ class Writer:
         for row in self._listings.rows(entity_type):
             index[row.entity_id] = index[(row.canonical_name or "").lower()] = edit = self._edit_of(row)
             if entity_type == GRANT and row.exists:
-                index[identity_of(grant_shape.plain(row.fields))] = edit
+                index[identity_of(row.fields)] = edit
         return index
 
     def _plan(self, change: Change) -> _Edit:
