@@ -26,7 +26,8 @@ def stream_records(
             since = None
         conditions: dict[str, tuple[Any, ...]] = {
             "agent_sub = ?": (query.agent,),
-            "operator = ?": (query.operator,),
+            # An expression has no index. SQLite would take the operator's, though one operator runs many agents.
+            "operator = ?" if query.agent is None else "operator || '' = ?": (query.operator,),
             "observed_at >= ?": (since,),
             "observed_at < ?": (until,),
             f"(observed_at, call_id) {past} (?, ?)": after or (None,),
