@@ -1,17 +1,21 @@
 from contextlib import ExitStack, closing
 
+import httpx
 import pytest
 
 from daemon_runtime.errors import InputError, StoreUnavailable
 from daemon_runtime.grants.registry import set_status
+from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.copying import Copy
-from daemon_runtime.store.location import location_of
+from daemon_runtime.store.location import followed, location_of
 from daemon_runtime.store.protocol import ACL, GRANT, Change, RecordQuery, Schema
+from tests.neotoma.fake import TOKEN, FakeNeotoma, serving
 from tests.store.contract import record, rule
 from tests.support.host import AGENT, Host
 from tests.support.postgres import Postgres
 
+RETRIEVES = {"op": "retrieve", "entity_types": ["*"]}
 TEXT = {"type": "string"}
 BUDGETED = {"op": "tool:bank:send", "limits": [{"calls": 3, "per": "24h"}]}
 
@@ -72,6 +76,7 @@ def test_it_goes_back_from_postgres_to_a_new_home(tmp_path, postgres):
     old.grant("tool:bank:echo", status="suspended")
     with old.store() as store:
         store.deliver([record(AGENT, number) for number in range(3)])
+    assert "only a part" in new.run("store", "copy", postgres.agent_url(url), "embedded", status=2).stderr
     [report] = new.json("store", "copy", url, "embedded")
     assert (report["ok"], report["grant_ids"]) == (True, {})
     assert new.json("grant", "list") == old.json("grant", "list")
@@ -187,3 +192,70 @@ def test_a_slip_in_the_command_copies_nothing(host, source, target):
     assert "are one store" in host.run("store", "copy", "embedded", "Embedded", status=2).stderr
     command = ["store", "copy", "embedded", target.location.secret_url]
     assert "dispatched agent" in host.run(*command, status=2, GRANTGATE_DISPATCHED="1").stderr
+
+
+@pytest.fixture
+def neotoma(host):
+    """Its URL, and the token in the environment. The host's own store stays the embedded one."""
+    fake = FakeNeotoma()
+    host.env |= {"GRANTGATE_STORE": "embedded", "NEOTOMA_BEARER_TOKEN": TOKEN}
+    with serving(fake) as url:
+        yield url
+
+
+def test_a_fleet_goes_to_neotoma_and_on_to_postgres_with_its_meaning(host, neotoma, source, target, opened):
+    grants = [
+        {"match_sub": AGENT, "capabilities": [RETRIEVES]},
+        {"match_sub": "Wren@example.org", "capabilities": ["tool:bank:echo"], "status": "revoked"},
+        {"match_sub": "wren@example.org", "capabilities": "tool:bank:*, builtin:Read", "team": "field of the user's"},
+        {"match_sub": "tern@example.org", "match_thumbprint": "A" * 43, "capabilities": [], "enforcement": "enforced"},
+    ]
+    source.write([*(Change(GRANT, fields) for fields in grants), rule("deny-x")])
+    source.extend_schema(Schema("note", "1.0.0", {"slug": TEXT}, ["slug"]))
+    source.write([Change("note", {"slug": "a", "grant": source.entities(GRANT)[0].entity_id})])
+    source.deliver([record(AGENT, number, latency_ms=2.0) for number in range(230)])
+    [report] = host.json("store", "copy", "embedded", neotoma)
+    remote = opened(neotoma)
+    assert sorted(report["grant_ids"].values()) == sorted(it.entity_id for it in remote.entities(GRANT))
+    assert remote.entities("note")[0].snapshot["grant"] == report["grant_ids"][source.entities(GRANT)[0].entity_id]
+    assert followed(host.home) == "embedded"
+    assert written(Copy(source, remote).run()) == {}
+    for entity in source.entities(GRANT):
+        source.write([Change(GRANT, {"capabilities": ["tool:bank:balance"]}, entity.entity_id)])
+    source.write([Change(GRANT, {"capabilities": [BUDGETED, RETRIEVES], "match_sub": AGENT})])
+    report = Copy(source, remote).run()
+    assert (report.problems, written(report)[GRANT]) == ([], 4)
+
+    assert Copy(remote, target).run(["note"]).problems == []
+
+    def meanings(store):
+        found = (AgentGrant.from_entity(entity) for entity in store.entities(GRANT))
+        return {
+            it.grant_id: (it.holder, it.match_thumbprint, it.status, it.enforcement, it.ops, it.tool_grants)
+            for it in found
+        }
+
+    assert meanings(target) == meanings(source)
+    assert [it.snapshot["team"] for it in target.entities(GRANT) if "team" in it.snapshot] == ["field of the user's"]
+    for kind in (ACL, "note"):
+        assert target.entities(kind) == source.entities(kind)
+    assert every_record(target) == every_record(source)
+
+
+def test_a_type_without_a_schema_comes_out_of_neotoma(host, neotoma, opened):
+    entities = [{"entity_type": "agent_definition", "name": name, "tools": ["Read"]} for name in ("heron", "wren")]
+    body = {"idempotency_key": "k", "entities": entities}
+    httpx.post(f"{neotoma}/store", json=body, headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False)
+    for _ in range(2):
+        host.run("store", "copy", neotoma, "embedded", "--type", "agent_definition")
+    assert sorted(it.snapshot["name"] for it in opened("embedded").entities("agent_definition")) == ["heron", "wren"]
+
+
+def test_two_neotoma_servers_have_a_token_each(host, neotoma, opened):
+    opened(neotoma).write([rule("deny-x")])
+    second = FakeNeotoma()
+    second.token = "another-token"
+    with serving(second) as url:
+        host.run("store", "copy", neotoma, url, status=2)
+        [report] = host.json("store", "copy", neotoma, url, "--target-token-from", "NEW", NEW=second.token)
+    assert {"what": ACL, "in_source": 1, "written": 1} in report["tallies"]

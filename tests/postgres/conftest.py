@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import pytest
 
@@ -29,6 +30,8 @@ def host_on(tmp_path):
     yield make
     for host in hosts:
         host.close()
+        # A worker ends when its home is gone, and would otherwise wait for this server to come back.
+        shutil.rmtree(host.home.path, ignore_errors=True)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from daemon_runtime.consent.broker import Broker
 from daemon_runtime.grants.registry import set_status
 from daemon_runtime.store import worker
 from tests.support.host import AGENT
+from tests.support.serving import serving
 from tests.support.wire import denial_of, eventually
 
 BUDGETED = {"op": "tool:bank:send", "limits": [{"sum": "amount_sats", "max": 1000, "per": "24h"}]}
@@ -42,7 +43,8 @@ def test_three_homes_share_a_budget_and_honour_a_revocation(operator, agent_host
 def test_a_revocation_arrives_by_notice_alone_also_after_a_restart(postgres, operator, agent_host, monkeypatch):
     operator.grant("tool:bank:echo")
     host = agent_host()
-    monkeypatch.setattr(worker, "POLL_SECONDS", None)
+    monkeypatch.setattr(worker, "POLL_SECONDS", 3600)
+    monkeypatch.setattr(worker, "_LINGER_SECONDS", 0)
     # Our own worker, which never polls, holds the lock so that the gate starts no other.
     with host.home.locked("worker"), ThreadPoolExecutor(1) as pool, closing(host):
         gate = host.gate()
@@ -94,6 +96,18 @@ def test_an_operator_answers_another_hosts_prompt(postgres, url, operator, agent
     assert denial_of(proxy.answer_to(id)) == denial
     assert proxy.calls_run() == ([] if denial else ["wipe"])
     assert postgres.sql(url, "SELECT count(*) FROM prompt_arguments") == [(0,)]
+
+
+def test_a_console_answers_another_hosts_prompt(operator, agent_host):
+    operator.grant(ASKING)
+    proxy = agent_host().proxy()
+    with serving(operator, "--no-link") as server:
+        id = proxy.start_call("wipe")
+        [prompt] = eventually(lambda: pending(operator))
+        path = f"/agents/{AGENT}/mcp/consent/{prompt.consent_id}"
+        assert server.client().post(path, json={"decision": "allow_for_session"}).is_success
+    assert denial_of(proxy.answer_to(id)) is denial_of(proxy.call("wipe")) is None
+    assert proxy.calls_run() == ["wipe", "wipe"]
 
 
 def test_a_frozen_database_denies_what_needs_it_and_nothing_else(postgres, operator, agent_host):

@@ -17,7 +17,8 @@ from tests.support.wire import eventually
 @pytest.fixture(scope="module")
 def store(postgres, tmp_path_factory):
     # A locale in which `B` sorts after `a`, unlike in the other stores.
-    url = postgres.empty_database("TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'")
+    [(has_icu,)] = postgres.sql(postgres.url("owner"), "SELECT current_setting('server_version_num')::int >= 150000")
+    url = postgres.empty_database("TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'" if has_icu else "")
     with Host(tmp_path_factory.mktemp("store"), GRANTGATE_STORE=url).store() as store:
         register_schemas(store)
         yield store

@@ -33,7 +33,7 @@ SELECT rolname FROM pg_roles WHERE pg_has_role(?, oid, 'MEMBER') AND (
   OR rolname IN ('pg_execute_server_program', 'pg_read_server_files', 'pg_write_server_files')
   OR has_schema_privilege(oid, current_schema(), 'CREATE')
   OR has_column_privilege(oid, 'prompt_arguments', 'arguments', 'SELECT, UPDATE')
-  OR has_any_column_privilege(oid, 'spending', 'UPDATE')
+  OR has_any_column_privilege(oid, 'spending', 'UPDATE') OR has_table_privilege(oid, 'spending', 'TRUNCATE')
   OR EXISTS (
     SELECT FROM unnest('{state, schemas, entities, observations, records, answers, used_consent_ids}'::text[]) name
     WHERE has_any_column_privilege(oid, name, 'INSERT, UPDATE') OR has_table_privilege(oid, name, 'DELETE, TRUNCATE')))

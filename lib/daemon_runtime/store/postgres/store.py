@@ -13,7 +13,7 @@ from daemon_runtime.errors import StoreUnavailable
 from daemon_runtime.findings import Finding
 from daemon_runtime.store.entity_table import holder_of
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.postgres.connection import Connection, NotSetUp, Rejected, conninfo_of
+from daemon_runtime.store.postgres.connection import Connection, NotPermitted, NotSetUp, Rejected, conninfo_of
 from daemon_runtime.store.protocol import GRANT, MARK, RECORD, Entity, Record, RecordQuery, Schema
 from daemon_runtime.store.record_sql import stream_records
 from daemon_runtime.store.sql_store import POLICY_LOCK, ObservationRow, SqlStore, json_text
@@ -89,6 +89,12 @@ class PostgresStore(SqlStore):
     def delete(self, entity_id: str) -> None:
         with self.connection.transaction(POLICY_LOCK) as execute:
             execute("DELETE FROM entities WHERE entity_id = ?", (entity_id,))
+
+    def entity_types(self) -> list[str]:
+        # Asked before a copy, which would otherwise take one host's records for all of them.
+        if not self.connection.query("SELECT is_operator()")[0][0]:
+            raise NotPermitted(f"this role sees only a part of {self.location.url}; use an operator's credentials")
+        return super().entity_types()
 
     def schema(self, entity_type: str) -> Schema | None:
         try:
