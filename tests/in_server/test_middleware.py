@@ -1,5 +1,6 @@
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from daemon_runtime.errors import InputError
 from daemon_runtime.in_server import ask_consent, protect
 from daemon_runtime.policy.calls import ToolInfo
 from daemon_runtime.store.protocol import PIN
+from tests.gateway.support import gateway
 from tests.in_server import servers
 from tests.support.host import AGENT, OPERATOR
+from tests.support.keys import Operator
 from tests.support.wire import denial_of, eventually, text_of
 
 SERVER = [sys.executable, str(Path(__file__).with_name("servers.py"))]
@@ -195,12 +198,16 @@ def test_behind_the_proxy_the_server_still_checks(host):
     assert trail(host, "outcome") == [("error",)]
 
 
-def test_a_front_that_names_no_subject_has_done_the_checking(host):
-    host.grant(CAPPED)
-    wire = opened(host.proxy("env", "-u", "AGENT_SUB", *SERVER, "stdio"))
-    assert text_of(wire.call("send", {"amount_sats": 1})) == "sent 1"
-    assert [tool["name"] for tool in wire.request("tools/list")["result"]["tools"]] == ["send"]
-    assert trail(host, "agent_sub") == [(AGENT,)]
+def test_behind_the_gateway_the_caller_is_the_tokens_and_the_server_can_ask(host):
+    host.grant({"op": "tool:vault:wipe", **TWICE})
+    with Operator() as operator:
+        operator.mint(host)
+    # In this home, a server that checked for itself would deny a caller without a subject.
+    entry = {"command": SERVER[0], "args": [*SERVER[1:], "stdio"], "env": {"GRANTGATE_HOME": str(host.home.path)}}
+    with gateway(host, {"vault": entry}) as running, ThreadPoolExecutor() as pool:
+        pool.submit(answer, host, "allow")
+        assert text_of(running.agent(server="vault").call("wipe", {"account": "x"})) == "wiped x"
+    assert trail(host, "agent_sub", "consent") == [(AGENT, "allow")]
 
 
 def test_a_server_asks_through_the_proxy(host):

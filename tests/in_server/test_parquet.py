@@ -115,7 +115,7 @@ def test_pages_cross_batches(data, folder):
 
 
 def test_too_large_an_answer_is_refused(data, folder):
-    pq.write_table(pa.table({"text": ["x" * (1 << 20)] * 5}), data / "wide.parquet")
+    pq.write_table(pa.table({"text": ["x" * (1 << 19)] * 5}), data / "wide.parquet")
     assert len(read(folder, "wide", limit=3)["records"]) == 3
     with pytest.raises(InputError, match="fewer rows or columns"):
         read(folder, "wide")
@@ -187,6 +187,24 @@ def test_a_bad_change_is_refused_and_leaves_the_file_alone(data, folder, change,
         change(folder, "accounts", *arguments)
     assert (data / "accounts.parquet").read_bytes() == before
     assert not list(data.glob(".*.draft"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (pa.float32(), 1e300),
+        (pa.decimal128(5, 2), "1.005"),
+        (pa.timestamp("ms"), "2027-01-31T09:30:00.0001"),
+        (pa.timestamp("ms", "UTC"), "2027-01-31T09:30:00"),
+        (pa.list_(pa.string()), "abc"),
+        (pa.struct([("a", pa.int8())]), {"b": 1}),
+        (pa.int8(), None),
+    ],
+)
+def test_a_value_is_never_cut_to_fit(data, folder, kind, value):
+    pq.write_table(pa.schema([pa.field("value", kind, nullable=False)]).empty_table(), data / "typed.parquet")
+    with pytest.raises(InputError):
+        tables.add(folder, "typed", {"value": value})
 
 
 def test_a_first_record_makes_the_table(folder):

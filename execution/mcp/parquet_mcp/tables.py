@@ -13,8 +13,8 @@ from parquet_mcp.folder import Folder
 from parquet_mcp.values import Row, batch_of, field_named, plain_type, rows_of, schema_like, storable
 
 MOST_ROWS = 10_000
-# The answer holds the rows twice, as text and as structure, and TypeScript clients stop reading at 10 MiB.
-MOST_BYTES = 4 << 20
+# The answer holds the rows twice, as indented text and as structure, and TypeScript clients stop reading at 10 MiB.
+MOST_BYTES = 2 << 20
 _BATCH_ROWS = 65_536
 _ROWS_PER_STEP = 256
 # Where the writer's name for a codec is not the file's.

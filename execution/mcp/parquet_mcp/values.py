@@ -1,7 +1,8 @@
-"""Between JSON and Arrow's types. A value is stored as it was sent, or refused: nothing is rounded or dropped."""
+"""Between JSON and Arrow's types. A value that its column cannot hold is refused, never cut to fit."""
 
 from base64 import b64decode
 from collections.abc import Sequence
+from math import isfinite
 from typing import Any
 
 import msgspec
@@ -79,7 +80,7 @@ def _converted(value: Any, kind: pa.DataType) -> Any:
         return b64decode(value, validate=True)
     if (types.is_integer(kind) or types.is_duration(kind)) and type(value) in (int, float) and value == int(value):
         return int(value)
-    if types.is_floating(kind) and type(value) in (int, float):
+    if types.is_floating(kind) and type(value) in (int, float) and isfinite(pa.scalar(value, kind).as_py()):
         return value
     is_text = types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
     if type(value) is (bool if types.is_boolean(kind) else str if is_text else None):

@@ -78,6 +78,7 @@ class Front:
         self._awaited: dict[int | str, _Answer] = {}
 
     async def ask(self, request_id: int | str, call: Call) -> bool:
+        """The front answers every frame, at the latest when its prompt times out. If it dies, the answer is no."""
         answer = self._awaited.setdefault(request_id, _Answer())
         frame: Any = RootModel[Any](
             {"vervain": "consent_request", "call_id": request_id, "tool": call.name, "args": call.arguments}

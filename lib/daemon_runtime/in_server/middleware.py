@@ -19,13 +19,11 @@ from mcp.server.mcpserver import MCPServer
 from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
-from daemon_runtime import environment
 from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.gate import DEFAULT_CONSENT_TIMEOUT, POLL_SECONDS, Gate, Outcome, Ticket
+from daemon_runtime.gate import POLL_SECONDS, Gate, Outcome, Ticket
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.in_server.front import Front, watch_for_front
 from daemon_runtime.in_server.listing import Listing, as_message, tool_info
-from daemon_runtime.live_policy import seconds_setting
 from daemon_runtime.mcp_rules.requests import CALLS, LISTS, read_call, refusal
 from daemon_runtime.mcp_rules.results import DENIED, Continuations, denial_result, filtered, outcome_of
 from daemon_runtime.policy.calls import Call
@@ -33,9 +31,6 @@ from daemon_runtime.policy.decision import Decision
 
 Context = ServerRequestContext[Any, Any]
 Ask = Callable[[], Awaitable[bool]]
-
-# The proxy times a prompt out itself. This much later we stop waiting for it to say so.
-_FRONT_GRACE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 # Holds how to ask while a call runs. It is emptied when the call ends, also for tasks that the call left behind.
@@ -116,7 +111,8 @@ class _Middleware:
             await self._describe(call, ctx, call_next)
             if not (decision := self._gate.decider().decide(call)).allowed:
                 return _denial(call, decision, None)
-        return await _call(ctx, call_next, partial(_ask_front, front, ctx, call))
+        assert ctx.request_id is not None
+        return await _call(ctx, call_next, partial(front.ask, ctx.request_id, call))
 
     async def _run(self, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         gate = self._gate
@@ -165,14 +161,6 @@ async def _call(ctx: Context, call_next: CallNext, ask: Ask) -> HandlerResult:
     finally:
         asking.clear()
         _asking.reset(token)
-
-
-async def _ask_front(front: Front, ctx: Context, call: Call) -> bool:
-    assert ctx.request_id is not None
-    timeout = seconds_setting(os.environ, environment.CONSENT_TIMEOUT, DEFAULT_CONSENT_TIMEOUT)
-    with anyio.move_on_after(timeout + _FRONT_GRACE_SECONDS):
-        return await front.ask(ctx.request_id, call)
-    return False
 
 
 def _denial(call: Call, decision: Decision, call_id: str | None) -> HandlerResult:
