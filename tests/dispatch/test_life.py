@@ -138,14 +138,16 @@ def test_a_server_that_cannot_start_fails_the_run(bench):
     assert "denied builtin:Bash" in done.stderr and "0 allowed, 1 denied" in done.stderr
 
 
-def test_a_signal_to_the_command_ends_the_tree(bench):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_command_ends_the_tree(bench, number):
     bench.host.grant("builtin:Bash")
     bench.api.turns[:] = [LINGER]
     with open(bench.write("prompt", "go")) as prompt:
         process = subprocess.Popen([GRANTGATE, *bench.arguments()], env=bench.env, stdin=prompt)
     pids = lingering(bench)
-    process.terminate()
-    assert process.wait(PATIENCE) == 130 and all(map(is_gone, pids))
+    process.send_signal(number)
+    assert process.wait(PATIENCE) == (130 if number == signal.SIGTERM else -number)
+    eventually(lambda: all(map(is_gone, pids)) and not list(bench.host.home.path.glob("runs/*")))
 
 
 def test_a_failure_of_the_client_is_told(bench):

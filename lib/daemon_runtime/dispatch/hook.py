@@ -38,7 +38,7 @@ def answer(gate: Gate, event: Event, has_left: Callable[[], bool] = lambda: Fals
 
 def settle(gate: Gate, event: Event, has_left: Callable[[], bool]) -> Ticket | None:
     """A prompt is withdrawn as soon as `has_left` says that nobody waits for the answer."""
-    if (ticket := begin(gate, event)) is not None:
+    if (ticket := _begin(gate, event)) is not None:
         try:
             while not has_left() and not gate.poll(ticket):
                 time.sleep(POLL_SECONDS)
@@ -52,7 +52,7 @@ def refused(event: Event, code: str, reason: str, *, server: str | None = None) 
     return {**event, _REFUSAL: {"code": code, "reason": reason, "server": server}}
 
 
-def begin(gate: Gate, event: Event) -> Ticket | None:
+def _begin(gate: Gate, event: Event) -> Ticket | None:
     """Returns at once. None for a call that a proxy will decide."""
     name, arguments, refusal = event.get("tool_name"), event.get("tool_input"), event.get(_REFUSAL)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):

@@ -21,6 +21,7 @@ from daemon_runtime.dispatch.authority import Authority, LocalAuthority
 from daemon_runtime.dispatch.desk import Desk
 from daemon_runtime.dispatch.protected import ProtectedFiles
 from daemon_runtime.dispatch.variables import for_agent
+from daemon_runtime.dispatch.watchdog import watchdog
 from daemon_runtime.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.mcp_config import SERVERS, read_config
@@ -75,6 +76,7 @@ class Launch:
             self.config_path, self.settings_path = folder / "mcp.json", folder / "settings.json"
             self._hooks_mark = folder / "hooks-run"
             desk = stack.enter_context(closing(Desk({"hook": self._answer, "server": self._hand_over})))
+            stack.enter_context(watchdog(self.run_id, str(folder), os.path.dirname(desk.path)))
             entries = dict(self.authority.server_entry(name, desk.path) for name in self.standing.servers)
             self._prefixes = tuple(map(_tool_prefix, entries))
             self._names = {_tool_prefix(name): name for name in self.standing.servers}
