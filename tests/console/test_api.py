@@ -82,10 +82,12 @@ def test_an_admin_changes_the_acl_of_its_own_agents_only(host, wire, server):
         assert scoped.get(f"{path}/mcp/acl").json()["rows"] == [added[0].json(), everyone]
         for foreign in (everyone, wrens):
             assert scoped.delete(f"{path}/mcp/acl", params={"id": foreign["id"]}).status_code in (403, 404)
+    theirs = admin.post("/agents/wren*/mcp/acl", json=row).json()
+    assert scoped.get("/agents/wren*/mcp/acl").json()["rows"] == [everyone]
     assert scoped.delete(f"{HERON}/mcp/acl").status_code == 400
     assert scoped.delete(f"{HERON}/mcp/acl/{added[0].json()['id']}").status_code == 200
     assert admin.delete("/agents/*/mcp/acl", params={"id": everyone["id"]}).status_code == 200
-    assert admin.get("/agents/*/mcp/acl").json()["rows"] == [wrens]
+    assert admin.get("/agents/*/mcp/acl").json()["rows"] == [wrens, theirs]
     Held(host, wire)
 
 
@@ -116,7 +118,8 @@ def test_the_trail_is_filtered_and_paged_without_gaps(host, server):
         assert every_record(admin, "/agents/*", limit=2, **query) == rare_ones
     assert every_record(admin, agent_path(WREN)) == every_record(admin, "/agents/w*") == rare_ones
     assert every_record(scoped, "/agents/*") == rare_ones
-    assert every_record(scoped, "/agents/h*") == []
+    assert every_record(scoped, "/agents/h*") == every_record(admin, HERON, operator="lead") == []
+    assert every_record(admin, agent_path(WREN), operator="lead", limit=1) == rare_ones
     period = {"since": format_time(start + 1), "until": format_time(start + 3)}
     assert every_record(admin, HERON, limit=1, **period) == [5, 4, 3, 2]
 

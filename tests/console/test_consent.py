@@ -168,11 +168,18 @@ def test_the_arguments_leave_the_disk_with_the_prompt(host, wire, end):
     assert not on_disk()
 
 
-def test_arguments_too_deep_to_show_are_denied_and_recorded(host):
+def test_a_timeout_of_any_length_can_be_listed(host):
+    host.grant(ASKS)
+    held = Held(host, host.proxy(GRANTGATE_CONSENT_TIMEOUT="999999999w"))
+    assert [prompt["consent_id"] for prompt in host.json("consent", "list")] == [held.id]
+
+
+def test_a_call_that_cannot_be_shown_is_denied_and_recorded(host):
     host.grant(ASKS)
     arguments = {}
     for _ in range(600):
         arguments = {"a": arguments}
-    ticket = host.gate(GRANTGATE_CONSENT_TIMEOUT="0.1").authorize("bank", "send", arguments)
-    assert not ticket.allowed
-    assert [record["result"] for record in host.records()] == ["denied"]
+    gate = host.gate(GRANTGATE_CONSENT_TIMEOUT="0.1")
+    assert "nested too deeply" in gate.authorize("bank", "send", arguments).reason
+    assert "too long" in gate.authorize("bank", "s" * 5000).reason
+    assert [record["result"] for record in host.records()] == ["denied", "denied"]

@@ -62,9 +62,9 @@ def test_a_host_that_cannot_reach_its_store_is_unhealthy_and_says_how_far_behind
             assert (health.status_code, health.json()) == (503, {"status": "no_policy"})
             now = scrape(client)
             assert (now["backlog_records",], now["policy_age_seconds",]) == (1, math.inf)
-            refused = client.get("/agents/*/mcp/acl")
-            assert refused.status_code == 503
-            assert "NEOTOMA_BEARER_TOKEN" in refused.json()["error"]
+            for refused in (client.get("/agents/*/mcp/acl"), client.get("/agents/*/migration")):
+                assert refused.status_code == 503
+                assert "NEOTOMA_BEARER_TOKEN" in refused.json()["error"]
 
 
 def test_stopping_ends_streams_and_leaves_a_proxys_prompt_to_be_answered(host, wire, server):

@@ -26,6 +26,7 @@ from mcp_gateway.api.routing import ApiCall, explain, reply, route
 from mcp_gateway.feed import Feed
 from mcp_gateway.guard import Guard
 from mcp_gateway.metrics import Metrics
+from mcp_gateway.migration_report import MigrationReport
 from mcp_gateway.services import Services
 from mcp_gateway.webhook import Webhook
 
@@ -50,12 +51,14 @@ def create_app(
     gateway = Gateway(location, mcp_config)
     services = Services(location)
     feed = Feed(services)
+    migration = MigrationReport(location)
     metrics = Metrics(services, lambda: gateway.session_count)
     policy = LivePolicy(location, Claim(subject="health check", operator=""))
     stopping = asyncio.Event()
 
     async def drain() -> None:
         stopping.set()
+        migration.close()
         await gateway.drain()
         feed.close()
 
@@ -93,5 +96,5 @@ def create_app(
         exception_handlers=dict.fromkeys([GrantgateError, HTTPException, ClientDisconnect], explain),
         lifespan=lifespan,
     )
-    app.state.services, app.state.feed, app.state.drain = services, feed, drain
+    app.state.services, app.state.feed, app.state.migration, app.state.drain = services, feed, migration, drain
     return app

@@ -29,7 +29,8 @@ def serve(app: Starlette, listener: socket.socket, on_ready: Callable[[], None])
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
-            on_ready()
+            if self.started:
+                on_ready()
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # Streams never end by themselves, and would use up the grace.

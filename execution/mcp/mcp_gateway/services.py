@@ -1,7 +1,6 @@
 """What the routes share. Every method blocks, and may be called from any thread."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
@@ -10,16 +9,11 @@ from typing import Any
 from daemon_runtime.consent.broker import Broker
 from daemon_runtime.errors import InputError
 from daemon_runtime.grants.registry import StoredGrant, local_grants
-from daemon_runtime.migration.status import AgentStatus, fleet_status
 from daemon_runtime.operators import Operators
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import EntityStore
-from daemon_runtime.timestamps import format_time
-
-_MIGRATION_WINDOW_SECONDS = 7 * 86400
-_MIGRATION_KEPT_SECONDS = 60
 
 
 class Services:
@@ -30,9 +24,6 @@ class Services:
         self._grants_lock = threading.Lock()
         self._grants_version = None
         self._grants: dict[str, list[StoredGrant]] = {}
-        self._migration_lock = threading.Lock()
-        self._migration_key: object = None
-        self._migration: list[AgentStatus] = []
 
     @cached_property
     def broker(self) -> Broker:
@@ -69,17 +60,6 @@ class Services:
                     grants.setdefault(stored.grant.holder, []).append(stored)
                 self._grants, self._grants_version = grants, version
             return self._grants
-
-    def migration(self) -> list[AgentStatus]:
-        """This replays a week of calls, so one thread does it, for all, and the result is kept for a while."""
-        with self._migration_lock:
-            now = time.time()
-            key = self.policy_state()["policy_version"], now // _MIGRATION_KEPT_SECONDS
-            if key != self._migration_key:
-                with self.store() as store:
-                    self._migration = fleet_status(store, format_time(now - _MIGRATION_WINDOW_SECONDS))
-                self._migration_key = key
-            return self._migration
 
     def close(self) -> None:
         if broker := self.__dict__.pop("broker", None):

@@ -29,6 +29,10 @@ MOST_PENDING = 16
 SESSION_SECONDS = 3600
 # A prompt whose gate has not shown itself for this long is withdrawn.
 _SILENCE_SECONDS = 5.0
+# Every list of prompts carries their names, many times a second.
+_LONGEST_LABEL = 4096
+# A time that a date can still be made of, however long the timeout is set.
+_LATEST = 2e11
 _FILE = "consent.db"
 _LOCK = "consent"
 
@@ -136,6 +140,8 @@ class Broker:
         return Answer(*rows[0]) if rows else None
 
     def ask(self, identity: Identity, call: Call, timeout: float, asked_by: str) -> str:
+        if len(call.label) > _LONGEST_LABEL:
+            raise InputError(f"its name is too long to show; use one of at most {_LONGEST_LABEL} characters")
         consent_id = os.urandom(8).hex()
         try:
             arguments = exact_json.encode(mask_keys(call.arguments)).decode()
@@ -147,7 +153,7 @@ class Broker:
                     f"{identity.operator} already has {MOST_PENDING} prompts pending; try again once some are answered"
                 )
             now = time.time()
-            row = (consent_id, *_scope(identity, call), asked_by, now, now + timeout)
+            row = (consent_id, *_scope(identity, call), asked_by, now, min(now + timeout, _LATEST))
             execute(
                 f"INSERT INTO prompts VALUES ({', '.join('?' * 13)})",
                 (*row, self._host, os.getpid(), now + _SILENCE_SECONDS),
@@ -219,7 +225,10 @@ class Broker:
         ended: list[Prompt] = []
         for *fields, host, pid, alive_until in rows:
             prompt = Prompt(*fields)
-            over = now >= min(prompt.expires_at, alive_until) or (host == self._host and _is_gone(pid))
+            in_time = 0 < prompt.created_at <= prompt.expires_at <= _LATEST and now < min(
+                prompt.expires_at, alive_until
+            )
+            over = not in_time or (host == self._host and _is_gone(pid))
             (ended if over else live).append(prompt)
         return live, ended
 

@@ -18,11 +18,15 @@ class _Which(Strict, frozen=True):
     id: str = ""
 
 
+def _overlap(one: str, other: str) -> bool:
+    return one == other or matches(one, other) or matches(other, one)
+
+
 def _bears_on(call: ApiCall, row: StoredRow) -> bool:
     if not is_glob(call.agent):
         return matches(call.agent, row.agent)
     # A wider row, such as one for `*`, also binds the agents of a narrower admin.
-    return call.reads(row.agent) or any(matches(glob, row.agent) for glob in (call.agent, *call.operator.admin_of))
+    return any(_overlap(glob, row.agent) for glob in call.operator.admin_of) and _overlap(call.agent, row.agent)
 
 
 def _check_change(call: ApiCall, agent: str) -> None:

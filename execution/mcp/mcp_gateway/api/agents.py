@@ -1,21 +1,25 @@
 """Agents, with their grants, limits and migration status."""
 
 import time
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
 from typing import Annotated, Any
 
 from msgspec import Meta
-from msgspec.structs import asdict
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from daemon_runtime import exact_json
-from daemon_runtime.budget.usage import usage_of
+from daemon_runtime.budget.usage import Usage, usage_of
 from daemon_runtime.errors import StoreError
 from daemon_runtime.grants.registry import StoredGrant, set_status
 from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.grant import Status
 from daemon_runtime.timestamps import format_time
 from mcp_gateway.api.routing import AGENT, ApiCall, Strict, not_admin, reply, route
+from mcp_gateway.migration_report import MigrationReport
 
 
 class _Page(Strict, frozen=True):
@@ -40,12 +44,17 @@ def _capability(capability: Capability) -> dict[str, Any]:
     return {"op": capability.op, "terms": terms, "entry": capability.entry}
 
 
-def _grant(call: ApiCall, stored: StoredGrant) -> dict[str, Any]:
+def _usages(call: ApiCall, grants: Iterable[StoredGrant]) -> dict[str, list[Usage]]:
+    """By grant id. With the ledger out of reach, an agent can still be found and suspended, after one wait."""
+    usages = {}
+    with suppress(StoreError):
+        for stored in grants:
+            usages[stored.grant.grant_id] = usage_of(call.services.location, stored.grant, stored.mode)
+    return usages
+
+
+def _grant(stored: StoredGrant, usage: list[Usage] | None) -> dict[str, Any]:
     grant = stored.grant
-    try:
-        usage = usage_of(call.services.location, grant, stored.mode)
-    except StoreError:
-        usage = None  # An agent can still be found, and suspended.
     return {
         "grant_id": grant.grant_id,
         "label": grant.label,
@@ -57,8 +66,16 @@ def _grant(call: ApiCall, stored: StoredGrant) -> dict[str, Any]:
     }
 
 
-def _agent(call: ApiCall, grants: list[StoredGrant]) -> dict[str, Any]:
-    return {"agent_sub": grants[0].grant.holder, "mode": grants[0].mode, "grants": [_grant(call, it) for it in grants]}
+def _agents(call: ApiCall, agents: list[list[StoredGrant]]) -> list[dict[str, Any]]:
+    usages = _usages(call, chain.from_iterable(agents))
+    return [
+        {
+            "agent_sub": grants[0].grant.holder,
+            "mode": grants[0].mode,
+            "grants": [_grant(stored, usages.get(stored.grant.grant_id)) for stored in grants],
+        }
+        for grants in agents
+    ]
 
 
 def page(call: ApiCall) -> Response:
@@ -70,7 +87,7 @@ def page(call: ApiCall) -> Response:
         if sought in agent.casefold() and call.operator.administers(agent)
     ]
     shown = found[wanted.offset : wanted.offset + wanted.limit]
-    return reply({"agents": [_agent(call, grants) for grants in shown], "total": len(found)})
+    return reply({"agents": _agents(call, shown), "total": len(found)})
 
 
 def change_status(call: ApiCall) -> Response:
@@ -83,13 +100,20 @@ def change_status(call: ApiCall) -> Response:
     grant, reason = grants[0].grant, wanted.reason or f"set to {wanted.status} by {call.operator.name}"
     with call.services.store() as store:
         set_status(store, grant.match_sub or grant.match_thumbprint or grant.grant_id, wanted.status, reason)
-    return reply(_agent(call, call.services.grants()[call.agent]))
+    return reply(_agents(call, [call.services.grants()[call.agent]])[0])
 
 
-def migration(call: ApiCall) -> Response:
-    statuses = [status for status in call.services.migration() if call.reads(status.agent_sub or "")]
+def _own_statuses(call: ApiCall, report: bytes) -> Response:
     granted = call.services.grants()
-    return reply({"agents": [asdict(status) | {"has_grant": status.agent_sub in granted} for status in statuses]})
+    statuses = (status for status in exact_json.decode(report) if call.reads(status["agent_sub"] or ""))
+    return reply({"agents": [status | {"has_grant": status["agent_sub"] in granted} for status in statuses]})
+
+
+async def migration(call: ApiCall) -> Response:
+    """Holds no thread while it waits, so that open pages never keep an answer to a prompt waiting."""
+    report: MigrationReport = call.request.app.state.migration
+    state = await run_in_threadpool(call.services.policy_state)
+    return await run_in_threadpool(_own_statuses, call, await report.read(state["policy_version"]))
 
 
 ROUTES = [

@@ -1,6 +1,6 @@
 """Turns plain functions into routes. No route is made here without a check of who calls it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Literal, TypeVar
 
 import msgspec
@@ -25,6 +25,7 @@ _MOST_BODY_BYTES = 64 * 1024
 _LONGEST_AGENT = 1024
 _STATUSES = {NoSuchPrompt: 404, NoSuchRow: 404, AlreadyAnswered: 409, InputError: 400}
 
+_Reply = Response | Awaitable[Response]
 _Model = TypeVar("_Model", bound=Struct)
 
 
@@ -107,10 +108,10 @@ async def _content(request: Request) -> bytes:
     return content
 
 
-def route(method: str, path: str, handler: Callable[[ApiCall], Response], who: Literal["operator", "admin"]) -> Route:
-    """`handler` runs on a thread. With a glob in the path, it must keep an admin to that admin's own agents."""
+def route(method: str, path: str, handler: Callable[[ApiCall], _Reply], who: Literal["operator", "admin"]) -> Route:
+    """A `handler` that is not async runs on a thread. Given a glob, it must keep an admin to its own agents."""
 
-    def run(request: Request, content: bytes) -> Response:
+    def run(request: Request, content: bytes) -> _Reply:
         services: Services = request.app.state.services
         operator = services.operators.authenticate(bearer(request))
         if operator is None:
@@ -123,6 +124,7 @@ def route(method: str, path: str, handler: Callable[[ApiCall], Response], who: L
         return handler(call)
 
     async def endpoint(request: Request) -> Response:
-        return await run_in_threadpool(run, request, await _content(request))
+        response = await run_in_threadpool(run, request, await _content(request))
+        return response if isinstance(response, Response) else await response
 
     return Route(path, endpoint, methods=[method])

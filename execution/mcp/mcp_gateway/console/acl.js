@@ -43,12 +43,15 @@ function render(count = ROWS_AT_ONCE) {
   $("tbody", page).replaceChildren(...shown.map(rowOf));
   $("table", page).hidden = !shown.length;
   const none = rows.length ? "No row matches." : "The ACL is empty.";
-  $("[role=status]", page).textContent = shown.length ? `${number(shown.length)} of ${plural(found.length, "row")}` : none;
+  $("[role=status]", page).textContent = shown.length
+    ? `${number(shown.length)} of ${plural(found.length, "row")}`
+    : none;
   $(".more", page).hidden = found.length <= inView;
 }
 
 export const showAcl = latest(page, async (signal) => {
-  const textOf = (row) => [row.id, row.operator, row.agent, row.tool, row.effect, row.effect.replace("_", "-")].join(" ");
+  const textOf = (row) =>
+    [row.id, row.operator, row.agent, row.tool, row.effect, row.effect.replace("_", "-")].join(" ");
   const listed = await api(pathOf("*"), { signal });
   rows = listed.rows.reverse().map((row) => ({ ...row, text: textOf(row).toLowerCase() }));
   render();

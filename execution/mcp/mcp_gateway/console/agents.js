@@ -27,7 +27,8 @@ function limit({ op, limit, most, used }) {
   return el(
     "div.limit",
     el("span", el("code", literal(op)), " · ", withCode(limit)),
-    used !== null && el("meter", { max: most, high: most * 0.8, optimum: 0, value: used, ariaLabel: `Used of ${limit}` }),
+    used !== null &&
+      el("meter", { max: most, high: most * 0.8, optimum: 0, value: used, ariaLabel: `Used of ${limit}` }),
     el("span.muted", used === null ? "counted in each run" : `${number(used)} used`),
   );
 }
@@ -57,7 +58,12 @@ function migrationOf(subject) {
 
 function heading(subject, badges, buttons = []) {
   const trail = subject && el("a", { href: `#audit?${new URLSearchParams({ agent: subject })}` }, "Calls");
-  return el("div.card-head", el("h3", literal(subject ?? "(no subject)")), badges.map(badge), el("div.actions", trail, buttons));
+  return el(
+    "div.card-head",
+    el("h3", literal(subject ?? "(no subject)")),
+    badges.map(badge),
+    el("div.actions", trail, buttons),
+  );
 }
 
 function cardOf({ agent_sub: subject, mode, grants }) {
@@ -79,11 +85,15 @@ function cardOf({ agent_sub: subject, mode, grants }) {
   const card = el(
     "li.card",
     { subject },
-    heading(subject, [mode, ...states], [
-      canRun && action("button", "Suspend", "suspended"),
-      states.has("suspended") && action("button", "Restore", "active"),
-      canEnd && action("button.danger", "Revoke", "revoked", `Revoke ${subject}? This cannot be undone.`),
-    ]),
+    heading(
+      subject,
+      [mode, ...states],
+      [
+        canRun && action("button", "Suspend", "suspended"),
+        states.has("suspended") && action("button", "Restore", "active"),
+        canEnd && action("button.danger", "Revoke", "revoked", `Revoke ${subject}? This cannot be undone.`),
+      ],
+    ),
     grants.map((grant) => grantOf(grant, grants.length > 1)),
     el("div.migration", migrationOf(subject)),
   );
@@ -99,7 +109,8 @@ function showMigration() {
   const cards = ungranted
     .slice(0, MOST_UNGRANTED)
     .map((it) => el("li.card", heading(it.agent_sub, [it.mode]), el("div.migration", migrationOf(it.agent_sub))));
-  if (ungranted.length > cards.length) cards.push(el("li.muted", `${number(ungranted.length - cards.length)} more; search to find one.`));
+  if (ungranted.length > cards.length)
+    cards.push(el("li.muted", `${number(ungranted.length - cards.length)} more; search to find one.`));
   $("#ungranted ul").replaceChildren(...cards);
   $("#ungranted").hidden = !cards.length;
 }
@@ -114,7 +125,9 @@ const load = latest(page, async (signal, offset = 0) => {
   const { agents, total } = await api("/agents", { query: { q: form.q.value, offset }, signal });
   if (!offset) list.replaceChildren();
   list.append(...agents.map(cardOf));
-  const none = form.q.value ? "No agent with a grant matches." : "No agent has a grant. Add one with grantgate grant apply.";
+  const none = form.q.value
+    ? "No agent with a grant matches."
+    : "No agent has a grant. Add one with grantgate grant apply.";
   $("[role=status]", page).textContent = total ? `${number(list.children.length)} of ${plural(total, "agent")}` : none;
   $(".more", page).hidden = list.children.length >= total;
   showMigration();

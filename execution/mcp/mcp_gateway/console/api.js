@@ -15,11 +15,10 @@ async function send(path, { method = "GET", query = {}, body, signal, secret } =
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
   const headers = { Authorization: `Bearer ${secret ?? localStorage.getItem(SESSION)}` };
   if (body) headers["Content-Type"] = "application/json";
-  const response = await fetch(`${path}?${search}`, { method, headers, signal, body: body && JSON.stringify(body) }).catch(
-    (error) => {
-      throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
-    },
-  );
+  const request = { method, headers, signal, body: body && JSON.stringify(body) };
+  const response = await fetch(`${path}?${search}`, request).catch((error) => {
+    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+  });
   if (response.ok) return response;
   if (response.status === 401 && !secret) forgetSession();
   const { error } = await response.json().catch(() => ({ error: `The server answered ${response.status}.` }));
@@ -50,7 +49,7 @@ export async function listen(path, controller, onData) {
     const response = await send(path, { signal: controller.signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let rest = "";
-    for (let chunk; !(chunk = await reader.read()).done; ) {
+    for (let chunk; !(chunk = await reader.read()).done;) {
       clearTimeout(watchdog);
       watchdog = watch();
       const lines = (rest + chunk.value).split("\n");

@@ -16,7 +16,9 @@ let cursor;
 function rowOf(record) {
   const gist = [!UNREMARKABLE.includes(record.decision) && record.reason, record.args_summary].filter(Boolean);
   const details = el("details", el("summary", literal(gist.join("  "))));
-  details.addEventListener("toggle", () => details.append(el("dl.facts", pairs(Object.entries(record)))), { once: true });
+  details.addEventListener("toggle", () => details.append(el("dl.facts", pairs(Object.entries(record)))), {
+    once: true,
+  });
   return el(
     "tr",
     el("td.muted", moment(record.observed_at)),

@@ -34,10 +34,16 @@ export function literal(value, { keepLines = false } = {}) {
 export const badge = (word) => el("span.badge", { title: word }, literal(String(word).replaceAll("_", "-")));
 export const number = (value) => value.toLocaleString(undefined, { maximumFractionDigits: 18 });
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const pairs = (entries) => entries.flatMap(([name, value]) => [el("dt", literal(name)), el("dd", literal(value))]);
+export const pairs = (entries) =>
+  entries.flatMap(([name, value]) => [el("dt", literal(name)), el("dd", literal(value))]);
 
 const CLOCK = new Intl.DateTimeFormat(undefined, {
-  month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23",
+  month: "short",
+  day: "numeric",
+  hour: "2-digit",
+  minute: "2-digit",
+  second: "2-digit",
+  hourCycle: "h23",
 });
 
 export function moment(iso) {
