@@ -80,8 +80,11 @@ def test_a_session_and_the_records_belong_to_one_run(host, operator):
 def test_only_granted_servers_are_listed_and_started_until_the_grant_or_the_key_ends(host, operator):
     bash = {"op": "builtin:Bash", "rules": ["git status:*"]}
     grant_id = host.grant("tool:bank:echo", bash)
-    operator.mint(host)
+    for sub in (AGENT, OTHER):
+        operator.mint(host, sub)
     with gateway(host, {"bank": scripted(host), "mail": scripted(host)}) as running:
+        for response in (running.agent(OTHER).request("GET", "/mcp/servers"), running.agent(OTHER).initialize()):
+            assert (response.status_code, "has no grant" in response.text) == (403, True)
         agent, mail = running.agent(), running.agent(server="mail")
         listing = {"servers": ["bank"], "mode": "enforced", "grant_id": grant_id, "builtins": [bash]}
         assert agent.request("GET", "/mcp/servers").json() == listing

@@ -24,7 +24,8 @@ class Channel:
     def __init__(self, open_gate: Callable[[], Gate], server: Server, router: Router) -> None:
         self._name = server.name
         self.used_at = time.monotonic()
-        self.has_served = False
+        self.is_wanted = False
+        """Its opening succeeded, or its client did without one."""
         self._router, self._backlog = router, Backlog()
         self._streams: set[Stream] = set()
         self._home_loop = asyncio.get_running_loop()

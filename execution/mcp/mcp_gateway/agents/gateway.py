@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any
 
+from msgspec.structs import asdict
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,15 +16,16 @@ from starlette.routing import Route
 from daemon_runtime import exact_json
 from daemon_runtime.audit.trail import read_journals, read_trail
 from daemon_runtime.dispatch import hook
+from daemon_runtime.dispatch.admission import Standing
 from daemon_runtime.errors import GrantgateError
-from daemon_runtime.gate import POLL_SECONDS, Gate
+from daemon_runtime.gate import Gate
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import RecordQuery
 from daemon_runtime.timestamps import format_time
 from mcp_gateway.agents.limits import Limits, Refusal
 from mcp_gateway.agents.responses import on_disconnect
-from mcp_gateway.agents.runs import Run, Runs, believed
+from mcp_gateway.agents.runs import Run, Runs, as_http, refusal_of
 from mcp_gateway.agents.servers import read_servers
 from mcp_gateway.agents.sessions import Sessions
 from mcp_gateway.agents.transport import Transport
@@ -96,33 +98,19 @@ class Gateway:
         return endpoint
 
     async def _list_servers(self, request: Request, run: Run) -> Reply:
-        decider = await run.at_gate(believed)
-        if decider.blocked:
-            raise Refusal(403, decider.blocked.reason)
-        return {
-            "servers": [name for name in self._servers if decider.reaches(name)],
-            "mode": decider.mode,
-            "grant_id": decider.grant_id,
-            "builtins": [it.entry for grant in decider.live for it in grant.capabilities if it.kind == "builtin"],
-        }
+        decider = await run.at_gate(Gate.decider)
+        if denial := refusal_of(decider):
+            raise as_http(denial, decider)
+        return asdict(Standing.of(decider, self._servers))
 
     async def _hook(self, request: Request, run: Run) -> Reply:
         body, gone = await self._runs.read_body(request, run), threading.Event()
 
         def answer(gate: Gate) -> Reply | None:
-            if (ticket := hook.begin(gate, hook.parse_event(body))) is None:
-                return None
-            # A prompt that nobody waits for is withdrawn.
-            while not gate.poll(ticket):
-                if gone.wait(POLL_SECONDS) or self._runs.stopping:
-                    gate.withdraw(ticket)
-            return hook.verdict(gate, ticket)
+            return hook.answer(gate, hook.parse_event(body), lambda: gone.is_set() or self._runs.stopping)
 
-        try:
-            with on_disconnect(request.receive, gone.set):
-                return await run.at_gate(answer) or {}
-        finally:
-            gone.set()
+        with on_disconnect(request.receive, gone.set):
+            return await run.at_gate(answer) or {}
 
     async def _run(self, request: Request, run: Run) -> Reply:
         if request.method == "DELETE":
@@ -131,10 +119,10 @@ class Gateway:
 
 
 def _calls(run: Run, gate: Gate) -> list[Any]:
-    believed(gate)
-    claims, location = run.claims, gate.location
-    # The token was made on another host, by another clock.
-    query = RecordQuery(agent=claims.sub, since=(claims.iat and format_time(claims.iat - 3600)) or None)
+    decider, claims, location = gate.decider(), run.claims, gate.location
+    if decider.blocked and decider.policy.identity.refusal:
+        raise as_http(decider.blocked, decider)
+    query = RecordQuery(agent=claims.sub, since=format_time(run.began_at))
     try:
         with closing(open_location(location)) as store:
             return [record for record in read_trail(store, query) if record.get("run_id") == claims.run_id]

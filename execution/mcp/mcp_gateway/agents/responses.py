@@ -14,6 +14,7 @@ from mcp_tool_grant_proxy.remote.headers import EVENTS, JSON
 KEEP_ALIVE_SECONDS = 10.0
 # The web server waits for a slow client only between pieces.
 _PIECE_BYTES = 1 << 20
+_UNWATCHED_SECONDS = 0.02
 
 
 @contextmanager
@@ -25,11 +26,14 @@ def on_disconnect(receive: Receive, action: Callable[[], None]) -> Iterator[None
             pass
         action()
 
-    watcher = asyncio.create_task(watch())
+    # Most answers come sooner than this, and are spared the cost of a task.
+    loop = asyncio.get_running_loop()
+    pending: list[asyncio.Handle | asyncio.Task[None]] = []
+    pending.append(loop.call_later(_UNWATCHED_SECONDS, lambda: pending.append(loop.create_task(watch()))))
     try:
         yield
     finally:
-        watcher.cancel()
+        pending[-1].cancel()
 
 
 async def is_whole(stream: Stream) -> bool:

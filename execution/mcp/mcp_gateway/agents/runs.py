@@ -17,7 +17,8 @@ from daemon_runtime.gate import Gate
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.identity.tokens import RunClaims, RunToken
 from daemon_runtime.identity.verification import identify
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.mcp_rules.results import DENIED
+from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
@@ -30,12 +31,16 @@ T = TypeVar("T")
 _VERIFIERS = 4
 # Only saves verifying its token again: a run's sessions do not depend on it.
 _KEPT_SECONDS = 30.0
+_CLOCK_SLACK_SECONDS = 60
 _TOO_LARGE = f"the request is larger than {MOST_BYTES >> 20} MiB, the most that grantgate relays; send less at once"
 
 
 class Run:
-    def __init__(self, token: str, claims: RunClaims, open_gate: Callable[[], Gate]) -> None:
-        self.token, self.claims, self.open_gate = token, claims, open_gate
+    def __init__(self, token: RunToken, open_gate: Callable[[], Gate]) -> None:
+        # Not the whole token: its bearer can write the signature in more than one way.
+        self.key, self.claims, self.open_gate = token.message, token.claims, open_gate
+        # The token's own time is by another host's clock.
+        self.began_at = max(min(time.time(), token.claims.iat or 0) - _CLOCK_SLACK_SECONDS, 0)
         self.requests = 0
         self.used_at = time.monotonic()
         self._gate: Gate | None = None
@@ -122,13 +127,14 @@ class Runs:
         if identity.refusal:
             # One text for all, or anyone could learn which agents exist.
             raise Refusal(401, f"the run token is not signed with an active key of {subject}; see `grantgate key list`")
+        own = [it for it, run in self._runs.items() if run.claims.sub == subject]
+        if len(own) >= MOST_AGENT_RUNS and not await self._forget(own, time.monotonic()):
+            raise Refusal(429, f"{subject} has {MOST_AGENT_RUNS} runs with requests open; wait for answers")
         if token not in self._runs:
-            if sum(run.claims.sub == subject for run in self._runs.values()) >= MOST_AGENT_RUNS:
-                raise Refusal(429, f"{subject} has {MOST_AGENT_RUNS} runs at this gateway; wait for some to end")
             open_gate = partial(
                 Gate, environ=self._location.environ, claim=claim, location=self._location, recorder=self._recorder
             )
-            self._runs[token] = Run(token, parsed.claims, open_gate)
+            self._runs[token] = Run(parsed, open_gate)
         return self._runs[token]
 
     def _identify(self, claim: Claim) -> Identity:
@@ -139,14 +145,18 @@ class Runs:
             log.error("%s", error)
             raise Refusal(503, "the gateway cannot read its keys; an operator should see its log") from None
 
-    async def expire(self, idle_seconds: float = _KEPT_SECONDS) -> None:
-        horizon = time.monotonic() - idle_seconds
-        idle = [token for token, run in self._runs.items() if not run.requests and run.used_at <= horizon]
+    async def expire(self) -> None:
+        await self._forget(list(self._runs), time.monotonic() - _KEPT_SECONDS)
+
+    async def _forget(self, tokens: list[str], unused_since: float) -> bool:
+        """Whether any of them was idle."""
+        idle = [it for it in tokens if not self._runs[it].requests and self._runs[it].used_at <= unused_since]
         for run in [self._runs.pop(token) for token in idle]:
             await to_thread.run_sync(run.close)
+        return bool(idle)
 
     async def close(self) -> None:
-        await self.expire(0)
+        await self._forget(list(self._runs), time.monotonic())
         if self._recorder:
             await to_thread.run_sync(self._recorder.close)
 
@@ -158,11 +168,23 @@ def _check(claims: RunClaims, subject: str) -> None:
         raise Refusal(401, "the run token has expired; dispatch the agent again")
 
 
-def believed(gate: Gate) -> Decider:
-    """The caller's policy. Raises Refusal if its key has been revoked since the token was first seen."""
-    decider = gate.decider()
-    if decider.policy.unavailable:
-        raise Refusal(503, decider.policy.unavailable)
-    if decider.policy.identity.refusal:
-        raise Refusal(401, decider.policy.identity.refusal)
-    return decider
+def refusal_of(decider: Decider, server: str | None = None) -> Decision | None:
+    """Why the caller may not start on anything, or on this server."""
+    subject = decider.policy.identity.subject
+    if decider.blocked:
+        return decider.blocked
+    # Elsewhere such an agent is permissive. Here a key alone would open every server.
+    if not decider.live:
+        return decider.deny(
+            "not_granted", f"the store has no grant for `{subject}`; write one with `grantgate grant apply`"
+        )
+    if server is None or decider.reaches(server):
+        return None
+    reason = f"nothing on {server} is granted to {subject}; an operator can add `tool:{server}:<tool>` to its grant"
+    return decider.deny("not_granted", reason)
+
+
+def as_http(denial: Decision, decider: Decider) -> Refusal:
+    """An outage may pass, so it gets a status after which a run goes on."""
+    status = 503 if decider.policy.unavailable else 401 if decider.policy.identity.refusal else 403
+    return Refusal(status, denial.reason, DENIED)

@@ -18,7 +18,7 @@ STATELESS = None
 class Sessions:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._by_key: dict[tuple[str, str, str | None], Channel] = {}
+        self._by_key: dict[tuple[bytes, str, str | None], Channel] = {}
         # Those that are closing too, as their servers still run.
         self._owners: dict[Channel, Run] = {}
 
@@ -26,7 +26,7 @@ class Sessions:
         return len(self._owners)
 
     def find(self, run: Run, server: str, session_id: str | None) -> Channel | None:
-        channel = self._by_key.get((run.token, server, session_id))
+        channel = self._by_key.get((run.key, server, session_id))
         return channel if channel and not channel.closing else None
 
     def open(self, run: Run, server: Server, *, stateless: bool) -> tuple[str | None, Channel]:
@@ -34,7 +34,7 @@ class Sessions:
             return STATELESS, channel
         self._make_room(run)
         session_id = STATELESS if stateless else secrets.token_urlsafe(24)
-        key = run.token, server.name, session_id
+        key = run.key, server.name, session_id
         channel = Channel(run.open_gate, server, StatelessRouter() if stateless else SessionRouter())
         self._by_key[key], self._owners[channel] = channel, run
 
@@ -47,7 +47,7 @@ class Sessions:
         return session_id, channel
 
     def _of(self, run: Run | None) -> list[Channel]:
-        return [channel for channel, owner in self._owners.items() if run is None or owner.token == run.token]
+        return [channel for channel, owner in self._owners.items() if run is None or owner.key == run.key]
 
     def _make_room(self, run: Run) -> None:
         """Many clients never end a session, so a run's oldest idle one makes way. No run ends another's."""

@@ -10,12 +10,11 @@ from starlette.types import Receive, Scope, Send
 
 from daemon_runtime.gate import Gate
 from daemon_runtime.mcp_rules.requests import CALLS, read_call
-from daemon_runtime.mcp_rules.results import DENIED
 from mcp_gateway.agents import responses
 from mcp_gateway.agents.channel import Channel
 from mcp_gateway.agents.limits import MOST_BATCH, Refusal
 from mcp_gateway.agents.routing import Part, request_id
-from mcp_gateway.agents.runs import Run, Runs, believed
+from mcp_gateway.agents.runs import Run, Runs, as_http, refusal_of
 from mcp_gateway.agents.servers import Server
 from mcp_gateway.agents.sessions import STATELESS, Sessions
 from mcp_gateway.agents.streams import Stream
@@ -54,15 +53,11 @@ def _check_routing_headers(request: Request, message: messages.Message) -> None:
 
 def _check_reach(server: str, message: messages.Message, gate: Gate) -> None:
     """No server is started for an agent that can use nothing on it. A call that ends here is recorded all the same."""
-    decider = believed(gate)
-    if decider.reaches(server):
-        return
-    subject = decider.policy.identity.subject
-    reason = f"nothing on {server} is granted to {subject}; an operator can add `tool:{server}:<tool>` to its grant"
-    denial = decider.blocked or decider.deny("not_granted", reason)
-    if message["method"] in CALLS:
-        gate.refuse(read_call(server, message["method"], message.get("params"))[0], denial.code, denial.reason)
-    raise Refusal(403, denial.reason, DENIED)
+    decider = gate.decider()
+    if denial := refusal_of(decider, server):
+        if message["method"] in CALLS:
+            gate.refuse(read_call(server, message["method"], message.get("params"))[0], denial.code, denial.reason)
+        raise as_http(denial, decider)
 
 
 class Transport:
@@ -142,22 +137,26 @@ class Transport:
             await run.at_gate(partial(_check_reach, server.name, message))
             self._runs.check_running()
             session_id, channel = self._sessions.open(run, server, stateless=stateless)
-        served = False
+        channel.is_wanted |= not (opens or method == "server/discover")
         try:
             async with channel.stream(_accepts(request, EVENTS), parts) as stream:
-                with responses.on_disconnect(request.receive, stream.abandon):
-                    named = {SESSION: session_id} if session_id else {}
-                    if await responses.is_whole(stream):
-                        status, body = _whole_reply(stream, message, stateless)
-                        await responses.send_json(send, status, body, {} if stream.error_code else named)
-                    else:
-                        await responses.send_events(send, stream, named)
-                served = stream.error_code is None and not stream.abandoned
+                await _reply(request, send, stream, {SESSION: session_id} if session_id else {}, message, stateless)
+                channel.is_wanted |= stream.error_code is None and not stream.abandoned
         finally:
             # A client whose probe fails goes on to `initialize`, and would leave this server running.
-            if (opens or method == "server/discover") and not (served or channel.has_served) and channel.is_idle:
-                channel.close("the session never opened")
-            channel.has_served = channel.has_served or served or not (opens or method == "server/discover")
+            if not channel.is_wanted and channel.is_idle:
+                channel.close("the session failed to open")
+
+
+async def _reply(
+    request: Request, send: Send, stream: Stream, named: dict[str, str], message: Any, stateless: bool
+) -> None:
+    with responses.on_disconnect(request.receive, stream.abandon):
+        if await responses.is_whole(stream):
+            status, body = _whole_reply(stream, message, stateless)
+            await responses.send_json(send, status, body, named if stream.error_code is None else {})
+        else:
+            await responses.send_events(send, stream, named)
 
 
 def _whole_reply(stream: Stream, message: Any, stateless: bool) -> tuple[int, bytes]:

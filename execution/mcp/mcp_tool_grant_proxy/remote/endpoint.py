@@ -93,7 +93,7 @@ class Endpoint:
             if not (value.isascii() and value.strip().isprintable()):
                 raise InputError(f"the header {name} holds a line break or is not ASCII; mend its value")
         self._name = f"the server at {self._url.netloc.decode()}"
-        given = [*headers.values(), *self._url.params.values(), self._url.password]
+        given = [*headers.values(), *self._url.params.values(), *self._url.path.split("/"), self._url.password]
         self._secrets = [word for value in given for word in value.split() if len(word) >= _SHORTEST_SECRET]
         fixed = {name.lower(): value.strip() for name, value in headers.items()}
         try:
