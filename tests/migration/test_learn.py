@@ -73,7 +73,7 @@ def test_no_term_is_suggested_on_weak_evidence(migrate, calls, doubt):
 
 
 def test_a_summary_that_is_not_the_arguments_teaches_only_the_tool(migrate):
-    migrate.called("bank:send", *payments(), args_summary='{"to":"***"}')
+    migrate.called("bank:send", *payments(), args_summary='{"to":"***"}', chain_id=None)
     migrate.called("bank:pay", *payments(), args_summary="to=bc1q0")
     assert learned(migrate)["capabilities"] == [{"op": "tool:bank:pay"}, {"op": "tool:bank:send"}]
 

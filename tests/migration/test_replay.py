@@ -1,4 +1,5 @@
 import hashlib
+import json
 
 import pytest
 from hypothesis import given
@@ -8,10 +9,10 @@ from daemon_runtime.exact_json import canonical
 from daemon_runtime.migration.history import read_arguments
 from daemon_runtime.migration.status import fleet_status
 from daemon_runtime.migration.verdicts import UNDECIDED, Judge, decider_over
-from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.calls import Call, ToolInfo
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.redaction import summarize
-from daemon_runtime.store.protocol import ACL
+from daemon_runtime.store.protocol import ACL, KEY, PIN
 from tests.support.host import AGENT
 
 LONG = "word " * 200
@@ -128,6 +129,16 @@ def test_an_argument_that_the_tool_does_not_declare_shows_up_in_shadow(migrate, 
     assert "which this tool does not have" in migrate.status()["breakages"][0]["reason"]
 
 
+def test_a_pin_stands_in_for_the_schema(migrate, host):
+    definition = {"name": "send", "inputSchema": {"properties": {"sats": {}}}}
+    digests = {"send": ToolInfo.from_definition(definition).digest}
+    host.put(PIN, pin_id="p", mcp_server="bank", digests=digests, definitions=json.dumps({"send": definition}))
+    migrate.called("bank:send", *[{"sats": 9, "amount": 1}] * 6)
+    assert migrate.json("learn", AGENT)[0]["capabilities"] == [send(max_sats=9)]
+    host.grant(send(max_amount=5), enforcement="shadow")
+    assert verdicts(migrate) == [("deny", 6)]
+
+
 @pytest.mark.parametrize(
     ("limit", "denied"),
     [({"calls": 2, "per": "1h"}, 2), ({"sum": "n", "max": 9, "per": "1d"}, 3), ({"calls": 3, "per": "run"}, 0)],
@@ -156,8 +167,14 @@ def test_a_suspended_agent_is_judged_by_its_capabilities(migrate, host):
     assert [it["op"] for it in migrate.status()["breakages"]] == ["tool:bank:wipe"]
 
 
-def test_a_grant_that_names_only_a_key_is_judged_by_that_keys_calls(migrate, host):
-    host.grant("tool:bank:send", sub=None, match_thumbprint="abc", enforcement="shadow")
+def test_a_grant_that_names_only_a_key_counts_for_the_keys_subject(migrate, host):
+    host.put(KEY, statement_id="s", agent_sub=AGENT, thumbprint="abc")
+    host.grant("tool:bank:send", sub=None, match_thumbprint="abc")
+    migrate.called("bank:send")
     migrate.called("bank:wipe", thumbprint="abc")
-    assert [(it["agent_sub"], it["would_deny"]) for it in migrate.json("status")] == [("key:abc", 1)]
-    migrate.run("enforce", "key:abc", status=1)
+    assert [(it["agent_sub"], it["mode"], it["would_deny"]) for it in migrate.json("status")] == [
+        (AGENT, "enforced", 1)
+    ]
+    before = migrate.grants()
+    migrate.run("shadow", "--all")
+    assert migrate.grants() == before

@@ -113,6 +113,25 @@ def test_rollback_never_removes_a_revocation(migrate, host):
     assert not migrate.allows("builtin:Read")
 
 
+def test_a_step_taken_after_finish_leaves_no_trace_either(migrate):
+    migrate.run("finish")
+    migrate.run("derive", migrate.define(["Read"]), "--apply")
+    assert not migrate.allows("bank:send")
+    migrate.run("rollback", "--all")
+    assert not migrate.allows("builtin:Read")
+    migrate.run("rollback", "--all")
+    assert migrate.allows("bank:send")
+
+
+def test_an_agent_whose_grant_was_deleted_stays_enforced(migrate, host):
+    with host.store() as store:
+        store.delete(host.grant("tool:a:b"))
+    migrate.run("derive", migrate.define(["Read"]), "--apply")
+    assert modes(migrate) == {AGENT: "enforced"}
+    migrate.run("rollback", AGENT)
+    assert not migrate.allows("a:b")
+
+
 def test_rolling_back_all(migrate, host):
     for sub in (AGENT, WREN, "stork"):
         host.grant("tool:a:b", sub=sub, enforcement="shadow")

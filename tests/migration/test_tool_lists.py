@@ -158,6 +158,11 @@ def test_a_star_needs_no_quotes(written):
     assert parse_definitions(f"---\nname: wren\ntools: {written}\n---\n", "wren.md")[0].entries == ["*"]
 
 
+def test_one_definition_on_each_line():
+    found = parse_definitions('{"name": "wren", "tools": "Read"}\n\n{"name": "jay", "tools": []}\n', "a.jsonl")
+    assert [(it.source, it.entries) for it in found] == [("a.jsonl:1", ["Read"]), ("a.jsonl:3", [])]
+
+
 def test_the_allowlist_wins_and_what_loses_is_named():
     text = "---\nname: wren\ntools: Bash\ntool_allowlist: [Read, Write]\ndisallowedTools: Write\n---\n"
     (definition,) = parse_definitions(text, "wren.md")
@@ -223,3 +228,13 @@ def test_a_rule_covers_the_part_that_it_was_made_for(command):
         if rule := rule_for(part):
             assert is_covered(part, [rule])
             assert rule.count("*") == 1
+
+
+LINES = ["---\n", "name: a\n", "tools:", "snapshot:", "<!--", "-->", "- ", "Read", "<<: ", *"*&[]{}:,\"' \n1"]
+
+
+@given(st.lists(st.sampled_from(LINES), max_size=14).map("".join), st.sampled_from([".md", ".yaml", ".jsonl"]))
+def test_any_file_gives_definitions_or_a_reason(text, suffix):
+    with suppress(InputError):
+        for definition in parse_definitions(f"---\n{text}\n---\n" if suffix == ".md" else text, f"a{suffix}"):
+            assert definition.problems or (definition.subject and definition.entries is not None)

@@ -15,6 +15,7 @@ from daemon_runtime.migration.steps import Step
 from grantgate.shell import note, print_json, print_table, say
 
 if TYPE_CHECKING:
+    from daemon_runtime.migration.definitions import Problem
     from daemon_runtime.migration.derive import Derived
 
 NOBODY = "(no AGENT_SUB)"
@@ -89,13 +90,17 @@ def conclude(plans: Sequence[Plan], applied: bool) -> None:
         note(f"Nothing was changed. Agents that --apply would change: {count}.")
 
 
+def describe(problem: "Problem") -> str:
+    place = "" if problem.reason.startswith(problem.source) else f"{problem.source}: "
+    what = f"cannot map `{problem.entry}`: " if problem.entry else ""
+    return place + what + problem.reason
+
+
 def print_derived(result: "Derived") -> None:
     if result.plan:
         print_plan(result.plan)
     for problem in result.unmapped:
-        what = f"cannot map `{problem.entry}`: " if problem.entry else ""
-        place = "" if problem.reason.startswith(problem.source) else f"{problem.source}: "
-        say(f"{'  ' if result.plan else ''}! {place}{what}{problem.reason}")
+        say(f"{'  ' if result.plan else ''}! {describe(problem)}")
 
 
 def print_steps(steps: Sequence[Step], as_json: bool, otherwise: str) -> None:

@@ -86,8 +86,8 @@ def _read_file(path: str) -> list[Definition]:
 
 def parse_definitions(text: str, name: str) -> list[Definition]:
     """Markdown with front matter, or JSON or YAML that holds definitions or their entities. Pure."""
-    if name.lower().endswith(".jsonl"):
-        document = Document("[" + ",".join(filter(str.strip, text.split("\n"))) + "]", name)
+    if name.lower().endswith(".jsonl") and text.lstrip().startswith("{"):
+        document = Document("[" + re.sub(r"\}(?=[ \t]*\n\s*+\{)", "},", text) + "]", name)
     elif name.lower().endswith(_DATA_SUFFIXES) or text.lstrip().startswith(("{", "[{", "[\n")):
         document = Document(_quote_stars(text), name)
     else:

@@ -71,8 +71,11 @@ class Evidence:
         self._rules: set[str] = set()
         self._unruled = 0
 
-    def add(self, summaries: list[Summary]) -> None:
+    def add(self, summaries: list[Summary], *, failed: bool = False, ungranted: bool = False) -> None:
+        """With `ungranted`, the calls ran only because the agent was in shadow."""
         self.calls += len(summaries)
+        self.failed += failed * len(summaries)
+        self.ungranted += ungranted * len(summaries)
         partial = [arguments for arguments, complete in summaries if not complete]
         self.incomplete += len(partial)
         if self._is_shell:
@@ -111,10 +114,11 @@ class Evidence:
 
     def _constraints(self) -> dict[str, Any]:
         constraints: dict[str, Any] = {}
+        declared = self.call.tool and self.call.tool.properties
         spellings = Counter(name.casefold() for name in self._arguments)
         for name, argument in sorted(self._arguments.items()):
             is_sure = argument.calls == self.calls and not argument.hidden and spellings[name.casefold()] == 1
-            if not is_sure or not _PLAIN_NAME.fullmatch(name):
+            if not is_sure or not _PLAIN_NAME.fullmatch(name) or (declared and name not in declared):
                 continue
             largest, values = argument.largest, argument.values
             if largest and largest < _LARGEST_CAP and _NOT_AMOUNTS.isdisjoint(snake_case(name).split("_")):

@@ -4,30 +4,51 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 from daemon_runtime.errors import InputError
 from daemon_runtime.grants.registry import StoredGrant, list_grants
-from daemon_runtime.live_policy import modes, setting
+from daemon_runtime.live_policy import setting
 from daemon_runtime.migration.history import has_calls
-from daemon_runtime.policy.grant import Mode, mode_of
+from daemon_runtime.pins import local_pins
+from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
+from daemon_runtime.policy.grant import Mode, key_holder, mode_of
 from daemon_runtime.policy.spelling import suggestion
-from daemon_runtime.store.entity_table import EntityTable
-from daemon_runtime.store.protocol import FALLBACK_ENDED, EntityStore
+from daemon_runtime.store.entity_table import EntityTable, holder_of, is_standing_mark
+from daemon_runtime.store.protocol import FALLBACK_ENDED, KEY, MARK, EntityStore
 
 
 class Fleet:
-    """An agent is named by its subject, or by `key:<thumbprint>` where its grant names only a key."""
+    """A grant that names only a key counts for the key's subject, or else for `key:<thumbprint>`."""
 
     def __init__(self, store: EntityStore, table: EntityTable) -> None:
         self.store, self.table = store, table
-        self._grants: dict[str, list[StoredGrant]] = defaultdict(list)
         stored = list_grants(store)
-        for it in stored:
-            self._grants[it.grant.holder].append(it)
+        self._pins = local_pins(store.location)
         self.now = time.time()
-        self.modes = modes(table, [it.grant for it in stored])
-        """Of every agent that has a grant or has been enforced."""
         self.fallback_ended = setting(table, FALLBACK_ENDED) is not None
+        self.keys: dict[str, list[str]] = defaultdict(list)
+        """Thumbprints, by subject."""
+        for key in table.of_type(KEY):
+            if subject := holder_of(KEY, key.snapshot):
+                self.keys[subject].append(str(key.snapshot.get("thumbprint")))
+        owners = {key_holder(key): subject for subject, keys in self.keys.items() for key in keys}
+        self._grants: dict[str, list[StoredGrant]] = defaultdict(list)
+        for it in stored:
+            self._grants[owners.get(it.grant.holder, it.grant.holder)].append(it)
+        self.marks: dict[str, list[str]] = defaultdict(list)
+        """By agent, the names under which it is marked as once enforced."""
+        for holder in (holder_of(MARK, mark.snapshot) for mark in table.of_type(MARK) if is_standing_mark(mark)):
+            self.marks[owners.get(holder, holder)].append(holder)
+        self.modes = {
+            agent: mode_of(
+                (it.grant for it in self.grants(agent)),
+                was_enforced=agent in self.marks,
+                fallback_ended=self.fallback_ended,
+            )
+            for agent in {*self._grants, *self.marks}
+        }
+        """Of every agent that has a grant or has been enforced."""
         self.admits_anonymous = not self.fallback_ended and "enforced" not in self.modes.values()
         """Whether calls without AGENT_SUB still pass."""
 
@@ -46,6 +67,15 @@ class Fleet:
         """The state of the agent's grant, if that denies all of its calls."""
         states = [it.grant.state(self.now) for it in self.grants(agent)]
         return states[0] if states and "active" not in states else None
+
+    def call_to(self, kind: Any, server: Any, name: Any) -> Call:
+        """From a record's fields, without arguments. Records hold no schema, so a pin stands in where there is one."""
+        if kind not in KINDS:
+            kind = "builtin" if server == BUILTIN else "tool"
+        call = Call(str(server or ""), str(name or ""), {}, kind=kind)
+        if kind == "tool" and (pin := self._pins.get(call.server)) and (definition := pin.definition(call.name)):
+            call.tool = ToolInfo.from_definition(definition)
+        return call
 
     def find(self, name: str) -> str:
         """Refuses a name that has neither a grant nor a record: it is most likely a slip."""

@@ -8,15 +8,12 @@ from typing import Any
 
 from daemon_runtime import exact_json
 from daemon_runtime.audit.trail import read_trail
-from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, Kind
 from daemon_runtime.redaction import CUT, MASK
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery
 from daemon_runtime.timestamps import format_time, parse_time
 
 # Told how many records were read, and what share of the period they span.
 OnProgress = Callable[[int, float], None]
-# A record's kind, server and name.
-Target = tuple[Any, ...]
 
 _BATCH = 2000
 
@@ -52,27 +49,19 @@ def last_allowed_calls(store: EntityStore, since: str, on_progress: OnProgress |
     }
 
 
-def call_to(target: Target) -> Call:
-    """Without arguments. A record that names no kind is of a tool."""
-    written, server, name = target
-    kind: Kind = written if written in KINDS else "builtin" if server == BUILTIN else "tool"
-    return Call(str(server or ""), str(name or ""), {}, kind=kind)
-
-
 def read_arguments(record: Record) -> tuple[dict[str, Any], bool]:
     """The arguments as far as the summary shows them, and whether that is all of them."""
     try:
-        summary = record["args_summary"].encode()
+        summary = record["args_summary"]
         arguments = exact_json.decode(summary)
-    except (KeyError, AttributeError, *exact_json.DECODE_ERRORS):
-        return {CUT: CUT}, False
+    except (KeyError, TypeError, *exact_json.DECODE_ERRORS):
+        arguments = None
     if type(arguments) is dict:
-        if sha256(summary).hexdigest() == (digest := record.get("args_digest")):
-            return arguments, True
-        if hides(record["args_summary"]):
-            return arguments, False
-        # Another program's record, spaced or ordered in its own way.
-        if exact_json.digest(arguments) == digest:
+        if CUT in summary or MASK in summary:
+            # An argument may hold those words itself.
+            return arguments, sha256(summary.encode()).hexdigest() == record.get("args_digest")
+        # Our writers mark all that they hide. Another program may hide things in its own way.
+        if record.get("chain_id") or exact_json.digest(arguments) == record.get("args_digest"):
             return arguments, True
     return {CUT: CUT}, False
 

@@ -1,19 +1,23 @@
 """Grants from the calls that agents were seen to make."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 from msgspec import Struct
 
 from daemon_runtime.errors import InputError
-from daemon_runtime.migration.evidence import Evidence
+from daemon_runtime.migration.evidence import Evidence, Summary
 from daemon_runtime.migration.fleet import Fleet
-from daemon_runtime.migration.history import OnProgress, Target, call_to, hides, read_arguments, read_batches
+from daemon_runtime.migration.history import OnProgress, hides, read_arguments, read_batches
 from daemon_runtime.migration.plans import Plan, plan_for
 from daemon_runtime.migration.tool_lists import Entry, checked
+from daemon_runtime.policy.calls import Call
 from daemon_runtime.store.protocol import Record
 
 _MOST_OPS = 2000
+_GROUPED = 20_000
 
 
 class Observed(Struct, frozen=True):
@@ -43,34 +47,49 @@ def read_traffic(
 ) -> dict[str, Traffic]:
     """Of one agent, or of every agent that made a call."""
     traffic: dict[str, Traffic] = defaultdict(Traffic, {agent: Traffic()} if agent else {})
-    for batch in read_batches(fleet.store, since, agent, on_progress):
-        groups: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
-        for record in batch:
-            get = record.get
-            groups[get("agent_sub"), get("result"), get("kind"), get("mcp_server"), get("tool_name")].append(record)
-        for (subject, result, *target), records in groups.items():
-            if subject and result != "allowed":
-                traffic[subject].untaught["were denied"] += len(records)
-            elif subject:
-                _add(fleet, subject, traffic[subject], tuple(target), records)
+    records = chain.from_iterable(read_batches(fleet.store, since, agent, on_progress))
+    while groups := _grouped(islice(records, _GROUPED)):
+        for (subject, result, outcome, decision, *target), summaries in groups.items():
+            if not subject:
+                continue
+            if result != "allowed":
+                traffic[subject].untaught["were denied"] += len(summaries)
+            elif evidence := _evidence_for(fleet, subject, traffic[subject], fleet.call_to(*target), len(summaries)):
+                evidence.add(summaries, failed=outcome == "error", ungranted=decision == "shadow_deny")
     return dict(sorted(traffic.items()))
 
 
-def _add(fleet: Fleet, agent: str, traffic: Traffic, target: Target, records: list[Record]) -> None:
-    call = call_to(target)
+def _grouped(records: Iterable[Record]) -> dict[tuple[Any, ...], list[Summary]]:
+    """Calls of one tool are weighed a column at a time, which is several times as quick."""
+    groups = defaultdict(list)
+    for record in records:
+        get = record.get
+        key = (
+            get("agent_sub"),
+            get("result"),
+            get("outcome"),
+            get("decision"),
+            get("kind"),
+            get("mcp_server"),
+            get("tool_name"),
+        )
+        groups[key].append(read_arguments(record))
+    return groups
+
+
+def _evidence_for(fleet: Fleet, agent: str, traffic: Traffic, call: Call, calls: int) -> Evidence | None:
+    """None, with the calls counted as untaught, where no capability can come of them."""
     if (evidence := traffic.by_op.get(call.op)) is None:
         if len(traffic.by_op) >= _MOST_OPS:
-            traffic.untaught[f"went beyond {_MOST_OPS:,} tools and resources, which need a glob"] += len(records)
-            return
+            traffic.untaught[f"went beyond {_MOST_OPS:,} tools and resources, which need a glob"] += calls
+            return None
         if not _names_one_thing(call.op):
-            traffic.untaught["had a name that is hidden, or that no capability can hold"] += len(records)
-            return
+            traffic.untaught["had a name that is hidden, or that no capability can hold"] += calls
+            return None
         held = (it for stored in fleet.editable(agent) for it in stored.grant.capabilities if it.op == call.op)
         rules = [rule for capability in held for rule in capability.rules or ()] if call.kind == "builtin" else []
         evidence = traffic.by_op[call.op] = Evidence(call, rules)
-    evidence.add(list(map(read_arguments, records)))
-    evidence.failed += [record.get("outcome") for record in records].count("error")
-    evidence.ungranted += [record.get("decision") for record in records].count("shadow_deny")
+    return evidence
 
 
 def _names_one_thing(op: str) -> bool:

@@ -10,11 +10,10 @@ from msgspec.structs import replace
 
 from daemon_runtime.live_policy import DEFAULT_MAX_AGE, read_policy
 from daemon_runtime.migration.fleet import Fleet
-from daemon_runtime.migration.history import OnProgress, call_to, read_arguments, read_batches
+from daemon_runtime.migration.history import OnProgress, read_arguments, read_batches
 from daemon_runtime.migration.verdicts import UNDECIDED, Judge, decider_over
 from daemon_runtime.migration.windows import Windows
 from daemon_runtime.policy.decision import Decider, Decision
-from daemon_runtime.policy.grant import key_holder
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.store.protocol import Record
@@ -24,7 +23,7 @@ from daemon_runtime.timestamps import format_time, parse_time
 _DENIED_ALREADY = ("acl_deny", "tool_changed")
 _TERMS = ("capabilities", "tool_capabilities", "recipients")
 _MOST_BREAKAGES = 200
-_MOST_JUDGES = 20_000
+_MOST_JUDGES = 100_000
 
 
 class Breakage(Struct):
@@ -73,8 +72,7 @@ class Replay:
 
     def run(self, since: str, on_progress: OnProgress | None = None) -> "Replay":
         only = next(iter(self._agents)) if self._agents and len(self._agents) == 1 else None
-        subject = None if only is None or only.startswith(key_holder("")) else only
-        for batch in read_batches(self._fleet.store, since, subject, on_progress):
+        for batch in read_batches(self._fleet.store, since, only, on_progress):
             if len(self._judges) > _MOST_JUDGES:
                 self._judges.clear()
                 self._deciders.clear()
@@ -118,19 +116,15 @@ class Replay:
     def _judge_for(
         self, subject: Any, operator: Any, thumbprint: Any, *target: Any
     ) -> tuple[str | None, Tally, Judge, str] | None:
-        names = [subject or None]
-        if subject and thumbprint and self._fleet.grants(holder := key_holder(thumbprint)):
-            names.insert(bool(self._fleet.grants(subject)), holder)
-        wanted = [
-            name for name in names if (name not in self._skipped if self._agents is None else name in self._agents)
-        ]
-        if not wanted:
+        agent = subject or None
+        if agent in self._skipped or (self._agents is not None and agent not in self._agents):
             return None
-        identity = Identity(subject=subject or None, operator=operator or "", thumbprint=thumbprint)
+        keys = tuple(key for key in self._fleet.keys.get(subject, ()) if key != thumbprint)
+        identity = Identity(subject=agent, operator=operator or "", thumbprint=thumbprint, other_keys=keys)
         if identity not in self._deciders:
             self._deciders[identity] = self._enforcing(identity)
-        call = call_to(target)
-        return wanted[0], self.tallies[wanted[0]], Judge(self._deciders[identity], call), call.op
+        call = self._fleet.call_to(*target)
+        return agent, self.tallies[agent], Judge(self._deciders[identity], call), call.op
 
     def _enforcing(self, identity: Identity) -> Decider:
         policy = read_policy(self._fleet.table, identity)

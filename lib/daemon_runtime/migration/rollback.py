@@ -5,7 +5,7 @@ from daemon_runtime.grants.registry import StoredGrant
 from daemon_runtime.migration.fleet import Fleet
 from daemon_runtime.migration.stages import fallback_change
 from daemon_runtime.migration.steps import Edit, Move, Step, capabilities_digest, read_steps, standing, take
-from daemon_runtime.policy.grant import AgentGrant, Mode, identity_of, mode_of
+from daemon_runtime.policy.grant import AgentGrant, identity_of, mode_of
 from daemon_runtime.policy.spelling import suggestion
 from daemon_runtime.store.entity_table import mark_fields
 from daemon_runtime.store.protocol import GRANT, MARK, Change
@@ -61,13 +61,13 @@ class _Undoing:
                 " undo that first with `grantgate migrate rollback --all`"
             )
         changes = [change for edit in step.edits if (change := self._undo(agent, edit))]
-        marked = fleet.table.is_marked(agent)
-        if step.from_mode != step.to_mode and fleet.mode(agent) not in (step.to_mode, step.from_mode):
+        if fleet.mode(agent) not in (step.to_mode, step.from_mode):
             self.drift = "the mode"
-        if marked and not step.was_marked and step.from_mode not in ("enforced", step.to_mode):
-            changes.append(Change(MARK, mark_fields(agent, enforced=False)))
-            marked = False
-        to_mode = self._mode_after(agent, changes, marked)
+        grants = self._grants_after(agent, changes)
+        marked = agent in fleet.marks and (step.was_marked or mode_of(grants) == "enforced")
+        if not marked:
+            changes += [Change(MARK, mark_fields(holder, enforced=False)) for holder in fleet.marks.get(agent, ())]
+        to_mode = mode_of(grants, was_enforced=marked, fallback_ended=fleet.fallback_ended)
         record = Step(
             step="rollback", agent_sub=agent, from_mode=fleet.mode(agent), to_mode=to_mode, undoes=step.step_id
         )
@@ -101,11 +101,10 @@ class _Undoing:
                 return stored
         return None
 
-    def _mode_after(self, agent: str, changes: list[Change], marked: bool) -> Mode:
+    def _grants_after(self, agent: str, changes: list[Change]) -> list[AgentGrant]:
         restored = {change.entity_id: change.fields for change in changes}
-        grants = (
+        return [
             AgentGrant.from_entity({**stored.entity.snapshot, **restored.get(stored.grant.grant_id, {})})
             for stored in self._fleet.grants(agent)
             if stored.grant.grant_id not in self.created
-        )
-        return mode_of(grants, was_enforced=marked, fallback_ended=self._fleet.fallback_ended)
+        ]

@@ -19,6 +19,7 @@ from daemon_runtime.timestamps import format_time, parse_moment
 from grantgate.migration_output import (
     NOBODY,
     conclude,
+    describe,
     first_few,
     plan_json,
     print_breakages,
@@ -126,7 +127,8 @@ def derive(
         else:
             print_derived(result)
     if not plans:
-        raise InputError("found no agent definition; give files or folders of Markdown with front matter")
+        causes = (describe(problem) for result in results for problem in result.unmapped)
+        raise InputError(f"found no agent definition: {next(causes, 'there is none; give its file or folder')}")
     if unmapped := sum(len(result.unmapped) for result in results):
         note(f"Not mapped, and so not granted: {unmapped}.")
     conclude(plans, apply)
