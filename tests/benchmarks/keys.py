@@ -41,15 +41,33 @@ def calls(host, callers):
             caller = Caller(command, env, host.folder)
             starts[name].append(caller.startup)
             caller.close()
-    running = {name: Caller(command, env, host.folder) for name, env in callers.items()}
-    seconds = interleaved(running, rounds=60, calls=100)
-    for name, caller in running.items():
+    # Several processes of each kind: where the system happens to place one matters more than its key does.
+    running = {(name, copy): Caller(command, env, host.folder) for copy in range(5) for name, env in callers.items()}
+    each = interleaved(running, rounds=60, calls=40)
+    seconds = {name: statistics.median(value for key, value in each.items() if key[0] == name) for name in callers}
+    for name in callers:
         report(f"{name}: a call through the proxy", seconds[name] * 1e6, "µs")
         if name != "no key":
             report(f"{name}: more than without a key", 100 * (seconds[name] / seconds["no key"] - 1), "%", "5")
         report(f"{name}: the proxy's start", statistics.median(starts[name]) * 1e3, "ms")
-        report(f"{name}: the proxy's memory", caller.megabytes(), "MB")
+        report(f"{name}: the proxy's memory", running[name, 0].megabytes(), "MB")
+    for caller in running.values():
         caller.close()
+
+
+def gate_time(host, callers):
+    """CPU time, which a busy machine disturbs less than it does a round trip."""
+    gates = {name: host.gate(None, **env) for name, env in callers.items()}
+    samples = {name: [] for name in callers}
+    for _ in range(200):
+        for name, gate in gates.items():
+            started = time.thread_time()
+            for _ in range(100):
+                gate.finish(ticket := gate.authorize("bank", "send", {"to": "bc1qalice", "amount_sats": 1}), "ok")
+            samples[name].append((time.thread_time() - started) / 100)
+            assert ticket.allowed
+    for name, times in samples.items():
+        report(f"{name}: CPU for a call through `Gate`", statistics.median(times) * 1e6, "µs")
 
 
 def command(what, arguments, env, goal="", **options):
@@ -99,6 +117,7 @@ def run(folder):
             "run token": host.env | {"AGENT_SUB": AGENT, "GRANTGATE_RUN_TOKEN": run_token(host, lifetime=3600)},
         }
         calls(host, callers)
+        gate_time(host, callers)
         event = json.dumps({"tool_name": "Read", "tool_input": {"file_path": "/srv/notes"}}).encode()
         for name, env in callers.items():
             command(f"{name}: a hook", ["hook"], env, input=event)

@@ -12,9 +12,10 @@ from daemon_runtime.identity.key_book import LOCK, KeyBook
 from daemon_runtime.identity.key_files import key_paths, load_key
 from daemon_runtime.identity.survey import TRUST_REMEDY, Key, Survey, preferred, read_survey
 from daemon_runtime.identity.tokens import RunToken
+from daemon_runtime.policy.grant import key_holder
 from daemon_runtime.policy.subject import Identity
-from daemon_runtime.store.entity_table import EntityTable
-from daemon_runtime.store.protocol import KEY
+from daemon_runtime.store.entity_table import EntityTable, holder_of
+from daemon_runtime.store.protocol import GRANT, KEY, MARK
 
 _CODES = {"revoked": "key_revoked", "pending": "key_pending", "unverified": "key_unverified"}
 # A statement reaches the table a moment before its verdict. To wait for that beats denying a good call.
@@ -76,8 +77,15 @@ def _prove(claim: Claim, named: Identity, book: KeyBook, table: EntityTable) -> 
         thumbprint=key.thumbprint,
         issuer=key.binding.issuer,
         expires_at=min(named.expires_at, key.expires_at),
-        other_keys=tuple(other.thumbprint for other in found.keys if other is not key),
+        other_keys=_with_policy([other for other in found.keys if other is not key], table),
     )
+
+
+def _with_policy(keys: list[Key], table: EntityTable) -> tuple[str, ...]:
+    """Only those that a grant or a mark names: each record hashes the identity, and old keys pile up."""
+    holders = {key_holder(key.thumbprint): key.thumbprint for key in keys}
+    named = {holder_of(kind, it.snapshot) for kind in (GRANT, MARK) for it in table.held_by(kind, *holders)}
+    return tuple(thumbprint for holder, thumbprint in holders.items() if holder in named)
 
 
 def _token_key(token: RunToken, claim: Claim, found: Survey) -> Key:
