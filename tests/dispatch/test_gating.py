@@ -87,6 +87,17 @@ def test_the_client_checks_each_part_of_a_shell_command(bench):
     assert decisions(result.denied) == [("builtin:Bash", "constraint")]
 
 
+def test_a_free_rule_does_not_carry_a_guarded_one(bench):
+    once = {"op": "builtin:Bash", "rules": ["touch:*"], "limits": [{"calls": 1, "per": "1h"}]}
+    bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*"]}, once)
+    commands = ["touch one", "touch two", "mkdir three && touch four", "mkdir five"]
+
+    result = bench.run(*(use("Bash", command=command) for command in commands))
+
+    assert sorted(path.name for path in bench.work.iterdir() if path != bench.config) == ["five", "one"]
+    assert [it["decision"] for it in result.denied] == ["limit", "constraint"]
+
+
 def test_shell_rules_that_narrow_during_a_run_close_the_shell(bench):
     bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*", "touch:*"]})
 

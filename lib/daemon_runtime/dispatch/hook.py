@@ -24,6 +24,8 @@ MOST_EVENT_BYTES = 64 << 20
 # The agent's host knows what the gate may not, such as which of its files are protected. It can only deny.
 _REFUSAL = "grantgate_refusal"
 _REFUSAL_CODES = ("protected", "ungated", "rules_changed", "client_refused")
+# A command without any of these has only one part.
+_JOINERS = frozenset(";&|`(\n\r")
 _USAGE = """usage: grantgate hook
 
 A PreToolUse hook for Claude Code: reads one event on standard input, decides it under the grant of AGENT_SUB,
@@ -68,7 +70,20 @@ def _begin(gate: Gate, event: Event) -> Ticket | None:
         return _refuse(gate, call, refusal)
     if reason := ProtectedFiles([gate.location.home.path]).touched_by(event):
         return gate.refuse(call, "protected", reason)
-    return gate.begin(call)
+    decider = gate.decider()
+    if _could_borrow_terms(decider, call):
+        reason = f"the rules of {call.label} differ in their terms; send one command a call, without ; & | ` or ("
+        return gate.refuse(call, "constraint", reason)
+    return gate.begin(call, decider)
+
+
+def _could_borrow_terms(decider: Decider, call: Call) -> bool:
+    """The client approves each part by any rule, so `free && guarded` would dodge the second's consent and limits."""
+    ruled = [it.capability for it in decider.route(call.kind, call.server, call.name).entries if it.capability.rules]
+    terms = [(it.consent, it.limits, it.problem, it.entry.get("param_constraints") or {}) for it in ruled]
+    if decider.mode != "enforced" or all(it == terms[0] for it in terms):
+        return False
+    return decider.decide(call).defers and not _JOINERS.isdisjoint(call.arguments["command"].strip())
 
 
 def _malformed(gate: Gate, name: object, reason: str) -> Ticket:
