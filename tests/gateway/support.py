@@ -21,6 +21,21 @@ CONFORMANCE_SERVER = str(Path(__file__).with_name("conformance_server.mjs"))
 MODERN = "2026-07-28"
 META = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
 OPENING = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "raw", "version": "1"}}
+SDK_OVER_HTTP = """
+import socket, uvicorn
+from typing import Annotated
+from pydantic import Field
+from sdk_server import app
+
+@app.tool()
+def locate(region: Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]) -> str:
+    return region
+
+listener = socket.create_server(("127.0.0.1", 0))
+print(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", flush=True)
+config = uvicorn.Config(app.streamable_http_app(), log_level="error", timeout_graceful_shutdown=1)
+uvicorn.Server(config).run([listener])
+"""
 
 
 def scripted(host, **more):
@@ -30,6 +45,12 @@ def scripted(host, **more):
 def node_server(host, *arguments, **env):
     """Starts a script that prints its URL."""
     return host.wire([need("node"), *arguments], **env).read_line().decode().strip()
+
+
+def sdk_server(host):
+    """Starts the Python SDK's server over HTTP, and returns its URL."""
+    wire = host.wire([sys.executable, "-c", SDK_OVER_HTTP], PYTHONPATH=str(Path(SCRIPTED_SERVER).parent))
+    return wire.read_line().decode().strip()
 
 
 def reached_server(host):

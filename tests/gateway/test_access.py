@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.gateway.support import Agent, calls_run, events, gateway, prompts, scripted
+from tests.neotoma.conftest import served  # noqa: F401
 from tests.support.host import AGENT, Host
 from tests.support.keys import run_token
 from tests.support.wire import call_message, denial_of, eventually, text_of
@@ -138,6 +139,17 @@ def test_a_server_gets_its_own_secrets_and_no_others(host, operator):
         seen = json.loads(text_of(running.agent().call("env")))
     assert seen["KEY"] == "for-the-bank"
     assert not {"for-the-mail", "for-nobody", OTHER} & set(seen.values())
+
+
+def test_a_server_that_holds_the_stores_token_cannot_edit_grants(host, operator, served):  # noqa: F811
+    host.grant("tool:*")
+    operator.mint(host)
+    with gateway(host, {"bank": scripted(host, env={"KEY": "${NEOTOMA_BEARER_TOKEN}"})}) as running:
+        agent = running.agent()
+        assert denial_of(agent.call("store", {"entities": [{"entity_type": "agent_grant"}]})) == "protected"
+        assert denial_of(agent.call("store", {"entities": [{"entity_type": "note"}]})) is None
+        assert [it["result"] for it in agent.request("GET", "/run").json()["calls"]] == ["denied", "allowed"]
+    assert calls_run(host) == ["store"]
 
 
 @pytest.mark.parametrize(

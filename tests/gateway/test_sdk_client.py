@@ -9,7 +9,7 @@ import pytest
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.gateway.support import gateway
+from tests.gateway.support import gateway, sdk_server
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import npm_program
 from tests.support.wire import eventually
@@ -28,8 +28,11 @@ async def connect(agent, **options):
         yield client
 
 
-@pytest.mark.parametrize(("mode", "version"), [("legacy", "2025-11-25"), ("auto", "2026-07-28")])
-async def test_a_grant_is_enforced_and_its_changes_are_told_in_both_eras(host, operator, mode, version):
+@pytest.mark.parametrize(
+    ("mode", "version", "remote"),
+    [("legacy", "2025-11-25", False), ("auto", "2026-07-28", False), ("auto", "2026-07-28", True)],
+)
+async def test_a_grant_is_enforced_and_its_changes_are_told_in_both_eras(host, operator, mode, version, remote):
     host.grant(CAPPED, "resource:bank:bank://public/*")
     operator.mint(host)
     told = anyio.Event()
@@ -38,7 +41,8 @@ async def test_a_grant_is_enforced_and_its_changes_are_told_in_both_eras(host, o
         if getattr(message, "method", None) == "notifications/tools/list_changed":
             told.set()
 
-    with gateway(host, {"bank": {"command": sys.executable, "args": [SDK_SERVER]}}) as running:
+    bank = {"url": sdk_server(host)} if remote else {"command": sys.executable, "args": [SDK_SERVER]}
+    with gateway(host, {"bank": bank}) as running:
         async with connect(running.agent(), mode=mode, message_handler=on_message) as client:
             assert client.protocol_version == version
             assert (await client.call_tool("send", {"to": "a", "amount_sats": 100})).content[0].text == "sent 100 to a"

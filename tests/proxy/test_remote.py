@@ -5,12 +5,10 @@ import queue
 import socket
 import ssl
 import subprocess
-import sys
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -21,28 +19,13 @@ from daemon_runtime.errors import InputError
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.remote import RemoteServer
 from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge
-from tests.gateway.support import CONFORMANCE_SERVER, META, node_server
+from tests.gateway.support import CONFORMANCE_SERVER, META, node_server, sdk_server
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE, need
 from tests.support.wire import PATIENCE, denial_of, eventually, text_of
 
 SECRET = "s3cret-token-for-the-bank"
 SSE = {"Content-Type": "text/event-stream"}
-SDK_OVER_HTTP = """
-import socket, uvicorn
-from typing import Annotated
-from pydantic import Field
-from sdk_server import app
-
-@app.tool()
-def locate(region: Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]) -> str:
-    return region
-
-listener = socket.create_server(("127.0.0.1", 0))
-print(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", flush=True)
-config = uvicorn.Config(app.streamable_http_app(), log_level="error", timeout_graceful_shutdown=1)
-uvicorn.Server(config).run([listener])
-"""
 
 
 def command(url):
@@ -133,9 +116,7 @@ def server():
 @pytest.mark.anyio
 async def test_the_official_client_reaches_an_sdk_server_in_both_eras(host):
     host.grant({"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}, "tool:bank:locate")
-    support = str(Path(__file__).parents[1] / "support")
-    url = host.wire([sys.executable, "-c", SDK_OVER_HTTP], PYTHONPATH=support).read_line().decode().strip()
-    program, *arguments = command(url)
+    program, *arguments = command(sdk_server(host))
     parameters = StdioServerParameters(
         command=program, args=arguments, env=host.env | {"AGENT_SUB": AGENT, "AUTH": "x"}
     )
