@@ -5,11 +5,10 @@ from contextlib import suppress
 from hashlib import sha256
 from ipaddress import ip_address
 from os import fsencode
+from pathlib import Path
 
 from daemon_runtime.home import write_atomically
 from daemon_runtime.store.location import StoreLocation
-
-_FILE = "token-digest"
 
 
 def is_loopback(host: str) -> bool:
@@ -19,20 +18,25 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _digest(location: StoreLocation, token: str) -> bytes:
-    return sha256(fsencode(f"{location.url} {token}")).hexdigest().encode()
+def _digest(text: str) -> str:
+    return sha256(fsencode(text)).hexdigest()
 
 
-def _remembered(location: StoreLocation) -> bytes:
+def _path(location: StoreLocation) -> Path:
+    return location.home.path / f"token-{_digest(location.url)[:12]}.sha256"
+
+
+def _remembered(location: StoreLocation) -> str:
     with suppress(OSError):
-        return (location.home.path / _FILE).read_bytes()
-    return b""
+        return _path(location).read_text(errors="replace")
+    return ""
 
 
 def remember_token(location: StoreLocation, token: str) -> None:
     """Keeps only a digest."""
-    if _remembered(location) != _digest(location, token):
-        write_atomically(location.home.folder() / _FILE, _digest(location, token))
+    if _remembered(location) != _digest(token):
+        location.home.folder()
+        write_atomically(_path(location), _digest(token).encode())
 
 
 def remembered_token(location: StoreLocation, texts: Iterable[str]) -> str | None:
@@ -40,4 +44,4 @@ def remembered_token(location: StoreLocation, texts: Iterable[str]) -> str | Non
     digest = _remembered(location)
     words = (text.strip().rpartition(" ")[2] for text in texts)
     candidates = (candidate for word in words for candidate in (word, word.partition("=")[2]))
-    return next((candidate for candidate in candidates if _digest(location, candidate) == digest), None)
+    return next((candidate for candidate in candidates if _digest(candidate) == digest), None)

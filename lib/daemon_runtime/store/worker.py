@@ -35,8 +35,10 @@ _TICK_SECONDS = 0.25
 _LINGER_SECONDS = 10.0
 # How long a worker with no gate left waits for the store. What remains goes with the next worker, or `sync`.
 _OUTAGE_SECONDS = 300.0
-# A refresh that takes longer no longer holds up the first decision of a gate whose copy may still serve.
+# A refresh that takes longer no longer holds up the first decision of a gate whose copy may still serve. A copy that
+# nobody has tried to refresh lately is worth the gate's whole patience.
 _OVERDUE_SECONDS = 1.5
+_LATELY_SECONDS = 60.0
 # A long write holds up the store, and with it the next revocation. The next refresh names the rest.
 _MOST_MARKS = 200
 _LOG_BYTES = 1 << 20
@@ -153,8 +155,9 @@ class Worker:
         if self._location.is_remote and since is not None and time.monotonic() - since > _OVERDUE_SECONDS:
             max_age = seconds_setting(self._location.environ, environment.POLICY_MAX_AGE, DEFAULT_MAX_AGE)
             with closing(EntityTable(self._location)) as table:
-                if time.time() - (table.state().get("refreshed_at") or 0) < max_age:
-                    table.set_state("attempted_at", time.time())
+                state, now = table.state(), time.time()
+                if now - state.get("refreshed_at", 0) < max_age and now - state["attempted_at"] < _LATELY_SECONDS:
+                    table.set_state("attempted_at", now)
 
     def _leave(self) -> bool:
         """A gate that arrives meanwhile waits for the users' lock, and then finds the worker's free."""
