@@ -186,5 +186,7 @@ export async function followPrompts(name) {
 }
 
 for (const button of answers) button.onclick = () => answer(button.value);
-$("#later").onclick = dialog.oncancel = putOff;
+$("#later").onclick = putOff;
+// Escape. Not `cancel`, which a browser may skip.
+dialog.onclose = () => current && !dialog.open && putOff();
 $("#confirm").addEventListener("close", openNext);
