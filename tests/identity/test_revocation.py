@@ -298,3 +298,20 @@ def test_without_gpg_a_revocation_denies_and_is_kept_until_it_can_be_checked(hos
     with host.store() as store:
         refresh(store)
     assert decided(host.gate()) == "key_revoked"
+
+
+def test_a_gpg_that_hangs_is_stopped_and_gives_no_verdict(host, operator, tmp_path, monkeypatch):
+    operator.mint(host)
+    revocations = operator.sign_revocations(host)
+    (tmp_path / "gpg").write_text(
+        f'#!/bin/sh\ncase "$*" in *--verify*) exec sleep 600;; esac\nexec {need("gpg")} "$@"\n'
+    )
+    (tmp_path / "gpg").chmod(0o700)
+    with host.store() as store:
+        with monkeypatch.context() as hanging:
+            hanging.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+            hanging.setattr("daemon_runtime.identity.openpgp._PATIENCE_SECONDS", 1)
+            registry.publish(store, revocations)
+        assert host.checker().decider().blocked.code == "key_unverified"
+        refresh(store)
+    assert host.checker().is_revoked()
