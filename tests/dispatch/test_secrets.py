@@ -12,6 +12,7 @@ from tests.dispatch.support import Bench, decide_next, decisions
 from tests.support.host import Host
 from tests.support.postgres import Postgres
 from tests.support.scripted_api import use
+from tests.support.wire import eventually
 
 STORE_TOKEN, BANK_KEY, MAIL_KEY = "store-token-0123456789", "bank-key-0123456789", "mail-key-0123456789"
 
@@ -44,10 +45,14 @@ def test_secrets_reach_only_their_servers(bench):
         seen.update(lines=command_lines(), files=files_holding(bench.host.folder, STORE_TOKEN, BANK_KEY, MAIL_KEY))
         return use("Bash", command="env")
 
-    # The server's exit makes the client start its proxy again.
-    bench.run(look_around, use("mcp__bank__exit"), use("mcp__bank__env"), use("mcp__mail__env"))
+    def after_the_crash():
+        eventually(lambda: "--server-name=bank" not in command_lines())
+        return use("mcp__mail__env")
 
-    shell, _, bank, mail = (result.text for result in bench.api.results())
+    # The client starts the bank's proxy again, and that needs its secrets again.
+    bench.run(look_around, use("mcp__bank__exit"), after_the_crash, use("mcp__bank__env"))
+
+    shell, _, mail, bank = (result.text for result in bench.api.results())
     assert "SHARED=for everyone" in shell and "--server-name=bank" in seen["lines"]
     for secret in (STORE_TOKEN, BANK_KEY, MAIL_KEY):
         assert secret not in shell and secret not in seen["lines"]

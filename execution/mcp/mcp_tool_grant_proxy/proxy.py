@@ -82,11 +82,13 @@ def _gate(name: str, behind: target.Target) -> "Gate":
     from daemon_runtime.gate import Gate
     from daemon_runtime.identity.claim import Claim
     from daemon_runtime.store.location import locate
-    from daemon_runtime.store_guard import guard_for
 
     proof = {**behind.identity, environment.RUN_TOKEN: behind.token} if behind.identity else os.environ
-    location = locate(os.environ)
-    guard = guard_for(location, url=behind.url, given=[name, *behind.command, *behind.given.values()])
+    location, guard = locate(os.environ), None
+    if location.is_remote:
+        from daemon_runtime.store_guard import guard_for
+
+        guard = guard_for(location, url=behind.url, given=[name, *behind.command, *behind.given.values()])
     return Gate(claim=Claim.from_environment(proof), location=location, guard=guard)
 
 
