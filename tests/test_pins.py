@@ -14,7 +14,7 @@ from daemon_runtime.errors import InputError
 from tests.support.configs import offering, tool, write_config
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import GRANTGATE, npm_program
-from tests.support.wire import denial_of
+from tests.support.wire import denial_of, eventually
 
 SEND = tool("send", {"to": {"type": "string"}}, description="Pay someone.")
 BALANCE = tool("balance", annotations={"readOnlyHint": True})
@@ -67,8 +67,19 @@ async def test_the_reference_servers_pass_their_own_pins(host):
     host.grant("tool:*")
     counts = {it["mcp_server"]: it["tools"] for it in host.json("pin", "--mcp-config", write_config(host, **servers))}
     for name, server in servers.items():
-        async with connect(host, host.proxy_command(*server, name=name)) as client:
-            assert len(await listed(client)) == counts[name] > 10
+        async with connect(host, server) as direct, connect(host, host.proxy_command(*server, name=name)) as client:
+            assert (shown := await listed(client)) == await listed(direct)
+            assert counts[name] >= len(shown) > 10
+
+
+def test_tools_that_only_a_capable_client_is_offered_are_pinned_too(host):
+    server = [npm_program("mcp-server-everything"), "stdio"]
+    host.run("pin", "--mcp-config", write_config(host, bank=server))
+    direct, proxy = host.wire(server), host.proxy(*server)
+    for client in (direct, proxy):
+        client.initialize(roots={}, sampling={}, elicitation={"form": {}, "url": {}})
+        eventually(lambda client=client: "get-roots-list" in names(client))
+    assert names(proxy) == names(direct)
 
 
 def test_digests_agree_however_the_server_writes_its_json(host):
