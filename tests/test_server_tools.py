@@ -58,8 +58,10 @@ def test_follows_pages_and_keeps_definitions_as_sent(capfd):
 def test_digests_agree_with_the_wire_for_a_node_server(host):
     command = [npm_program("mcp-server-everything"), "stdio"]
     wire = host.wire(command)
-    wire.initialize()
+    # It lists some tools only to a client with these.
+    wire.initialize(sampling={}, elicitation={"form": {}, "url": {}}, roots={})
     sent = exact_json.decode(exact_json.encode(wire.request("tools/list")["result"]["tools"]))
+    assert "trigger-sampling-request" in [tool["name"] for tool in sent]
     assert digests(tools_of(StdioServer("all", command[0], ("stdio",)))) == digests(sent) != {}
 
 

@@ -289,8 +289,9 @@ class Gate:
             return self._opened_ledger
 
     def close(self) -> None:
-        for opened in filter(None, (self._opened_broker, self._opened_ledger)):
-            opened.close()
+        for opened in (self._opened_broker, self._opened_ledger):
+            if opened:
+                opened.close()
         self._policy.close()
         if self._owns_recorder:
             self._recorder.close()

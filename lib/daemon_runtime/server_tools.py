@@ -11,7 +11,7 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import CONNECTION_CLOSED, METHOD_NOT_FOUND, ListToolsRequest, PaginatedRequestParams
+from mcp.types import CONNECTION_CLOSED, METHOD_NOT_FOUND, ErrorData, ListToolsRequest, PaginatedRequestParams
 from pydantic import RootModel, ValidationError
 
 from daemon_runtime.environment import without_store_credentials
@@ -69,18 +69,27 @@ async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: f
     return tools
 
 
+async def _decline(*_: object, **__: object) -> ErrorData:
+    return ErrorData(code=METHOD_NOT_FOUND, message="this client only lists tools")
+
+
+def _client(transport: Any) -> Client:
+    """It declares every capability, since a server may list some tools only to a client that has one."""
+    return Client(transport, sampling_callback=_decline, elicitation_callback=_decline, list_roots_callback=_decline)
+
+
 @asynccontextmanager
 async def _connect(server: Server, environ: Mapping[str, str], log: Any) -> AsyncIterator[Client]:
     if isinstance(server, HttpServer):
         async with (
             httpx2.AsyncClient(headers=dict(server.headers), timeout=None) as http,
-            Client(streamable_http_client(server.url, http_client=http, max_sse_event_size=64 << 20)) as client,
+            _client(streamable_http_client(server.url, http_client=http, max_sse_event_size=64 << 20)) as client,
         ):
             yield client
     else:
         env = {**without_store_credentials(environ), **server.env}
         launch = StdioServerParameters(command=server.command, args=list(server.args), env=env)
-        async with Client(stdio_client(launch, log)) as client:
+        async with _client(stdio_client(launch, log)) as client:
             yield client
 
 

@@ -39,6 +39,8 @@ def serve(app: Starlette, listener: socket.socket, on_ready: Callable[[], None])
 
     config = uvicorn.Config(
         app,
+        # Else uvicorn takes httptools wherever that is installed, and puts no limit on a request's head.
+        http="h11",
         ws="none",
         lifespan="on",
         log_config=None,

@@ -160,10 +160,10 @@ class Session:
         if (exchange := self._exchanges.open.get(id)) and not exchange.forwarded:
             self._abandon(exchange, None, "cancelled")
 
-    def client_closed(self) -> None:
+    def client_closed(self, cause: str = "the client left") -> None:
         """Nobody is left to want what is being asked about. Calls that are running may still finish."""
         for exchange in list(self._calls.awaiting_person.values()):
-            self._fail(exchange, "the client left before anyone consented", "cancelled")
+            self._fail(exchange, f"{cause} before anyone consented", "cancelled")
 
     def from_server(self, line: bytes | Oversize) -> None:
         try:

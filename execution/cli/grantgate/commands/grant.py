@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from daemon_runtime import exact_json
-from daemon_runtime.budget.usage import usage_of
+from daemon_runtime.budget.usage import usages_of
 from daemon_runtime.grants.registry import StoredGrant, apply_grants, find_grants, list_grants, set_status
 from daemon_runtime.grants.validation import read_grants
 from daemon_runtime.identity.claim import operator_name
@@ -88,8 +88,9 @@ def show(name: Name, as_json: JsonFlag = False) -> None:
     """Show a grant in full, with how much of each limit is used."""
     with reading_store() as store:
         grants = find_grants(store, name)
+    usages = usages_of(store.location, grants)
     for index, stored in enumerate(grants):
-        usage, fields = usage_of(store.location, stored.grant, stored.mode), _as_json(stored)
+        usage, fields = usages[stored.grant.grant_id], _as_json(stored)
         if as_json:
             print_json([fields | {"usage": usage}])
             continue

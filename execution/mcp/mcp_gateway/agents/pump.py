@@ -60,7 +60,7 @@ class Pump(asyncio.Protocol):
             self._over.set_result(cause)
 
     def drain(self, cause: str, seconds: float) -> None:
-        self.session.client_closed()
+        self.session.client_closed(cause)
         self._draining = cause, time.monotonic() + seconds
         self._tick()
 

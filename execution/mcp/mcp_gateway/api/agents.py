@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from daemon_runtime import exact_json
-from daemon_runtime.budget.usage import Usage, usage_of
+from daemon_runtime.budget.usage import Usage, usages_of
 from daemon_runtime.errors import StoreError
 from daemon_runtime.grants.registry import StoredGrant, set_status
 from daemon_runtime.policy.capability import Capability
@@ -46,11 +46,9 @@ def _capability(capability: Capability) -> dict[str, Any]:
 
 def _usages(call: ApiCall, grants: Iterable[StoredGrant]) -> dict[str, list[Usage]]:
     """By grant id. With the ledger out of reach, an agent can still be found and suspended, after one wait."""
-    usages = {}
     with suppress(StoreError):
-        for stored in grants:
-            usages[stored.grant.grant_id] = usage_of(call.services.location, stored.grant, stored.mode)
-    return usages
+        return usages_of(call.services.location, grants)
+    return {}
 
 
 def _grant(stored: StoredGrant, usage: list[Usage] | None) -> dict[str, Any]:

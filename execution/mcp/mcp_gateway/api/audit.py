@@ -40,8 +40,6 @@ def _selection(call: ApiCall, wanted: _Filter) -> tuple[RecordQuery, Callable[[R
     """What the store is asked for, and the test that each record must then pass."""
     since, until = (text and format_time(parse_moment(text, time.time())) for text in (wanted.since, wanted.until))
     agent = None if is_glob(call.agent) else call.agent
-    # Given both, a store may walk all of a busy operator's records to find one agent's.
-    operator = None if agent else wanted.operator
     words = wanted.q.casefold().split()
     readable: dict[str, bool] = {}
 
@@ -51,12 +49,10 @@ def _selection(call: ApiCall, wanted: _Filter) -> tuple[RecordQuery, Callable[[R
             readable[subject] = call.reads(subject)
         if not readable[subject] or wanted.result not in (None, record.get("result")):
             return False
-        if wanted.operator not in (None, record.get("operator")):
-            return False
         text = _text_of(record) if words else ""
         return all(word in text for word in words)
 
-    return RecordQuery(agent=agent, operator=operator, since=since, until=until, newest_first=True), passes
+    return RecordQuery(agent=agent, operator=wanted.operator, since=since, until=until, newest_first=True), passes
 
 
 def _text_of(record: Record) -> str:
@@ -74,7 +70,7 @@ def _position(cursor: str) -> tuple[str, str]:
 def page(call: ApiCall) -> Response:
     wanted = call.query(_Page)
     query, passes = _selection(call, wanted)
-    store_selects = wanted.operator is None if query.agent else call.agent == "*" and "*" in call.operator.admin_of
+    store_selects = query.agent is not None or (call.agent == "*" and "*" in call.operator.admin_of)
     most = wanted.limit if store_selects and not (wanted.q or wanted.result) else _SIFTED_FOR_A_PAGE
     # One more than is read shows whether anything follows.
     query = replace(query, after=_position(wanted.cursor) if wanted.cursor else None, limit=most + 1)
