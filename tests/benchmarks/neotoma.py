@@ -5,7 +5,6 @@ With NEOTOMA_TEST_URL (plain HTTP) and NEOTOMA_TEST_TOKEN it uses that server; w
 
 import contextlib
 import os
-import shutil
 import socket
 import socketserver
 import statistics
@@ -140,7 +139,6 @@ def run(folder):
         headers = {"Authorization": f"Bearer {token}"}
         neotoma = stack.enter_context(httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=60))
         host = Host(folder, NEOTOMA_BASE_URL=link.url, NEOTOMA_BEARER_TOKEN=token)
-        stack.callback(shutil.rmtree, host.home.path)
         stack.callback(host.close)
 
         # Keeps one worker running throughout.

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 import respx
 
@@ -38,5 +36,3 @@ def served(host):
         host.env |= {"NEOTOMA_BASE_URL": url, "NEOTOMA_BEARER_TOKEN": TOKEN}
         yield fake
         host.close()
-        # A worker ends when its home is gone.
-        shutil.rmtree(host.home.path, ignore_errors=True)
