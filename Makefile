@@ -34,11 +34,13 @@ peers:
 .venv/.runtime: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@$(BIN)/python -m compileall -q lib execution
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@$(BIN)/python -m compileall -q lib execution
 	@touch .venv/.runtime $@
 
 .venv-peers/.installed: tests/benchmarks/peers.txt

@@ -139,3 +139,9 @@ def test_doctor_names_what_is_wrong(host):
         "egret is denied tool:a:b: unknown constraint `Tables`; write `tables`" in host.run("doctor", status=1).stdout
     )
     assert "GRANTGATE_CONSENT_TIMEOUT" in host.run("doctor", status=1, GRANTGATE_CONSENT_TIMEOUT="soon").stdout
+
+
+def test_text_is_utf8_whatever_the_locale(host):
+    host.grant("tool:*", sub="héron")
+    assert "héron" in host.run("grant", "list", LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0").stdout
+    assert "not UTF-8" in host.run("grant", "show", "h\udce9ron", status=2).stderr

@@ -13,6 +13,7 @@ RUN_ID = "GRANTGATE_RUN_ID"
 RUN_TOKEN = "GRANTGATE_RUN_TOKEN"
 CONSENT_TIMEOUT = "GRANTGATE_CONSENT_TIMEOUT"
 POLICY_MAX_AGE = "GRANTGATE_POLICY_MAX_AGE"
+ALLOW_HTTP = "GRANTGATE_ALLOW_PLAIN_HTTP"
 # Set by the dispatcher, to the run's id, for `claude` and all that it starts.
 DISPATCHED = "GRANTGATE_DISPATCHED"
 # Set by the dispatcher for one proxy alone: what it shows to be handed its server's entry.
@@ -27,7 +28,10 @@ EMBEDDED = "embedded"
 IDENTITY = (*SUBJECT, *GRANT_ID, OPERATOR, RUN_ID, RUN_TOKEN)
 _POSTGRES_CREDENTIALS = ("PGPASSWORD", "PGPASSFILE")
 # All that changes whose policy a gate enforces, or where it finds it.
-SETTINGS = (*IDENTITY, HOME, STORE, NEOTOMA_URL, NEOTOMA_TOKEN, CONSENT_TIMEOUT, POLICY_MAX_AGE, *_POSTGRES_CREDENTIALS)
+SETTINGS = (
+    *IDENTITY, HOME, STORE, NEOTOMA_URL, NEOTOMA_TOKEN, ALLOW_HTTP, CONSENT_TIMEOUT, POLICY_MAX_AGE,
+    *_POSTGRES_CREDENTIALS,
+)  # fmt: skip
 
 
 def store_credentials(environ: Mapping[str, str]) -> dict[str, str]:

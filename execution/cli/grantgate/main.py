@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import sys
 from importlib import import_module
 
@@ -69,6 +70,8 @@ def _run(name: str, arguments: list[str]) -> int:
     if name not in names:
         hint = import_module("daemon_runtime.policy.spelling").suggestion(name, names)
         raise InputError(f"there is no command `{name}`{hint}; see `grantgate --help`")
+    if unreadable := next((word for word in arguments if re.search("[\ud800-\udfff]", word)), None):
+        raise InputError(f"the argument `{unreadable}` is not UTF-8 text; type it again")
     # Commands build many objects and few cycles, and collecting after every 700 took a third of their time.
     gc.set_threshold(100_000)
     import_module(f"grantgate.commands.{name}").app(arguments, prog_name=f"grantgate {name}")

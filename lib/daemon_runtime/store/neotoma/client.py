@@ -22,7 +22,6 @@ from daemon_runtime.store.neotoma.pace import Pace, number
 from daemon_runtime.store.neotoma.replies import Stored, Written, structure
 from daemon_runtime.store.token import is_loopback, remember_token
 
-ALLOW_HTTP = "GRANTGATE_ALLOW_PLAIN_HTTP"
 # A 500 can be permanent, so both the attempts and their time are bounded.
 ATTEMPTS = 4
 PATIENCE_SECONDS = 10.0
@@ -91,10 +90,11 @@ class Client:
         if not (self._token.isascii() and self._token.isprintable()):
             raise InputError(f"{environment.NEOTOMA_TOKEN} holds a line break or a foreign letter; copy it again")
         is_secure = location.scheme == "https"
-        allowed = location.environ.get(ALLOW_HTTP, "").strip().lower() in ("1", "true", "yes")
+        allowed = location.environ.get(environment.ALLOW_HTTP, "").strip().lower() in ("1", "true", "yes")
         if not (is_secure or allowed or is_loopback(urlsplit(self.url).hostname or "")):
             raise InputError(
-                f"the token would go to {self.url} in plain text; use https, or set {ALLOW_HTTP}=1 on a private network"
+                f"the token would go to {self.url} in plain text;"
+                f" use https, or set {environment.ALLOW_HTTP}=1 on a private network"
             )
         try:
             self._http = httpx.Client(
