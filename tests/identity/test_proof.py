@@ -195,7 +195,7 @@ def test_a_host_with_only_the_key_file_issues_tokens(keyed, host):
     assert run_token(host) is None
     save_key(host.home, keyed[1])
     assert decided(with_token(keyed[0], run_token(host))) == "granted"
-    assert [path.name for path in host.home.path.iterdir()] == ["keys"]
+    assert {path.name for path in host.home.path.iterdir()}.isdisjoint(["store.db", "follows"])
 
 
 def test_match_thumbprint_is_honoured_through_a_rotation(host, operator):
@@ -241,9 +241,7 @@ print(*(name for name in ("cryptography", "gnupg", "joserfc", "daemon_runtime.id
 """
 
 
-@pytest.mark.parametrize(
-    ("subject", "loaded"), [("unkeyed", []), (AGENT, ["cryptography", "daemon_runtime.identity.proof"])]
-)
+@pytest.mark.parametrize(("subject", "loaded"), [("unkeyed", []), (AGENT, ["daemon_runtime.identity.proof"])])
 def test_a_gate_loads_only_what_it_needs(keyed, subject, loaded):
     host = keyed[0]
     env = host.env | {"AGENT_SUB": subject, "GRANTGATE_RUN_TOKEN": run_token(host, subject) or ""}

@@ -3,12 +3,16 @@
 It is a file of its own, beside the store, and a statement with a good signature never leaves it.
 """
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from hashlib import sha256
 from typing import Literal
 
 from msgspec import Struct
 
 from daemon_runtime.database import LocalDatabase
+from daemon_runtime.errors import StoreError
 from daemon_runtime.home import Home
 
 _NAME = "keys.db"
@@ -22,6 +26,8 @@ CREATE TABLE statements (
   text TEXT NOT NULL, signature TEXT NOT NULL, verdict TEXT NOT NULL, detail TEXT NOT NULL);
 CREATE INDEX statements_by_subject ON statements (subject);
 CREATE INDEX statements_by_thumbprint ON statements (thumbprint);
+CREATE TABLE proofs (digest TEXT PRIMARY KEY, kept_until REAL NOT NULL) WITHOUT ROWID;
+CREATE INDEX proofs_by_time ON proofs (kept_until);
 CREATE TABLE stamp (value TEXT NOT NULL);
 INSERT INTO stamp VALUES ('')
 """
@@ -120,6 +126,21 @@ class KeyBook:
                 )
             for digest in forget:
                 execute("DELETE FROM statements WHERE digest = ? AND verdict != 'signed'", (digest,))
+
+    def holds(self, proof: bytes, check: Callable[[], bool], kept_until: float) -> bool:
+        """Whether a piece of curve arithmetic comes out right; `proof` is all that it depends on.
+
+        Once it has, gates only look that up, and so never load the 9 MB library that does the sum.
+        """
+        digest = sha256(proof).hexdigest()
+        if self._database.query("SELECT 1 FROM proofs WHERE digest = ?", (digest,)):
+            return True
+        if not check():
+            return False
+        with suppress(StoreError), self._database.transaction() as execute:
+            execute("DELETE FROM proofs WHERE kept_until < ?", (time.time(),))
+            execute("INSERT OR IGNORE INTO proofs VALUES (?, ?)", (digest, kept_until))
+        return True
 
     def stamp(self) -> str:
         """Names the entities that were last absorbed."""

@@ -2,6 +2,8 @@
 
 import os
 import re
+from contextlib import closing, suppress
+from math import inf
 from pathlib import Path
 
 import msgspec
@@ -9,6 +11,7 @@ import msgspec
 from daemon_runtime.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.jwk import Bytes32, PublicKey
+from daemon_runtime.identity.key_book import KeyBook
 from daemon_runtime.store.schemas import name_digest
 
 FOLDER = "keys"
@@ -47,11 +50,14 @@ def key_paths(home: Home, subject: str) -> dict[str, Path]:
     return {entry.name.removesuffix(SUFFIX): Path(entry.path) for entry in entries}
 
 
-def load_key(path: Path) -> PrivateKey:
+def load_key(home: Home, path: Path) -> PrivateKey:
     """The key of a file in the home, once it is seen to be the private half of the key that the file is named for."""
     try:
         key = msgspec.json.decode(path.read_text("utf-8-sig"), type=PrivateKey)
-        if key.public.thumbprint + SUFFIX == path.name and key.public.belongs_to(key.d):
+        public = key.public
+        with closing(KeyBook(home)) as book:
+            is_pair = book.holds(f"key {public.thumbprint} {key.d}".encode(), lambda: public.belongs_to(key.d), inf)
+        if is_pair and public.thumbprint + SUFFIX == path.name:
             return key
     except (ValueError, RecursionError):
         pass
@@ -61,10 +67,9 @@ def load_key(path: Path) -> PrivateKey:
 def save_key(home: Home, key: PrivateKey) -> Path:
     """Never overwrites: a file that is there already must hold this very key."""
     path = home.folder(FOLDER, _folder_name(key.sub)) / (key.public.thumbprint + SUFFIX)
-    try:
+    with suppress(FileExistsError):
         write_new(path, key)
-    except FileExistsError:
-        load_key(path)
+    load_key(home, path)
     return path
 
 

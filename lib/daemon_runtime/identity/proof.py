@@ -55,7 +55,7 @@ def _prove(claim: Claim, named: Identity, book: KeyBook, table: EntityTable) -> 
     subject = token.claims.sub if token else claim.subject or ""
     found = read_survey(book, table, time.time(), subject)
     if token:
-        key = _token_key(token, claim, found)
+        key = _token_key(token, claim, found, book)
         claims = token.claims
         named = replace(
             named,
@@ -88,7 +88,7 @@ def _with_policy(keys: list[Key], table: EntityTable) -> tuple[str, ...]:
     return tuple(thumbprint for holder, thumbprint in holders.items() if holder in named)
 
 
-def _token_key(token: RunToken, claim: Claim, found: Survey) -> Key:
+def _token_key(token: RunToken, claim: Claim, found: Survey, book: KeyBook) -> Key:
     claims = token.claims
     if claim.subject not in (None, claims.sub):
         raise _bad_token(f"is not one of {claim.subject}")
@@ -97,7 +97,7 @@ def _token_key(token: RunToken, claim: Claim, found: Survey) -> Key:
     key = next((key for key in found.keys if key.thumbprint == token.thumbprint), None)
     if key and key.binding is None:
         raise _unusable(key, is_held=False)
-    if not (key and key.binding and token.is_signed_by(key.binding.public_key)):
+    if not (key and key.binding and token.is_signed_by(key.binding.public_key, book)):
         raise _bad_token(f"is not signed with a key of {claims.sub}")
     if key.state != "active":
         raise _unusable(key, is_held=True)
@@ -124,7 +124,7 @@ def _own_key(claim: Claim, found: Survey, home: Home, table: EntityTable) -> Key
         )
     if not claim.assumed:
         try:
-            load_key(paths[key.thumbprint])
+            load_key(home, paths[key.thumbprint])
         except InputError as error:
             raise _Unproved("no_proof", str(error)) from None
     return key

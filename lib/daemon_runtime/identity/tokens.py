@@ -63,8 +63,9 @@ class RunToken(Struct, frozen=True):
         except (ValueError, RecursionError):
             return None
 
-    def is_signed_by(self, key: PublicKey) -> bool:
-        return key.signed(self.message, self.signature)
+    def is_signed_by(self, key: PublicKey, book: KeyBook) -> bool:
+        proof = b"token %b %b %b" % (key.thumbprint.encode(), self.message, self.signature.hex().encode())
+        return book.holds(proof, lambda: key.signed(self.message, self.signature), self.claims.exp)
 
 
 def issue_run_token(
@@ -78,18 +79,25 @@ def issue_run_token(
     from joserfc.jwk import ECKey
 
     thumbprint = _choose(home, subject, grant_id, list(paths))
-    key = ECKey.import_key(msgspec.to_builtins(load_key(paths[thumbprint])))
+    key = load_key(home, paths[thumbprint])
     now = time.time()
     claims = RunClaims(
         sub=subject, run_id=run_id, exp=ceil(now + lifetime), iat=int(now), grant_id=grant_id, operator=operator
     )
     header = _Header("ES256", "grantgate-run+jwt", thumbprint)
-    return jwt.encode(msgspec.to_builtins(header), msgspec.to_builtins(claims), key)
+    token = jwt.encode(
+        msgspec.to_builtins(header), msgspec.to_builtins(claims), ECKey.import_key(msgspec.to_builtins(key))
+    )
+    # Checked once here, so that none of the run's proxies has to.
+    with closing(KeyBook(home)) as book:
+        if parsed := RunToken.parse(token):
+            parsed.is_signed_by(key.public, book)
+    return token
 
 
 def _choose(home: Home, subject: str, grant_id: str | None, thumbprints: list[str]) -> str:
     """The key that a gate would take, where this home can tell; else the newest file."""
-    if len(thumbprints) > 1 and KeyBook.exists(home):
+    if len(thumbprints) > 1:
         with (
             suppress(GrantgateError),
             closing(KeyBook(home)) as book,
