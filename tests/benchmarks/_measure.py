@@ -9,7 +9,7 @@ from daemon_runtime.timestamps import format_time
 
 
 def report(what, value, unit, goal=""):
-    print(f"{what:<66}{value:>12,.1f} {unit:<8}{f'goal: {goal}' if goal else ''}".rstrip(), flush=True)
+    print(f"{what:<66}{value:>12,.1f} {unit:<8} {f'goal: {goal}' if goal else ''}".rstrip(), flush=True)
 
 
 def timed(action):

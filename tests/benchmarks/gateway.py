@@ -141,11 +141,24 @@ def compare(host, running, server, modern):
     agent.request("DELETE", "/run")
 
 
+def ceiling(host, server, modern):
+    """No front can be faster than its server, asked on its own pipes."""
+    wire = host.wire(SERVERS[server])
+    if not modern:
+        wire.initialize()
+    meta = {"_meta": META} if modern else {}
+    seconds = median(timed(partial(wire.call, "send", PAYMENT, **meta)) for _ in range(500))
+    report(
+        f"{server} server, {'stateless' if modern else 'a session'}, 1 at once: no front at all", 1 / seconds, "calls/s"
+    )
+
+
 def alone(running):
     agent = running.agent(server="light", lifetime=3600)
     for modern in (True, False):
         for megabytes in (1, 50):
             with closing(Client(agent.url, agent.headers, modern)) as client:
+                pay(client)  # starts the server
                 seconds = timed(partial(client.call, memo=prose(megabytes * 10**6)))
             report(f"a call of {megabytes} MB, {'stateless' if modern else 'in a session'}", seconds * 1000, "ms")
     forged = Client(agent.url, {"authorization": f"Bearer {agent.token[:-8]}AAAAAAAA"}, True)
@@ -164,5 +177,6 @@ def run(folder):
             operator.mint(host)
         with gateway(host, servers) as running:
             for server, modern in product(servers, (True, False)):
+                ceiling(host, server, modern)
                 compare(host, running, server, modern)
             alone(running)

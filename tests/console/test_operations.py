@@ -7,6 +7,7 @@ import queue
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -122,3 +123,18 @@ def test_a_wrong_option_stops_the_server_from_starting(host):
         error = host.run("serve", "--port", 0, option, value, status=2).stderr
         assert "write it as https://" in error
         assert "wrenfeather" not in error
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"GET /health HTTP/1.1\r\n", b"POST /hook HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n"],
+    ids=["headers", "trailers"],
+)
+def test_endless_headers_are_cut_off(server, start):
+    address = urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port), timeout=20) as connection:
+        connection.sendall(start + b"X-Long: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                connection.sendall(b"x" * 65536)
+    assert server.client(None).get("/health", headers={"X-Long": "x" * 60_000}).status_code == 200

@@ -6,11 +6,33 @@ from collections.abc import Callable
 
 import uvicorn
 from starlette.applications import Starlette
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from daemon_runtime.errors import InputError
 
 # How long the API's requests may go on once the gateway has drained.
 _GRACE_SECONDS = 10
+_MOST_HEAD_BYTES = 64 << 10
+
+
+class _BoundedHttp(HttpToolsProtocol):
+    """uvicorn's quick parser, which by itself would gather headers, or trailers, without end."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > _MOST_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"the request's headers are over {_MOST_HEAD_BYTES >> 10} KiB; send fewer")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,8 +61,8 @@ def serve(app: Starlette, listener: socket.socket, on_ready: Callable[[], None])
 
     config = uvicorn.Config(
         app,
-        # Else uvicorn takes httptools wherever that is installed, and puts no limit on a request's head.
-        http="h11",
+        loop="uvloop",
+        http=_BoundedHttp,
         ws="none",
         lifespan="on",
         log_config=None,

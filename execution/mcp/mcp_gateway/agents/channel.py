@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
+import uvloop
+
 from daemon_runtime.errors import GrantgateError
 from daemon_runtime.gate import Gate
 from daemon_runtime.terminal import printable
@@ -39,7 +41,7 @@ class Channel:
     def _run(self, open_gate: Callable[[], Gate], server: Server) -> None:
         try:
             with ExitStack() as cleanup:
-                asyncio.run(self._serve(cleanup.enter_context(open_gate()), server, cleanup))
+                uvloop.run(self._serve(cleanup.enter_context(open_gate()), server, cleanup))
         except (GrantgateError, OSError) as error:
             # The cause may quote the config, which is not the agent's to read.
             log.error("[%s] %s", server.name, printable(str(error)))
