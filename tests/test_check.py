@@ -52,7 +52,7 @@ def test_the_exit_status_is_the_verdict_and_nothing_changes(granted):
         ([AGENT, "bank:send", "[1]"], "not a JSON object"),
         ([AGENT], "a subject and then SERVER:TOOL"),
         ([" ", "bank:send"], "subject is empty"),
-        ([AGENT, "bank:send", "--grant-id", "\udcff"], "is not text"),
+        ([AGENT, "bank:send", "--grant-id", "\udcff"], "is not UTF-8 text"),
     ],
 )
 def test_bad_arguments_are_errors(host, arguments, words):

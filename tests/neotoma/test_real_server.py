@@ -8,10 +8,10 @@ from tests.store.contract import StoreContract
 
 URL, TOKEN = os.environ.get("NEOTOMA_TEST_URL"), os.environ.get("NEOTOMA_TEST_TOKEN")
 
-pytestmark = pytest.mark.skipif(not URL, reason="NEOTOMA_TEST_URL is not set")
-
 
 class TestRealNeotoma(StoreContract):
+    __test__ = bool(URL)
+
     @pytest.fixture
     def store(self, host):
         host.env |= {"NEOTOMA_BASE_URL": URL, "NEOTOMA_BEARER_TOKEN": TOKEN}

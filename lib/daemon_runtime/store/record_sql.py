@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from daemon_runtime.database import Database
+from daemon_runtime.database import Database, LocalDatabase
 from daemon_runtime.store.protocol import Record, RecordQuery
 
 _PAGE = 2000
@@ -16,6 +16,8 @@ def stream_records(
 ) -> Iterator[Record]:
     """Each page is a query of its own, so a slow reader holds no lock and no snapshot."""
     past, order = ("<", "DESC") if query.newest_first else (">", "ASC")
+    # Given both, SQLite would take the operator's index, though one operator runs many agents. `+` hides it.
+    operator = "+operator" if query.agent and isinstance(database, LocalDatabase) else "operator"
     after, left = query.after, query.limit
     while left is None or left > 0:
         since, until = query.since, query.until
@@ -26,8 +28,7 @@ def stream_records(
             since = None
         conditions: dict[str, tuple[Any, ...]] = {
             "agent_sub = ?": (query.agent,),
-            # An expression has no index. SQLite would take the operator's, though one operator runs many agents.
-            "operator = ?" if query.agent is None else "operator || '' = ?": (query.operator,),
+            f"{operator} = ?": (query.operator,),
             "observed_at >= ?": (since,),
             "observed_at < ?": (until,),
             f"(observed_at, call_id) {past} (?, ?)": after or (None,),

@@ -36,6 +36,7 @@ _SLOW_SECONDS = 1.0
 _SESSION = """
 SET search_path = {schema}, pg_temp; SET default_transaction_isolation = 'read committed'; SET jit = off;
 SET statement_timeout = {timeout}; SET idle_in_transaction_session_timeout = {timeout};
+SET enable_bitmapscan = off; /* else, after a large delivery, each page sorts all of an agent's records */
 SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
 
