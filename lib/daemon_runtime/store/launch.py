@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from hashlib import sha256
 
 import msgspec
@@ -17,8 +18,6 @@ USERS_LOCK = "users"
 WORKER_LOG = "worker.log"
 # In this folder, each gate that has credentials holds a lock that is named after them.
 STANDBY = "standby"
-# The worker reads its credentials from this descriptor. Other programs can read a process's environment.
-CREDENTIALS = 3
 # A worker that died at once is not started again at the pace of the caller's checks.
 _RESTART_SECONDS = 3
 
@@ -56,12 +55,12 @@ class Presence:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._started_at = time.monotonic()
-            pid = _spawn(location, lock)
+            reap = _spawn(location, lock)
         except BlockingIOError:
             return False
         finally:
             os.close(lock)
-        threading.Thread(target=_reap, args=(pid,), daemon=True).start()
+        threading.Thread(target=reap, daemon=True).start()
         return True
 
     def close(self) -> None:
@@ -69,38 +68,31 @@ class Presence:
             os.close(descriptor)
 
 
-def _reap(pid: int) -> None:
-    try:
-        os.waitpid(pid, 0)
-    except ChildProcessError:
-        return
+def _spawn(location: StoreLocation, lock: int) -> Callable[[], int]:
+    """Returns what waits for the worker's end."""
+    import subprocess  # slow to load, and most gates find a worker running
 
-
-def _spawn(location: StoreLocation, lock: int) -> int:
     home = location.home
     environ = environment.without_store_credentials(location.environ) | {environment.HOME: str(home.path)}
     # Found again even where the library is run from a checkout, uninstalled.
     library = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     program = f"import sys; sys.path.append({library!r}); from daemon_runtime.store.worker import main; main()"
-    log = (os.POSIX_SPAWN_OPEN, 2, str(home.path / WORKER_LOG), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    log = os.open(home.path / WORKER_LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    # The credentials go by pipe, since other programs can read a process's environment.
     reading, writing = os.pipe()
     try:
-        pid = os.posix_spawn(
-            sys.executable,
+        worker = subprocess.Popen(
             # -P: the working folder is the agent's, and may hold modules of its making.
-            [sys.executable, "-P", "-c", program, "grantgate-worker"],
-            environ,
-            file_actions=[
-                (os.POSIX_SPAWN_DUP2, lock, 0),
-                (os.POSIX_SPAWN_DUP2, reading, CREDENTIALS),
-                log,
-                (os.POSIX_SPAWN_DUP2, 2, 1),
-            ],
-            setsid=True,
-            setsigmask=(),
+            [sys.executable, "-P", "-c", program, "grantgate-worker", str(reading)],
+            env=environ,
+            stdin=lock,
+            stdout=log,
+            stderr=log,
+            pass_fds=[reading],
+            start_new_session=True,
         )
         os.write(writing, msgspec.json.encode(_credentials(location)) + b"\n")
-        return pid
+        return worker.wait
     finally:
-        os.close(reading)
-        os.close(writing)
+        for descriptor in (log, reading, writing):
+            os.close(descriptor)

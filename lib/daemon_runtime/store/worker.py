@@ -7,6 +7,8 @@ journals are shipped.
 import fcntl
 import logging
 import os
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +24,7 @@ from daemon_runtime.home import try_lock
 from daemon_runtime.live_policy import DEFAULT_MAX_AGE, seconds_setting
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
-from daemon_runtime.store.launch import CREDENTIALS, STANDBY, USERS_LOCK, WORKER_LOG, standby_lock
+from daemon_runtime.store.launch import STANDBY, USERS_LOCK, WORKER_LOG, standby_lock
 from daemon_runtime.store.location import StoreLocation, followed, locate
 from daemon_runtime.store.protocol import EntityStore
 from daemon_runtime.store.refresh import Copy, follow_up, note_failure
@@ -192,9 +194,11 @@ class Worker:
 
 
 def main() -> None:
+    # The thread that started us may have had signals blocked.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.nice(10)
     os.chdir("/")
-    with open(CREDENTIALS, "rb") as pipe:
+    with open(int(sys.argv[-1]), "rb") as pipe:
         credentials = msgspec.json.decode(pipe.readline(), type=dict[str, str])
     location = locate({**os.environ, **credentials})
     if (location.home.path / WORKER_LOG).stat().st_size > _LOG_BYTES:
