@@ -14,6 +14,22 @@ canonical = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 
 # All that `decode` raises for bad input. ArithmeticError is an exponent beyond Decimal's range.
 DECODE_ERRORS = (ValueError, ArithmeticError, RecursionError, msgspec.DecodeError)
+# Well within what every Python can recurse through.
+MOST_DEPTH = 200
+
+
+def is_too_deep(value: dict[str, Any] | list[Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MOST_DEPTH):
+        level = [
+            child
+            for holder in level
+            for child in (holder.values() if type(holder) is dict else holder)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
 
 
 def digest(value: Any) -> str:

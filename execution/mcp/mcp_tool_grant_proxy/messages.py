@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from daemon_runtime import exact_json
+from daemon_runtime.exact_json import MOST_DEPTH, is_too_deep
 from daemon_runtime.mcp_rules.requests import META_PREFIX as META_PREFIX
 from daemon_runtime.mcp_rules.requests import Message as Message
 from daemon_runtime.mcp_rules.requests import member as member
@@ -18,7 +19,6 @@ from mcp_tool_grant_proxy.framing import EDGE_BYTES, MOST_BYTES, Oversize
 
 Id = int | str
 
-MOST_DEPTH = 200
 _SHORT_BYTES = 4096
 
 PARSE_ERROR = -32700
@@ -63,20 +63,6 @@ def _edge_id(line: bytes | Oversize) -> Id | None:
         return None
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MOST_DEPTH):
-        level = [
-            child
-            for holder in level
-            for child in (holder.values() if type(holder) is dict else holder)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return False
-    return True
-
-
 def read_client_line(line: bytes | Oversize) -> Any:
     if isinstance(line, Oversize):
         raise Unreadable(INVALID_REQUEST, _TOO_LARGE, _edge_id(line))
@@ -91,7 +77,7 @@ def read_client_line(line: bytes | Oversize) -> Any:
         raise Unreadable(PARSE_ERROR, text, _edge_id(line)) from None
     # Counting brackets clears a short line sooner than a walk does. In a long one the walk is the quicker.
     may_be_deep = len(line) > _SHORT_BYTES or line.count(b"{") + line.count(b"[") > MOST_DEPTH
-    if may_be_deep and type(value) in (dict, list) and _is_too_deep(value):
+    if may_be_deep and type(value) in (dict, list) and is_too_deep(value):
         raise Unreadable(INVALID_REQUEST, _TOO_DEEP, _edge_id(line))
     return value
 
@@ -155,7 +141,7 @@ def read_object(raw: msgspec.Raw) -> Message:
         value = exact_json.decode(bytes(raw).decode(errors="replace"))
     except exact_json.DECODE_ERRORS:
         return {}
-    return value if type(value) is dict and not _is_too_deep(value) else {}
+    return value if type(value) is dict and not is_too_deep(value) else {}
 
 
 def is_id(value: object) -> bool:

@@ -142,11 +142,9 @@ class Broker:
     def ask(self, identity: Identity, call: Call, timeout: float, asked_by: str) -> str:
         if len(call.label) > _LONGEST_LABEL:
             raise InputError(f"its name is too long to show; use one of at most {_LONGEST_LABEL} characters")
-        consent_id = os.urandom(8).hex()
-        try:
-            arguments = exact_json.encode(mask_keys(call.arguments)).decode()
-        except RecursionError:
-            raise InputError("its arguments are nested too deeply to show; flatten them") from None
+        if exact_json.is_too_deep(call.arguments):
+            raise InputError("its arguments are nested too deeply to show; flatten them")
+        consent_id, arguments = os.urandom(8).hex(), exact_json.encode(mask_keys(call.arguments)).decode()
         with self._database.transaction(_LOCK) as execute:
             if sum(prompt.operator == identity.operator for prompt in self._sweep(execute)) >= MOST_PENDING:
                 raise TooManyPrompts(
