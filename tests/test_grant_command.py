@@ -65,9 +65,15 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (YAML + "      max_amount_sats: 9\n", r"grants:8: `max_amount_sats` is given twice"),
         (YAML + "status: paused\n", r"grants:8: .*active, suspended or revoked"),
         (YAML + "---\n" + YAML, r"grants:9: an earlier grant has the same identity"),
-        (YAML.replace("  - op", "\t- op"), r"grants:4: "),
+        (YAML.replace("  - op", "\t- op"), r"grants:4: .*not tabs"),
         ("match_sub: a\ncapabilities:\n", r"grants:2: `capabilities` has no value"),
         ('{"match_sub": "a",\n "capabilities": [}', r"grants:2: "),
+        (f"```yaml\n{YAML}```", "remove the Markdown fence"),
+        (YAML.replace("match_sub: ", "match_sub:\u00a0"), "no-break spaces"),
+        (YAML.replace("heron", "heron\u200b"), r"grants:1: `heron\\u200b@example.org` holds an invisible"),
+        (YAML.replace("bank:send", "bank:send\u200b"), r"grants:4: .*invisible character"),
+        ("{match_sub: a, capabilities: [Read]}", "write `builtin:Read`"),
+        ("{match_sub: a, capabilities: [{op: 'tool:*', limits: [{calls: 1.5, per: run}]}]}", "whole for calls"),
         ("label: x", "names nobody"),
         ("[5]", "must be an object"),
         ("", "holds no grant"),
@@ -124,6 +130,7 @@ def test_apply_leaves_a_suspension_and_never_revives_a_revoked_grant(host):
 def test_a_slip_in_a_name_gets_the_nearest(host):
     host.grant("tool:*")
     assert f"did you mean `{AGENT}`" in host.run("grant", "revoke", "Heron@example.org", status=2).stderr
+    assert f"did you mean `{AGENT}`" in host.run("grant", "show", "heron", status=2).stderr
     assert "did you mean `grant`" in host.run("grnat", status=2).stderr
 
 

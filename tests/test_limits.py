@@ -74,7 +74,7 @@ def test_spending_survives_a_restart_and_a_grant_applied_again(host):
 
 
 def test_a_limit_per_run_is_shared_within_the_run_alone(host):
-    host.grant(budget({"calls": 1, "per": "run"}))
+    host.grant(budget({"calls": 1.0, "per": "run"}))
     assert [pay(host.gate(GRANTGATE_RUN_ID=run), 1).allowed for run in "aab"] == [True, False, True]
 
 

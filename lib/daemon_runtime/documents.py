@@ -15,6 +15,13 @@ _MOST_DEPTH = 64
 # Aliases let a few lines stand for any number of values.
 _MOST_VALUES_PER_BYTE = 20
 
+_SLIPS = {
+    r"(?m)^ *\t": "indent with spaces, not tabs",
+    r"(?m)^```": "remove the Markdown fence",
+    r"(?m)^\s*//": "start a comment with #, not //",
+    "\u00a0": "replace the no-break spaces there, or on the line before, with plain ones",
+}
+
 Place = Sequence[str | int]
 
 
@@ -32,7 +39,12 @@ class Document:
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
-            raise InputError(f"{self._at(mark)}: {problem}; correct the JSON or YAML there") from None
+            # The line is not quoted: the file may hold a key.
+            near = "\n".join(text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
+            remedy = next(
+                (it for slip, it in _SLIPS.items() if re.search(slip, near)), "correct the JSON or YAML there"
+            )
+            raise InputError(f"{self._at(mark)}: {problem}; {remedy}") from None
         self.values = [self._value(node, 0) for node in self._nodes]
         """One for each YAML document that is not empty."""
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from daemon_runtime.claude_names import BUILTINS
 from daemon_runtime.documents import Document, Place
 from daemon_runtime.errors import InputError
 from daemon_runtime.policy.capability import KEYS as CAPABILITY_KEYS
@@ -11,6 +12,7 @@ from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.constraints import ALIASES, PREFIXES
 from daemon_runtime.policy.grant import AgentGrant, identity_of
 from daemon_runtime.policy.spelling import near_miss, suggestion
+from daemon_runtime.terminal import printable
 from daemon_runtime.timestamps import format_time
 
 _TEXT_KEYS = ("match_sub", "aauth_sub", "match_iss", "match_thumbprint", "label", "notes", "status_reason")
@@ -66,6 +68,9 @@ def clean_grant(raw: object) -> dict[str, Any]:
     grant = AgentGrant.from_entity(raw)
     if not (grant.match_sub or grant.match_thumbprint):
         raise GrantError("the grant names nobody; add `match_sub`")
+    # Pasted text may carry such a character, and the grant would then bind nobody.
+    if printable(grant.holder) != grant.holder:
+        raise GrantError(f"`{printable(grant.holder)}` holds an invisible character; type it again", "match_sub")
     if raw.get("aauth_sub") and raw["aauth_sub"].strip() != grant.match_sub:
         raise GrantError("`aauth_sub` and `match_sub` differ; keep `match_sub`", "aauth_sub")
     if grant.problem:
@@ -106,6 +111,11 @@ def _clean_entry(capability: Capability, index: int) -> dict[str, Any]:
 
     if capability.problem:
         raise fault(capability.problem)
+    for text in (op, *map(str, entry.get("param_constraints") or () if capability.kind else ())):
+        if printable(text) != text:
+            raise fault(f"`{printable(text)}` holds an invisible character; type it again")
+    if op in BUILTINS:
+        raise fault(f"unknown op; write `builtin:{op}`")
     if capability.kind is None and op not in NEOTOMA_OPS:
         forms = "tool:<server>:<tool>, builtin:<Name>, resource:<server>:<uri> or prompt:<server>:<name>"
         raise fault(f"unknown op{suggestion(op, NEOTOMA_OPS)}; write {forms}")

@@ -82,11 +82,11 @@ def _parse_limit(op: str, raw: object) -> Limit:
         if key not in _KEYS:
             raise InputError(f"unknown key `{key}` in a limit{suggestion(str(key), _KEYS)}; {_FORMS}")
     summed = raw.keys() == {"sum", "max", "per"} and isinstance(raw["sum"], str)
-    if not summed and not (raw.keys() == {"calls", "per"} and type(raw["calls"]) is int):
+    if not summed and not (raw.keys() == {"calls", "per"}):
         raise InputError(f"a limit is incomplete or mixes two kinds; {_FORMS}")
     most = to_units(as_number(raw["max" if summed else "calls"]))
-    if most is None:
-        raise InputError("a limit's size must be a number from 0 up; write it without quotes or units")
+    if most is None or (not summed and most % 10**PLACES):
+        raise InputError("a limit's size must be a number from 0 up, and whole for calls; write it without quotes")
     per = str(raw["per"]).strip().lower()
     window = None if per == "run" else parse_duration(raw["per"])
     if window is not None and not 0 < window <= LONGEST_WINDOW:

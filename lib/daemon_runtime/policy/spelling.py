@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 
 
 def snake_case(name: str) -> str:
@@ -38,5 +39,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches  # only errors need it
 
     by_folded = {word.casefold(): word for word in known}
-    nearest = get_close_matches(name.casefold(), by_folded, n=1)
+    begun = (word for word in sorted(by_folded) if len(name) > 2 and word.startswith(name.casefold()))
+    nearest = get_close_matches(name.casefold(), by_folded, n=1) or list(islice(begun, 1))
     return f" (did you mean `{by_folded[nearest[0]]}`?)" if nearest else ""
