@@ -18,6 +18,7 @@ fi
 missing=""
 has npm || missing="$missing nodejs npm"
 has git || missing="$missing git"
+has curl || missing="$missing curl"
 has gpg && has gpg-agent || missing="$missing gnupg"
 has chromium || has chromium-browser || has google-chrome || missing="$missing chromium"
 has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
