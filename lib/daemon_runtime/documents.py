@@ -9,7 +9,7 @@ import msgspec
 import yaml
 
 from daemon_runtime.errors import InputError
-from daemon_runtime.text_files import read_text as read_text
+from daemon_runtime.text_files import read_text
 
 _MOST_DEPTH = 64
 # Aliases let a few lines stand for any number of values.

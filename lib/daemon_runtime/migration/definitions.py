@@ -8,12 +8,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from daemon_runtime.documents import Document, read_text
+from daemon_runtime.documents import Document
 from daemon_runtime.errors import InputError
 from daemon_runtime.migration.tool_lists import Entry, ToolNames, checked, split_list
 from daemon_runtime.policy.calls import KINDS
 from daemon_runtime.policy.spelling import snake_case
 from daemon_runtime.store.protocol import EntityStore
+from daemon_runtime.text_files import read_text
 
 DEFINITION = "agent_definition"
 
