@@ -7,16 +7,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 
-from daemon_runtime import environment
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog
 from daemon_runtime.errors import GrantgateError
 from daemon_runtime.findings import Finding
-from daemon_runtime.gate import DEFAULT_CONSENT_TIMEOUT
+from daemon_runtime.gate import consent_timeout
 from daemon_runtime.grants.registry import local_grants
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.identity.findings import examine_keys
-from daemon_runtime.live_policy import DEFAULT_MAX_AGE, seconds_setting
+from daemon_runtime.live_policy import policy_max_age
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.launch import WORKER_LOCK
@@ -56,7 +55,7 @@ def _home(location: StoreLocation) -> Iterator[Finding]:
 
 
 def _settings(location: StoreLocation) -> Iterator[Finding]:
-    seconds_setting(location.environ, environment.CONSENT_TIMEOUT, DEFAULT_CONSENT_TIMEOUT)
+    consent_timeout(location.environ)
     if conflict := Claim.from_environment(location.environ).conflict:
         yield Finding("settings", "fail", conflict)
 
@@ -74,7 +73,7 @@ def _store(location: StoreLocation) -> Iterator[Finding]:
 
 
 def _copy(location: StoreLocation) -> Iterator[Finding]:
-    max_age = seconds_setting(location.environ, environment.POLICY_MAX_AGE, DEFAULT_MAX_AGE)
+    max_age = policy_max_age(location.environ)
     with closing(EntityTable(location)) as table:
         refreshed_at = table.state().get("refreshed_at")
     if not location.is_remote:

@@ -35,6 +35,10 @@ _FIRST_REFRESH_SECONDS = 8.0
 _FRESH_SECONDS = 10.0
 
 
+def consent_timeout(environ: Mapping[str, str]) -> float:
+    return seconds_setting(environ, environment.CONSENT_TIMEOUT, DEFAULT_CONSENT_TIMEOUT)
+
+
 class Ticket(Struct):
     """A call on its way through the gate. It may run only once `allowed` is true."""
 
@@ -79,7 +83,7 @@ class Gate:
         self.claim = replace(claim, subject=subject or claim.subject, run_id=claim.run_id or new_run_id())
         self.location = location or locate(environ)
         self.guard = guard
-        self._consent_timeout = seconds_setting(environ, environment.CONSENT_TIMEOUT, DEFAULT_CONSENT_TIMEOUT)
+        self._consent_timeout = consent_timeout(environ)
         self._policy = LivePolicy(self.location, self.claim)
         self._owns_recorder = recorder is None
         self._recorder = recorder or Recorder(self.location)

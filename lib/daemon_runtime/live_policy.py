@@ -18,7 +18,7 @@ from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_standing_mark
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import ACL, FALLBACK_ENDED, GRANT, MARK, PIN, SETTING
+from daemon_runtime.store.protocol import ACL, FALLBACK_ENDED, GRANT, MARK, PIN, SETTING, setting_of
 from daemon_runtime.timestamps import format_duration, parse_duration
 
 DEFAULT_MAX_AGE = 15 * 60
@@ -40,11 +40,12 @@ def seconds_setting(environ: Mapping[str, str], name: str, default: float) -> fl
     raise InputError(f"{name} cannot be {text!r}; set it to a number of seconds above 0, such as {default:.0f}")
 
 
-def setting(table: EntityTable, name: str) -> str | None:
-    values = (entity.snapshot for entity in table.of_type(SETTING))
-    return next(
-        (str(fields["value"]) for fields in values if fields.get("setting") == name and fields.get("value")), None
-    )
+def policy_max_age(environ: Mapping[str, str]) -> float:
+    return seconds_setting(environ, environment.POLICY_MAX_AGE, DEFAULT_MAX_AGE)
+
+
+def fallback_ended(table: EntityTable) -> bool:
+    return setting_of(table.of_type(SETTING), FALLBACK_ENDED) is not None
 
 
 def modes(table: EntityTable, grants: Iterable[AgentGrant] | None = None) -> dict[str, Mode]:
@@ -54,7 +55,7 @@ def modes(table: EntityTable, grants: Iterable[AgentGrant] | None = None) -> dic
         held[grant.holder].append(grant)
     marks = table.held_by(MARK, *held) if grants is not None and len(held) < _FEW else table.of_type(MARK)
     marked = {holder_of(MARK, mark.snapshot) for mark in marks if is_standing_mark(mark)}
-    ended = setting(table, FALLBACK_ENDED) is not None
+    ended = fallback_ended(table)
     return {
         holder: mode_of(held[holder], was_enforced=holder in marked, fallback_ended=ended)
         for holder in dict.fromkeys([*held, *sorted(marked)])
@@ -75,7 +76,7 @@ def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
             str(pin.get("mcp_server")): pin["digests"] if isinstance(pin.get("digests"), dict) else {} for pin in pins
         },
         was_enforced=table.is_marked(*holders),
-        fallback_ended=setting(table, FALLBACK_ENDED) is not None,
+        fallback_ended=fallback_ended(table),
         anyone_enforced=subject is None and "enforced" in modes(table).values(),
     )
 
@@ -86,7 +87,7 @@ class LivePolicy:
     def __init__(self, location: StoreLocation, claim: Claim) -> None:
         self.location = location
         self._claim = claim
-        self._max_age = seconds_setting(location.environ, environment.POLICY_MAX_AGE, DEFAULT_MAX_AGE)
+        self._max_age = policy_max_age(location.environ)
         self._lock = threading.Lock()
         self._table: EntityTable | None = None
         self._inode: int | None = None

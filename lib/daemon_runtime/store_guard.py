@@ -32,8 +32,7 @@ def guard_for(location: StoreLocation, *, url: str | None, given: Iterable[str])
     if not location.is_remote:
         return None
     texts = [*filter(None, [url]), *given]
-    is_neotoma = location.scheme in ("http", "https")
-    if is_neotoma and not location.has_credentials and (token := remembered_token(location, texts)):
+    if location.is_neotoma and not location.has_credentials and (token := remembered_token(location, texts)):
         # The guard then asks the store with the token that the server holds anyway.
         environ = {**location.environ, environment.NEOTOMA_TOKEN: token}
         location = replace(location, secret_url=location.url, environ=environ)
@@ -44,7 +43,7 @@ def guard_for(location: StoreLocation, *, url: str | None, given: Iterable[str])
         for text in texts
     )
     # Neotoma's own server can find the token in its config file, or open the database itself.
-    if not (reaches or (is_neotoma and any("neotoma" in text.lower() for text in texts))):
+    if not (reaches or (location.is_neotoma and any("neotoma" in text.lower() for text in texts))):
         return None
     from daemon_runtime.store.protection import WRITES, Protection
 

@@ -8,7 +8,7 @@ from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines, ti
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.home import Home
-from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, Change, EntityStore, position
+from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, Change, EntityStore, position, setting_of
 from daemon_runtime.store.refresh import commit
 
 DEFAULT_RETENTION = "90d"
@@ -25,8 +25,7 @@ def prune(store: EntityStore, before: str, operator: str) -> Pruned:
     home = store.location.home
     ship(store)
     with home.locked("shipping"), closing(Progress(home)) as progress:
-        settings = (entity.snapshot for entity in store.entities(SETTING))
-        if all(fields.get("value", "") < before for fields in settings if fields.get("setting") == PRUNED_BEFORE):
+        if (setting_of(store.entities(SETTING), PRUNED_BEFORE) or "") < before:
             # Written first: from now on no host's `verify` expects older records.
             commit(store, [Change(SETTING, {"setting": PRUNED_BEFORE, "value": before, "changed_by": operator})])
         records = store.prune(before)

@@ -11,7 +11,7 @@ from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress
 from daemon_runtime.exact_json import canonical
 from daemon_runtime.home import Home
-from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, EntityStore, Record, RecordQuery, position
+from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, EntityStore, Record, RecordQuery, position, setting_of
 from daemon_runtime.store.schemas import our_schemas
 
 _MOST_PROBLEMS = 1000
@@ -94,8 +94,7 @@ def _states(home: Home, cursor: Cursor, open_calls: dict[str, Record], report: R
 
 
 def _compare(store: EntityStore, states: sqlite3.Connection, chain_ids: set[str], report: Report) -> None:
-    settings = (entity.snapshot for entity in store.entities(SETTING))
-    since = next((fields.get("value") for fields in settings if fields.get("setting") == PRUNED_BEFORE), None)
+    since = setting_of(store.entities(SETTING), PRUNED_BEFORE)
     home_id = f"-{store.location.home.id}-"
     for record in store.records(RecordQuery(since=since)):
         chain_id, call_id = str(record.get("chain_id")), record["call_id"]

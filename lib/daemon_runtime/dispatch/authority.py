@@ -15,11 +15,10 @@ from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.admission import Standing, admit, identity_variables
 from daemon_runtime.dispatch.variables import without_identity
 from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.gate import DEFAULT_CONSENT_TIMEOUT, Gate, Outcome, Ticket
+from daemon_runtime.gate import Gate, Outcome, Ticket, consent_timeout
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
 from daemon_runtime.identity.tokens import issue_run_token
-from daemon_runtime.live_policy import seconds_setting
 from daemon_runtime.mcp_config import PROXY_MODULE, HttpServer, Server
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.protocol import Record, RecordQuery
@@ -76,7 +75,7 @@ class LocalAuthority:
         # Without the run's marks: the home's worker inherits this, and outlives the run.
         self._environ = without_identity(environ) | {environment.HOME: str(home.path)}
         self._since = format_time(time.time())
-        self.consent_seconds = seconds_setting(environ, environment.CONSENT_TIMEOUT, DEFAULT_CONSENT_TIMEOUT)
+        self.consent_seconds = consent_timeout(environ)
         self.standing = admit(subject, grant_id, servers, environ)
         grant_id = self.standing.grant_id
         token = issue_run_token(home, subject, grant_id=grant_id, run_id=run_id, lifetime=lifetime, operator=operator)

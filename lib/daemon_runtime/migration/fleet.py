@@ -8,14 +8,14 @@ from typing import Any
 
 from daemon_runtime.errors import InputError
 from daemon_runtime.grants.registry import StoredGrant, list_grants
-from daemon_runtime.live_policy import setting
+from daemon_runtime.live_policy import fallback_ended
 from daemon_runtime.migration.history import has_calls
 from daemon_runtime.pins import local_pins
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
 from daemon_runtime.policy.grant import Mode, key_holder, mode_of
 from daemon_runtime.policy.spelling import suggestion
 from daemon_runtime.store.entity_table import EntityTable, holder_of, is_standing_mark
-from daemon_runtime.store.protocol import FALLBACK_ENDED, KEY, MARK, EntityStore
+from daemon_runtime.store.protocol import KEY, MARK, EntityStore
 
 
 class Fleet:
@@ -26,7 +26,7 @@ class Fleet:
         stored = list_grants(store)
         self._pins = local_pins(store.location)
         self.now = time.time()
-        self.fallback_ended = setting(table, FALLBACK_ENDED) is not None
+        self.fallback_ended = fallback_ended(table)
         self.keys: dict[str, list[str]] = defaultdict(list)
         """Thumbprints, by subject."""
         for key in table.of_type(KEY):

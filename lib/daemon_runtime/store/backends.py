@@ -38,7 +38,7 @@ def _plugin(group: str, location: StoreLocation) -> Any:
         return None
     if not location.has_credentials:
         names = f"{environment.NEOTOMA_URL} and {environment.NEOTOMA_TOKEN}"
-        needed = names if location.scheme.startswith("http") else environment.STORE
+        needed = names if location.is_neotoma else environment.STORE
         raise StoreError(f"this home follows {location.url} and this process has no credentials for it; set {needed}")
     try:
         return found.load()

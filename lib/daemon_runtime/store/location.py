@@ -11,6 +11,7 @@ from daemon_runtime.errors import InputError, StoreError
 from daemon_runtime.home import Home, write_atomically
 
 _FOLLOWED = "follows"
+_NEOTOMA_SCHEMES = ("http", "https")
 
 
 class StoreLocation(Struct, frozen=True):
@@ -32,6 +33,10 @@ class StoreLocation(Struct, frozen=True):
     @property
     def is_remote(self) -> bool:
         return self.url != EMBEDDED
+
+    @property
+    def is_neotoma(self) -> bool:
+        return self.scheme in _NEOTOMA_SCHEMES
 
     @property
     def has_credentials(self) -> bool:
@@ -89,5 +94,5 @@ def location_of(url: str, environ: Mapping[str, str], home: Home) -> StoreLocati
     address = "&".join(pair for pair in parts.query.split("&") if pair.partition("=")[0] in ("host", "port", "dbname"))
     public = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}{parts.path.rstrip('/')}"
     public += f"?{address}" if address else ""
-    lacks_token = parts.scheme in ("http", "https") and not environ.get(environment.NEOTOMA_TOKEN, "").strip()
+    lacks_token = parts.scheme in _NEOTOMA_SCHEMES and not environ.get(environment.NEOTOMA_TOKEN, "").strip()
     return StoreLocation(home, public, None if lacks_token else url, environ)

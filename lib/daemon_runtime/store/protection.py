@@ -117,9 +117,8 @@ def _refuse_hidden_entities(fields: Mapping[str, Any]) -> None:
 class Protection:
     def __init__(self, location: StoreLocation) -> None:
         self._location = location
-        self._is_neotoma = location.scheme in ("http", "https")
         # Beside the types: the routes of Neotoma's grants, or the prefix of our tables.
-        self._other_name = "agents/grants" if self._is_neotoma else "grantgate"
+        self._other_name = "agents/grants" if self._location.is_neotoma else "grantgate"
         self._foreign: set[str] = set()
 
     def objection(self, call: Call) -> str | None:
@@ -135,13 +134,13 @@ class Protection:
 
     def _named_ids(self, call: Call) -> set[str]:
         ids: set[str] = set()
-        for text, is_query in _texts(call.arguments, call.name not in WRITES or not self._is_neotoma):
+        for text, is_query in _texts(call.arguments, call.name not in WRITES or not self._location.is_neotoma):
             _refuse_type(text)
             if is_query:
                 words = unquote(text).lower()
                 if name := next((name for name in (*our_schemas(), self._other_name) if name in words), None):
                     raise _Objection(f"it names {name}")
-                if not self._is_neotoma and _CALL_ID.search(words):
+                if not self._location.is_neotoma and _CALL_ID.search(words):
                     raise _Objection(f"it names the id of a {RECORD}")
                 ids.update(_ENTITY_ID.findall(words))
             elif _ENTITY_ID.fullmatch(word := text.strip().lower()):
@@ -154,7 +153,7 @@ class Protection:
         with closing(EntityTable(self._location)) as table:
             for entity in filter(None, map(table.get, ids)):
                 raise _Objection(f"{entity.entity_id} is of the type {entity.entity_type}")
-        if self._is_neotoma:
+        if self._location.is_neotoma:
             self._ask_store(ids)
 
     def _ask_store(self, ids: set[str]) -> None:

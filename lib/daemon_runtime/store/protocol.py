@@ -1,7 +1,7 @@
 """What a back end must do. tests/store/contract.py is the same contract as tests."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -31,6 +31,12 @@ class Entity(Struct, frozen=True):
     entity_id: str
     entity_type: str
     snapshot: dict[str, Any]
+
+
+def setting_of(settings: Iterable[Entity], name: str) -> str | None:
+    """The value of one `gate_setting` among them, or None if it is off."""
+    found = (entity.snapshot for entity in settings if entity.snapshot.get("setting") == name)
+    return next((str(fields["value"]) for fields in found if fields.get("value")), None)
 
 
 class Change(Struct, frozen=True):

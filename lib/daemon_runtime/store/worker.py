@@ -16,12 +16,11 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from daemon_runtime import environment
 from daemon_runtime.audit.shipper import ship, unshipped_lines
 from daemon_runtime.consent.broker import sweep_local_prompts
 from daemon_runtime.errors import GrantgateError, StoreUnavailable
 from daemon_runtime.home import try_lock
-from daemon_runtime.live_policy import DEFAULT_MAX_AGE, seconds_setting
+from daemon_runtime.live_policy import policy_max_age
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.launch import STANDBY, USERS_LOCK, WORKER_LOG, standby_lock
@@ -155,7 +154,7 @@ class Worker:
     def _release_waiting_gates(self) -> None:
         since = self._refreshing_since
         if self._location.is_remote and since is not None and time.monotonic() - since > _OVERDUE_SECONDS:
-            max_age = seconds_setting(self._location.environ, environment.POLICY_MAX_AGE, DEFAULT_MAX_AGE)
+            max_age = policy_max_age(self._location.environ)
             with closing(EntityTable(self._location)) as table:
                 state, now = table.state(), time.time()
                 if now - state.get("refreshed_at", 0) < max_age and now - state["attempted_at"] < _LATELY_SECONDS:

@@ -50,7 +50,7 @@ def repair(dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
     from daemon_runtime.store.neotoma.diagnosis import repairs
 
     with reading_store() if dry_run else writing_store() as store:
-        found = repairs(store) if store.location.scheme in ("http", "https") else []
+        found = repairs(store) if store.location.is_neotoma else []
         if found and not dry_run:
             commit(store, [change for _, change in found])
     action = "would repair" if dry_run else "repaired"
