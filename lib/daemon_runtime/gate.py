@@ -113,9 +113,10 @@ class Gate:
             )
         return self.wait(self.begin(call))
 
-    def wait(self, ticket: Ticket) -> Ticket:
+    def wait(self, ticket: Ticket, has_left: Callable[[], bool] = lambda: False) -> Ticket:
+        """A prompt is withdrawn as soon as `has_left` says that nobody waits for the answer."""
         try:
-            while not self.poll(ticket):
+            while not has_left() and not self.poll(ticket):
                 time.sleep(POLL_SECONDS)
         finally:
             self.withdraw(ticket)
@@ -137,7 +138,7 @@ class Gate:
         """
         decider = decider or self.decider()
         # 1 to 6.
-        decision = self._decide(decider, call) if self.guard else decider.decide(call)
+        decision = self._decide(decider, call)
         ticket = Ticket(call, self._recorder.new_call_id(), decision)
         if continues and decision.allowed and (continues.confirmed or not decision.asks):
             reason = f"continues call {continues.call_id}"
@@ -265,8 +266,7 @@ class Gate:
         """Reserves the ticket's charges or denies it. Returns what undoes the reservation."""
         from daemon_runtime.budget.ledger import Spender
 
-        identity, decision = decider.policy.identity, ticket.decision
-        spender = Spender(identity.subject or "", identity.run_id, shadow=decider.mode == "shadow")
+        spender, decision = Spender.of(decider), ticket.decision
         try:
             reservation = self._ledger().reserve(spender, decision.charges, time.time())
             if not reservation.refusal:

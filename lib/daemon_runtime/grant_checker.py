@@ -125,8 +125,7 @@ class GrantChecker:
         if route.settled or decider.mode == "shadow":
             return route.settled is None or route.settled.allowed, None
         entries = [entry for entry in route.entries if not entry.capability.problem]
-        terms = (entry.capability for entry in entries)
-        if not entries or any(term.consent != "never" or term.limits or term.rules is not None for term in terms):
+        if not entries or any(entry.capability.has_terms for entry in entries):
             return False, None
         chosen = min(entries, key=lambda entry: bool(entry.capability.constraints.checks))
         constraints = dict(chosen.capability.entry.get("param_constraints") or {})
@@ -141,10 +140,8 @@ class GrantChecker:
         decision = decider.decide(call)
         if not decision.charges:
             return decision
-        identity = decider.policy.identity
-        spender = Spender(identity.subject or "", identity.run_id, shadow=decider.mode == "shadow")
         with closing(Ledger.open(self._location)) as ledger:
-            refusal = ledger.refusal(spender, decision.charges, time.time())
+            refusal = ledger.refusal(Spender.of(decider), decision.charges, time.time())
         return decider.in_mode(decision.denied("limit", f"{call.label}: {refusal}")) if refusal else decision
 
     def close(self) -> None:

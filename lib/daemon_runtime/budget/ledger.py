@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from daemon_runtime.database import Database, Execute, LocalDatabase
+from daemon_runtime.policy.decision import Decider
 from daemon_runtime.policy.limits import LONGEST_WINDOW, Charge, Limit, from_units
 from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
@@ -33,6 +34,11 @@ class Spender(Struct, frozen=True):
     run_id: str = ""
     shadow: bool = False
     """Shadow mode counts apart, so that a rehearsal spends no real budget."""
+
+    @classmethod
+    def of(cls, decider: Decider) -> "Spender":
+        identity = decider.policy.identity
+        return cls(identity.subject or "", identity.run_id, shadow=decider.mode == "shadow")
 
     def account(self, limit: Limit) -> str:
         """Names neither the grant nor the size nor the window, so that changing those resets nothing."""

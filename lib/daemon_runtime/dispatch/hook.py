@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from msgspec import EncodeError
 from daemon_runtime import exact_json
 from daemon_runtime.claude_names import MCP_PREFIX
 from daemon_runtime.dispatch.protected import ProtectedFiles
-from daemon_runtime.gate import POLL_SECONDS, Gate, Ticket
+from daemon_runtime.gate import Gate, Ticket
 from daemon_runtime.policy.calls import BUILTIN, Call
 from daemon_runtime.policy.decision import Decider
 
@@ -39,14 +38,8 @@ def answer(gate: Gate, event: Event, has_left: Callable[[], bool] = lambda: Fals
 
 
 def settle(gate: Gate, event: Event, has_left: Callable[[], bool]) -> Ticket | None:
-    """A prompt is withdrawn as soon as `has_left` says that nobody waits for the answer."""
-    if (ticket := _begin(gate, event)) is not None:
-        try:
-            while not has_left() and not gate.poll(ticket):
-                time.sleep(POLL_SECONDS)
-        finally:
-            gate.withdraw(ticket)
-    return ticket
+    ticket = _begin(gate, event)
+    return None if ticket is None else gate.wait(ticket, has_left)
 
 
 def refused(event: Event, code: str, reason: str, *, server: str | None = None) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import METHOD_NOT_FOUND
 from pydantic import BaseModel
 
-from daemon_runtime import exact_json
 from daemon_runtime.mcp_rules.requests import Message, member
 from daemon_runtime.policy.calls import ToolInfo
 
@@ -24,11 +23,6 @@ def as_message(result: HandlerResult) -> Message:
     return result or {}
 
 
-def tool_info(definition: Any) -> ToolInfo:
-    # Through JSON, so that numbers have the digits that they had when the tool was pinned.
-    return ToolInfo.from_definition(exact_json.decode(exact_json.encode(definition)))
-
-
 class Listing:
     def __init__(self) -> None:
         self._by_version: dict[str, tuple[float, dict[str, Message]]] = {}
@@ -38,7 +32,7 @@ class Listing:
         if name not in definitions or time.monotonic() - listed_at > _FRESH_SECONDS:
             definitions = await _list_tools(ctx, call_next)
             self._by_version[ctx.protocol_version] = time.monotonic(), definitions
-        return tool_info(definitions[name]) if name in definitions else ToolInfo()
+        return ToolInfo.from_definition(definitions[name]) if name in definitions else ToolInfo()
 
 
 async def _list_tools(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> dict[str, Message]:

@@ -23,10 +23,10 @@ from daemon_runtime.errors import GrantgateError, InputError
 from daemon_runtime.gate import POLL_SECONDS, Gate, Outcome, Ticket
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.in_server.front import Front, watch_for_front
-from daemon_runtime.in_server.listing import Listing, as_message, tool_info
+from daemon_runtime.in_server.listing import Listing, as_message
 from daemon_runtime.mcp_rules.requests import CALLS, LISTS, read_call, refusal
 from daemon_runtime.mcp_rules.results import DENIED, Continuations, denial_result, filtered, outcome_of
-from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.calls import Call, ToolInfo
 from daemon_runtime.policy.decision import Decision
 
 Context = ServerRequestContext[Any, Any]
@@ -94,7 +94,10 @@ class _Middleware:
             raise MCPError(DENIED, f"grantgate: {reason}")
         result = await call_next(ctx)
         if ctx.method in LISTS:
-            return filtered(ctx.method, as_message(result), self._gate.decider(), server, tool_info) or result
+            return (
+                filtered(ctx.method, as_message(result), self._gate.decider(), server, ToolInfo.from_definition)
+                or result
+            )
         return result
 
     @cached_property

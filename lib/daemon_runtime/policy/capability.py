@@ -44,6 +44,11 @@ class Capability(msgspec.Struct, frozen=True):
     """Why this entry is malformed. It then denies, and still outranks a wildcard."""
 
     @property
+    def has_terms(self) -> bool:
+        """It needs more than a look at the arguments: a person, a ledger or the client's own rules."""
+        return self.consent != "never" or bool(self.limits) or self.rules is not None
+
+    @property
     def is_bare(self) -> bool:
         return not (self.problem or self.constraints.checks or self.limits) and self.consent == "never"
 

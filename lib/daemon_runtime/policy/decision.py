@@ -237,8 +237,7 @@ class Decider:
             return refusal
         granted = satisfied[0].granted
         for entry in satisfied:
-            capability = entry.capability
-            if capability.consent != "never" or capability.limits or capability.rules is not None:
+            if entry.capability.has_terms:
                 return self._with_terms(granted, [entry.capability for entry in satisfied], route, call)
         return granted
 
