@@ -32,10 +32,10 @@ def parse_duration(value: object) -> float:
     return float(match[1]) * _SECONDS[match[2][0]]
 
 
-def parse_moment(text: str, now: float) -> float:
-    """An ISO time, or a duration counted back from `now`."""
+def parse_moment(text: str, now: float) -> str:
+    """An ISO time, or a duration counted back from `now`, as records hold times."""
     try:
-        return (
+        return format_time(
             max(0.0, now - parse_duration(text)) if re.fullmatch(_DURATION, text.strip().lower()) else parse_time(text)
         )
     except InputError:

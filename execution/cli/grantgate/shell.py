@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Annotated
 
@@ -89,6 +89,16 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     widths = [min(max(map(len, column)), 48) for column in zip(*table, strict=True)]
     for row in table:
         print_row(row, widths)
+
+
+def print_listing(headings: Sequence[str], rows: Sequence[Mapping[str, object]], as_json: bool, if_none: str) -> None:
+    """For rows whose JSON form has the table's columns, in order."""
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(headings, (list(row.values()) for row in rows))
+    else:
+        note(if_none)
 
 
 def _cell(value: object) -> str:

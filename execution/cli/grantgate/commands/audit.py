@@ -29,7 +29,7 @@ _FOLLOW_WIDTHS = [19, 24, 28, 7, 9, 0]
 
 
 def _moment(text: str | None) -> str | None:
-    return None if text is None else format_time(parse_moment(text, time.time()))
+    return None if text is None else parse_moment(text, time.time())
 
 
 def _row(record: Record) -> list[object]:
@@ -155,7 +155,7 @@ def prune_(
     as_json: JsonFlag = False,
 ) -> None:
     """Remove old records from the store and this home. Records that are not shipped yet stay."""
-    before = format_time(min(parse_moment(older_than, time.time()), time.time()))
+    before = min(parse_moment(older_than, time.time()), format_time(time.time()))
     with writing_store() as store:
         pruned = prune(store, before, operator_name())
     if as_json:

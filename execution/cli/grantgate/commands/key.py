@@ -18,6 +18,7 @@ from grantgate.shell import (
     new_app,
     note,
     print_json,
+    print_listing,
     print_table,
     reading_store,
     refuse_inside_agent,
@@ -49,12 +50,8 @@ def _print_operators(location: StoreLocation, as_json: bool) -> None:
         }
         for signer in trust.trusted(location)
     ]
-    if as_json:
-        print_json(rows)
-    elif rows:
-        print_table(["trusted operator key", "state", "expires", "name"], (list(row.values()) for row in rows))
-    else:
-        note("This host trusts no operator. Pin one with `grantgate key trust PUBKEY_FILE`.")
+    if_none = "This host trusts no operator. Pin one with `grantgate key trust PUBKEY_FILE`."
+    print_listing(["trusted operator key", "state", "expires", "name"], rows, as_json, if_none)
 
 
 @app.command("trust")
@@ -143,12 +140,8 @@ def _print_revocations(revocations: list[Signed], action: str, as_json: bool) ->
         {"action": action, "agent_sub": it.statement.agent_sub, "thumbprint": it.statement.thumbprint}
         for it in revocations
     ]
-    if as_json:
-        print_json(rows)
-    elif rows:
-        print_table(["action", "subject", "thumbprint"], (list(row.values()) for row in rows))
-    else:
-        note("Nothing to do: the store holds every such revocation already.")
+    if_none = "Nothing to do: the store holds every such revocation already."
+    print_listing(["action", "subject", "thumbprint"], rows, as_json, if_none)
 
 
 # One thumbprint in 64 starts with a dash.

@@ -15,7 +15,7 @@ from daemon_runtime.migration.fleet import Fleet, read_fleet
 from daemon_runtime.migration.plans import apply_plans
 from daemon_runtime.migration.status import fleet_status
 from daemon_runtime.migration.steps import Step, read_steps, standing
-from daemon_runtime.timestamps import format_time, parse_moment
+from daemon_runtime.timestamps import parse_moment
 from grantgate.migration_output import (
     NOBODY,
     conclude,
@@ -44,7 +44,7 @@ Force = Annotated[bool, typer.Option("--force", help="Go on in spite of a refusa
 
 
 def _moment(since: str) -> str:
-    return format_time(parse_moment(since, time.time()))
+    return parse_moment(since, time.time())
 
 
 def _one_or_all(subject: str | None, everyone: bool) -> str | None:

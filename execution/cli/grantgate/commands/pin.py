@@ -11,7 +11,17 @@ from daemon_runtime.errors import GrantgateError, InputError
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.mcp_config import read_config
 from daemon_runtime.policy.spelling import suggestion
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store
+from grantgate.shell import (
+    JsonFlag,
+    new_app,
+    note,
+    print_json,
+    print_listing,
+    print_table,
+    reading_store,
+    say,
+    writing_store,
+)
 
 app = new_app()
 
@@ -59,12 +69,8 @@ def _list(as_json: bool) -> None:
         | {field: it.entity.snapshot.get(field) for field in ("pinned_by", "pinned_at")}
         for server, it in sorted(found.items())
     ]
-    if as_json:
-        print_json(rows)
-    elif rows:
-        print_table(["server", "tools", "pinned by", "pinned at"], (list(row.values()) for row in rows))
-    else:
-        note("No server is pinned. Pin them with `grantgate pin --mcp-config FILE`.")
+    if_none = "No server is pinned. Pin them with `grantgate pin --mcp-config FILE`."
+    print_listing(["server", "tools", "pinned by", "pinned at"], rows, as_json, if_none)
 
 
 def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_run: bool, as_json: bool) -> int:

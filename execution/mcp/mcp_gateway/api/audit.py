@@ -38,7 +38,7 @@ class _Page(_Filter, frozen=True):
 
 def _selection(call: ApiCall, wanted: _Filter) -> tuple[RecordQuery, Callable[[Record], bool]]:
     """What the store is asked for, and the test that each record must then pass."""
-    since, until = (text and format_time(parse_moment(text, time.time())) for text in (wanted.since, wanted.until))
+    since, until = (text and parse_moment(text, time.time()) for text in (wanted.since, wanted.until))
     agent = None if is_glob(call.agent) else call.agent
     words = wanted.q.casefold().split()
     readable: dict[str, bool] = {}
