@@ -13,14 +13,14 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
+    from daemon_runtime.base.errors import GrantgateError as GrantgateError
     from daemon_runtime.dispatch.admission import Refused as Refused
     from daemon_runtime.dispatch.run import RunResult as RunResult
     from daemon_runtime.dispatch.run import run_agent as run_agent
     from daemon_runtime.dispatch.run import run_agent_async as run_agent_async
     from daemon_runtime.dispatch.sdk import sdk_options as sdk_options
     from daemon_runtime.dispatch.wrap import wrap_config as wrap_config
-    from daemon_runtime.errors import GrantgateError as GrantgateError
-    from daemon_runtime.gate import Gate as Gate
+    from daemon_runtime.gate.gate import Gate as Gate
     from daemon_runtime.grant_checker import AgentGrant as AgentGrant
     from daemon_runtime.grant_checker import GrantChecker as GrantChecker
     from daemon_runtime.grant_checker import check_param_constraints as check_param_constraints
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "AgentGrant": "grant_checker",
-    "Gate": "gate",
+    "Gate": "gate.gate",
     "GrantChecker": "grant_checker",
-    "GrantgateError": "errors",
+    "GrantgateError": "base.errors",
     "Refused": "dispatch.admission",
     "RunResult": "dispatch.run",
     "check_param_constraints": "grant_checker",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
-from daemon_runtime.errors import StoreError
+from daemon_runtime.base.errors import StoreError
 from daemon_runtime.home import Home
 
 # Runs one statement, with `?` for its parameters, and returns its rows.

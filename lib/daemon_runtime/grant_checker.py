@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any, Self
 
+from daemon_runtime.base.errors import InputError, StoreError
+from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.budget.ledger import Ledger, Spender
-from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.live_policy import LivePolicy
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.capability import parse_capability
 from daemon_runtime.policy.constraints import parse_constraints
 from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.policy.grant import AgentGrant as AgentGrant
 from daemon_runtime.policy.grant import Mode
-from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.store.backends import open_location
-from daemon_runtime.store.launch import Presence
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import EntityStore
-from daemon_runtime.store.refresh import refresh
+from daemon_runtime.sync.keep_alive import WorkerKeepAlive
+from daemon_runtime.sync.refresh import refresh
 
 _WORKER_CHECK_SECONDS = 1.0
 
@@ -56,7 +56,7 @@ class GrantChecker:
         self._store = store
         self._location = store.location if store else locate(environ)
         self._policy = LivePolicy(self._location, claim)
-        self._presence: Presence | None = None
+        self._presence: WorkerKeepAlive | None = None
         self._worker_checked_at = time.monotonic()
 
     def load(self) -> Self:
@@ -74,7 +74,7 @@ class GrantChecker:
     def decider(self) -> Decider:
         # A checker that is kept for longer than one question keeps the worker running, and so its copy fresh.
         if self._location.is_remote and time.monotonic() - self._worker_checked_at > _WORKER_CHECK_SECONDS:
-            self._presence = self._presence or Presence(self._location)
+            self._presence = self._presence or WorkerKeepAlive(self._location)
             if self._presence.ensure_worker():
                 self.load()
             self._worker_checked_at = time.monotonic()

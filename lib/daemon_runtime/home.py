@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
-from daemon_runtime import environment
-from daemon_runtime.errors import StoreError
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import StoreError
+
+# Held while the copy of a remote store is brought up to date.
+REFRESH_LOCK = "refresh"
 
 
 class Home:

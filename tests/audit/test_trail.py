@@ -6,13 +6,13 @@ import time
 import pytest
 
 from daemon_runtime import Gate
+from daemon_runtime.admin.retention import prune
 from daemon_runtime.audit import journal
 from daemon_runtime.audit.chain import LINE, link
-from daemon_runtime.audit.retention import prune
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.audit.verify import verify
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.store.protocol import RecordQuery
-from daemon_runtime.timestamps import format_time
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE
 from tests.support.wire import call_message, eventually

@@ -4,8 +4,8 @@ import subprocess
 import sys
 import time
 
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.store.protocol import Record
-from daemon_runtime.timestamps import format_time
 
 
 def report(what, value, unit, goal=""):

@@ -7,9 +7,9 @@ import time
 from contextlib import closing
 from functools import partial
 
-from daemon_runtime.grants.registry import apply_grants
+from daemon_runtime.admin.grants.registry import apply_grants
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.store.protocol import ACL, Change
-from daemon_runtime.timestamps import format_time
 from tests.benchmarks._measure import made_up_record, report, timed
 from tests.console.calls import ASKS, PAYMENT, Held, agent_path
 from tests.console.chromium import chromium

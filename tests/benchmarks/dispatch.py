@@ -7,7 +7,7 @@ import sys
 import time
 
 from daemon_runtime import run_agent_async
-from daemon_runtime.grants.registry import apply_grants
+from daemon_runtime.admin.grants.registry import apply_grants
 from tests.benchmarks._measure import report, timed
 from tests.dispatch.support import Bench
 from tests.support.host import AGENT, SDK_SERVER, Host

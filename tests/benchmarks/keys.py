@@ -5,12 +5,12 @@ import statistics
 import subprocess
 import time
 
-from daemon_runtime.identity import minting
+from daemon_runtime.admin.keys import minting
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.identity.key_files import key_paths, load_key, save_key
 from daemon_runtime.identity.statements import Binding, Revocation, Signed, text_of
 from daemon_runtime.store.protocol import Change
-from daemon_runtime.store.refresh import commit
-from daemon_runtime.timestamps import format_time
+from daemon_runtime.sync.refresh import commit
 from tests.benchmarks._calling import CAPPED, SERVER, Caller, interleaved
 from tests.benchmarks._measure import report, time_and_memory, timed
 from tests.support.host import AGENT, Host

@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from daemon_runtime.admin.grants.registry import apply_grants
 from daemon_runtime.audit.shipper import backlog
-from daemon_runtime.grants.registry import apply_grants
 from daemon_runtime.store.protocol import RECORD, RecordQuery
 from tests.benchmarks._measure import report, timed
-from tests.neotoma.fake import TOKEN, FakeNeotoma, serving
+from tests.store.neotoma.fake import TOKEN, FakeNeotoma, serving
 from tests.support.host import Host
 from tests.support.wire import denial_of, eventually
 

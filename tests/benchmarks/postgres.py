@@ -5,8 +5,8 @@ import time
 from contextlib import ExitStack, closing
 
 from daemon_runtime import Gate
+from daemon_runtime.admin.grants.registry import apply_grants
 from daemon_runtime.audit.shipper import ship
-from daemon_runtime.grants.registry import apply_grants
 from daemon_runtime.store.protocol import ACL, GRANT, Change, RecordQuery
 from tests.benchmarks._measure import made_up_record, report, time_and_memory, timed
 from tests.support.host import AGENT, Host

@@ -10,17 +10,18 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["daemon_runtime", "mcp_tool_grant_proxy"]):
-    from daemon_runtime import Gate, exact_json
-    from daemon_runtime.errors import InputError
-    from daemon_runtime.grants.validation import clean_grant, read_grants
-    from daemon_runtime.mcp_config import read_config
-    from daemon_runtime.migration.definitions import parse_definitions
-    from daemon_runtime.migration.tool_lists import ToolNames, split_list
+    from daemon_runtime import Gate
+    from daemon_runtime.admin.grants.validation import clean_grant, read_grants
+    from daemon_runtime.admin.migration.definitions import parse_definitions
+    from daemon_runtime.admin.migration.tool_lists import ToolNames, split_list
+    from daemon_runtime.base import exact_json
+    from daemon_runtime.base.errors import InputError
+    from daemon_runtime.base.redaction import summarize
+    from daemon_runtime.mcp.config import read_config
     from daemon_runtime.policy.calls import Call
     from daemon_runtime.policy.decision import Decider
     from daemon_runtime.policy.grant import AgentGrant
     from daemon_runtime.policy.subject import Identity, SubjectPolicy
-    from daemon_runtime.redaction import summarize
     from mcp_tool_grant_proxy.framing import LineSplitter
     from mcp_tool_grant_proxy.session import Session
     from tests.support.host import AGENT, Host

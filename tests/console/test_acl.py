@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from daemon_runtime.acl import add_row, list_rows
-from daemon_runtime.errors import InputError
+from daemon_runtime.admin.acl import add_row, list_rows
+from daemon_runtime.base.errors import InputError
 from tests.console.calls import Held, pending
 from tests.support.host import AGENT
 from tests.support.wire import denial_of

@@ -1,7 +1,7 @@
 import json
 import time
 
-from daemon_runtime.timestamps import format_time
+from daemon_runtime.base.timestamps import format_time
 from tests.benchmarks._measure import made_up_record
 from tests.console.calls import ASKS, PAYMENT, Held, agent_path, pending
 from tests.support.host import AGENT

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from daemon_runtime.consent.answering import answer_prompt
+from daemon_runtime.admin.prompts.answering import answer_prompt
 from daemon_runtime.consent.broker import AlreadyAnswered, Broker
 from tests.console.calls import ASKS, PAYMENT, Held, pending
 from tests.support.host import AGENT

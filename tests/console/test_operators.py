@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.operators import Operator, Operators
+from daemon_runtime.admin.operators import Operator, Operators
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.acl import matches
 
 

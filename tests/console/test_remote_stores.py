@@ -3,7 +3,7 @@ import shutil
 from contextlib import closing
 
 from tests.console.calls import ASKS, PAYMENT, Held, agent_path
-from tests.neotoma import fake
+from tests.store.neotoma import fake
 from tests.support.host import Host
 from tests.support.postgres import Postgres
 from tests.support.serving import serving

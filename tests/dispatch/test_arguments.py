@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.arguments import checked_arguments
-from daemon_runtime.errors import InputError
 from tests.support.scripted_api import claude
 
 

@@ -7,7 +7,7 @@ import sys
 import psutil
 
 from daemon_runtime.dispatch.variables import for_agent
-from daemon_runtime.mcp_config import HttpServer, StdioServer
+from daemon_runtime.mcp.config import HttpServer, StdioServer
 from tests.dispatch.support import Bench, decide_next, decisions
 from tests.support.host import Host
 from tests.support.postgres import Postgres

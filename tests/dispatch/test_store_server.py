@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.dispatch.support import decisions
-from tests.neotoma.fake import TOKEN, FakeNeotoma, serving
+from tests.store.neotoma.fake import TOKEN, FakeNeotoma, serving
 from tests.support.scripted_api import use
 
 OPENED = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": {"name": "n", "version": "1"}}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.gateway.support import Agent, calls_run, events, gateway, prompts, scripted
-from tests.neotoma.conftest import served  # noqa: F401
+from tests.store.neotoma.conftest import served  # noqa: F401
 from tests.support.host import AGENT, Host
 from tests.support.keys import run_token
 from tests.support.wire import call_message, denial_of, eventually, text_of

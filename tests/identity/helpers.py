@@ -2,7 +2,7 @@ import shutil
 
 from daemon_runtime.identity.key_files import key_paths, load_key
 from daemon_runtime.store.protocol import GRANT, KEY, REVOCATION, Change
-from daemon_runtime.store.refresh import commit, refresh
+from daemon_runtime.sync.refresh import commit, refresh
 from tests.support.host import AGENT
 
 OTHER = "kestrel@example.org"

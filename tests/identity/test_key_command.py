@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from joserfc.jwk import ECKey, OKPKey
 
-from daemon_runtime.errors import InputError, StoreError
-from daemon_runtime.identity import minting, trust
-from daemon_runtime.identity.findings import examine_keys
+from daemon_runtime.admin.keys import minting, trust
+from daemon_runtime.admin.keys.findings import examine_keys
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.identity.key_files import key_paths, save_key
 from daemon_runtime.store.protocol import KEY, REVOCATION
 from tests.identity.helpers import OTHER, copy_store, decided, entities, private_key

@@ -12,9 +12,9 @@ from joserfc import jwt
 from joserfc.jwk import ECKey, OctKey
 
 from daemon_runtime import Gate
+from daemon_runtime.admin.keys.minting import new_key
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.identity.key_files import key_paths, save_key
-from daemon_runtime.identity.minting import new_key
 from daemon_runtime.identity.tokens import RunToken
 from daemon_runtime.store.protocol import KEY
 from tests.identity.helpers import OTHER, copy_key_files, copy_store, decided, delete, private_key, with_token

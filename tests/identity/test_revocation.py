@@ -9,10 +9,10 @@ from contextlib import closing
 
 import pytest
 
-from daemon_runtime.identity import registry, trust
-from daemon_runtime.identity.findings import examine_keys
+from daemon_runtime.admin.keys import registry, trust
+from daemon_runtime.admin.keys.findings import examine_keys
 from daemon_runtime.store.protocol import KEY, REVOCATION, Change
-from daemon_runtime.store.refresh import refresh
+from daemon_runtime.sync.refresh import refresh
 from tests.identity.helpers import (
     OTHER,
     PAST,

@@ -4,12 +4,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from daemon_runtime.identity import registry, trust
+from daemon_runtime.admin.keys import registry, trust
+from daemon_runtime.admin.keys.minting import new_key
 from daemon_runtime.identity.key_files import save_key
-from daemon_runtime.identity.minting import new_key
 from daemon_runtime.identity.statements import Binding, Revocation, Signed, text_of
 from daemon_runtime.store.protocol import Change
-from daemon_runtime.store.refresh import commit
+from daemon_runtime.sync.refresh import commit
 from tests.identity.helpers import PAST, decided
 from tests.support.host import Host
 from tests.support.keys import Operator

@@ -10,8 +10,8 @@ from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver import MCPServer
 from mcp.shared.exceptions import MCPError
 
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import Broker
-from daemon_runtime.errors import InputError
 from daemon_runtime.in_server import ask_consent, protect
 from daemon_runtime.policy.calls import ToolInfo
 from daemon_runtime.store.protocol import PIN

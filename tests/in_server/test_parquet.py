@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from mcp import Client, StdioServerParameters
 
-from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.base.errors import InputError, StoreError
 from parquet_mcp import tables
 from parquet_mcp.folder import Folder
 from tests.support import peers

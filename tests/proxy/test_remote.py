@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.remote import RemoteServer
 from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from daemon_runtime import exact_json
+from daemon_runtime.base import exact_json
 from daemon_runtime.consent.broker import Broker
 from mcp_tool_grant_proxy.framing import LineSplitter, Oversize
 from mcp_tool_grant_proxy.session import Session

@@ -8,12 +8,12 @@ import threading
 
 import pytest
 
-from daemon_runtime.errors import StoreError
-from daemon_runtime.grants.registry import apply_grants, list_grants, select, set_status
+from daemon_runtime.admin.grants.registry import apply_grants, list_grants, select, set_status
+from daemon_runtime.base.errors import StoreError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.protocol import ACL, GRANT, MARK, Change, RecordQuery, Schema
 from daemon_runtime.store.schemas import check_schemas, register_schemas
-from daemon_runtime.timestamps import format_time
 
 CAPPED = {"op": "tool:wallet:send", "param_constraints": {"max_amount_sats": 500, "to_allowlist": ["é€🙂"]}}
 

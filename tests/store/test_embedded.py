@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.store.location import locate
 from tests.store.contract import StoreContract
 

@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 
 from daemon_runtime import Gate, GrantChecker, open_store
+from daemon_runtime.admin.grants.registry import apply_grants
 from daemon_runtime.audit.trail import read_trail
-from daemon_runtime.grants.registry import apply_grants
 from daemon_runtime.home import Home
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import Change, RecordQuery
-from daemon_runtime.store.refresh import commit
+from daemon_runtime.sync.refresh import commit
 from tests.support.peers import GRANTGATE, PATH
 from tests.support.wire import Wire
 

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from daemon_runtime.identity import minting, registry, trust
+from daemon_runtime.admin.keys import minting, registry, trust
 from daemon_runtime.identity.tokens import issue_run_token
 from tests.support.host import AGENT
 from tests.support.peers import need

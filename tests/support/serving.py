@@ -9,7 +9,7 @@ import re
 
 import httpx
 
-from daemon_runtime.operators import Operators
+from daemon_runtime.admin.operators import Operators
 from tests.support.host import OPERATOR
 from tests.support.peers import GRANTGATE
 from tests.support.wire import PATIENCE

@@ -7,8 +7,8 @@ import re
 import sys
 from importlib import import_module
 
-from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.terminal import printable
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.terminal import printable
 
 # Each is the module of that name in commands/, but for those in _PROGRAMS.
 COMMANDS = {
@@ -68,7 +68,7 @@ def _run(name: str, arguments: list[str]) -> int:
         return 0
     names = [command for commands in COMMANDS.values() for command in commands]
     if name not in names:
-        hint = import_module("daemon_runtime.policy.spelling").suggestion(name, names)
+        hint = import_module("daemon_runtime.base.spelling").suggestion(name, names)
         raise InputError(f"there is no command `{name}`{hint}; see `grantgate --help`")
     if unreadable := next((word for word in arguments if re.search("[\ud800-\udfff]", word)), None):
         raise InputError(f"the argument `{unreadable}` is not UTF-8 text; type it again")

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 
-from daemon_runtime import exact_json
-from daemon_runtime.migration.history import OnProgress
-from daemon_runtime.migration.plans import Plan
-from daemon_runtime.migration.replay import Breakage
-from daemon_runtime.migration.steps import Step
+from daemon_runtime.admin.migration.history import OnProgress
+from daemon_runtime.admin.migration.plans import Plan
+from daemon_runtime.admin.migration.replay import Breakage
+from daemon_runtime.admin.migration.steps import Step
+from daemon_runtime.base import exact_json
 from grantgate.shell import note, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from daemon_runtime.migration.definitions import Problem
-    from daemon_runtime.migration.derive import Derived
+    from daemon_runtime.admin.migration.definitions import Problem
+    from daemon_runtime.admin.migration.derive import Derived
 
 NOBODY = "(no AGENT_SUB)"
 

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from daemon_runtime import environment, exact_json
-from daemon_runtime.errors import InputError
+from daemon_runtime.base import environment, exact_json
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.terminal import printable
 from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.protocol import EntityStore
-from daemon_runtime.terminal import printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
 

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8787

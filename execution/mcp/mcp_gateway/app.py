@@ -15,11 +15,11 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from daemon_runtime.errors import GrantgateError
+from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.live_policy import LivePolicy
-from daemon_runtime.store.launch import Presence
 from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.sync.keep_alive import WorkerKeepAlive
 from mcp_gateway.agents import Gateway
 from mcp_gateway.api import acl, agents, audit, consent, session
 from mcp_gateway.api.routing import ApiCall, explain, reply, route
@@ -37,7 +37,7 @@ _UPKEEP_SECONDS = 1.0
 async def _keep_worker(location: StoreLocation) -> None:
     """A remote store's copy stays fresh while the server runs, also with no agent about."""
     if location.is_remote:
-        with closing(Presence(location)) as presence:
+        with closing(WorkerKeepAlive(location)) as presence:
             while True:
                 with suppress(OSError, GrantgateError):
                     presence.ensure_worker()

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.consent.broker import Prompt
-from daemon_runtime.errors import GrantgateError
-from daemon_runtime.gate import POLL_SECONDS
+from daemon_runtime.gate.gate import POLL_SECONDS
 from mcp_gateway.services import Services
 
 _HEARTBEAT_SECONDS = 1.0

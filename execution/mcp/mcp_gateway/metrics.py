@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines
 from daemon_runtime.audit.shipper import backlog
-from daemon_runtime.errors import GrantgateError
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.store.protocol import Record
 from mcp_gateway.services import Services
 

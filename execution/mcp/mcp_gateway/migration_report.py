@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from daemon_runtime.errors import GrantgateError, StoreError
-from daemon_runtime.migration.status import fleet_status
+from daemon_runtime.admin.migration.status import fleet_status
+from daemon_runtime.base.errors import GrantgateError, StoreError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.timestamps import format_time
 
 _WINDOW_SECONDS = 7 * 86400
 _KEPT_SECONDS = 60

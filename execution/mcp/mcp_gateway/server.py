@@ -8,7 +8,7 @@ import uvicorn
 from starlette.applications import Starlette
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
 
 # How long the API's requests may go on once the gateway has drained.
 _GRACE_SECONDS = 10

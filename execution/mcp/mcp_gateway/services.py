@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
+from daemon_runtime.admin.grants.registry import StoredGrant, local_grants
+from daemon_runtime.admin.operators import Operators
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import Broker
-from daemon_runtime.errors import InputError
-from daemon_runtime.grants.registry import StoredGrant, local_grants
-from daemon_runtime.operators import Operators
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation

@@ -9,11 +9,11 @@ from contextlib import suppress
 import httpx
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from daemon_runtime import exact_json
+from daemon_runtime.admin.prompts.display import prompt_fields
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.terminal import printable
 from daemon_runtime.consent.broker import Prompt
-from daemon_runtime.consent.display import prompt_fields
-from daemon_runtime.errors import InputError
-from daemon_runtime.terminal import printable
 from mcp_gateway.feed import Feed
 
 _TIMEOUT_SECONDS = 5

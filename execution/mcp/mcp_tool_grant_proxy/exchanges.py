@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from daemon_runtime.gate import Ticket
+from daemon_runtime.gate.gate import Ticket
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.fields import Number, as_number
 from mcp_tool_grant_proxy import messages

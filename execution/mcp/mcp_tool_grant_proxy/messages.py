@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from daemon_runtime import exact_json
-from daemon_runtime.exact_json import MOST_DEPTH, is_too_deep
-from daemon_runtime.mcp_rules.requests import META_PREFIX as META_PREFIX
-from daemon_runtime.mcp_rules.requests import Message as Message
-from daemon_runtime.mcp_rules.requests import member as member
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.exact_json import MOST_DEPTH, is_too_deep
+from daemon_runtime.mcp.requests import META_PREFIX as META_PREFIX
+from daemon_runtime.mcp.requests import Message as Message
+from daemon_runtime.mcp.requests import member as member
 from mcp_tool_grant_proxy.framing import EDGE_BYTES, MOST_BYTES, Oversize
 
 Id = int | str

@@ -10,15 +10,15 @@ if not __package__:
     _here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:1] = [os.path.dirname(_here), os.path.join(_here, "..", "..", "..", "lib")]
 
-from daemon_runtime import environment
-from daemon_runtime.errors import GrantgateError
-from daemon_runtime.server_name import check_server_name
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.server_name import check_server_name
 from mcp_tool_grant_proxy import target
 from mcp_tool_grant_proxy.server_process import STOP_SIGNALS, ServerProcess
 
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
-    from daemon_runtime.gate import Gate
+    from daemon_runtime.gate.gate import Gate
     from mcp_tool_grant_proxy.relay import Upstream
 
 
@@ -79,14 +79,14 @@ def _adopt(behind: target.Target) -> None:
 
 
 def _gate(name: str, behind: target.Target) -> "Gate":
-    from daemon_runtime.gate import Gate
+    from daemon_runtime.gate.gate import Gate
     from daemon_runtime.identity.claim import Claim
     from daemon_runtime.store.location import locate
 
     proof = {**behind.identity, environment.RUN_TOKEN: behind.token} if behind.identity else os.environ
     location, guard = locate(os.environ), None
     if location.is_remote:
-        from daemon_runtime.store_guard import guard_for
+        from daemon_runtime.gate.guard_store import guard_for
 
         guard = guard_for(location, url=behind.url, given=[name, *behind.command, *behind.given.values()])
     return Gate(claim=Claim.from_environment(proof), location=location, guard=guard)

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from daemon_runtime.gate import Gate
-from daemon_runtime.terminal import printable
+from daemon_runtime.base.terminal import printable
+from daemon_runtime.gate.gate import Gate
 from mcp_tool_grant_proxy.framing import MOST_BYTES, LineSplitter, Oversize
 from mcp_tool_grant_proxy.server_process import STOP_SIGNALS
 from mcp_tool_grant_proxy.session import Session

@@ -5,8 +5,8 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 
-from daemon_runtime import environment
-from daemon_runtime.errors import InputError
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # `claude` kills us 500 ms after it asks us to stop, and the server must be gone by then.

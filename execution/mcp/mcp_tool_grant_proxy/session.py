@@ -6,11 +6,11 @@ The era is never assumed: each request is judged by itself, from the first line 
 from collections.abc import Callable
 from typing import Any
 
-from daemon_runtime.gate import POLL_SECONDS, Gate, Outcome
-from daemon_runtime.mcp_rules import requests
-from daemon_runtime.mcp_rules.results import DENIED, filtered
+from daemon_runtime.base.redaction import shorten
+from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome
+from daemon_runtime.mcp import requests
+from daemon_runtime.mcp.results import DENIED, filtered
 from daemon_runtime.policy.decision import Decider
-from daemon_runtime.redaction import shorten
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.calls import Calls
 from mcp_tool_grant_proxy.catalog import Catalog

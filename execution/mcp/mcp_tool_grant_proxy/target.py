@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from daemon_runtime import environment
-from daemon_runtime.errors import InputError
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError
 
 # With these a server could speak into the client's session.
 _CLIENT_CHANNEL = ("CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN")
@@ -61,7 +61,7 @@ def handed_over(desk: str) -> Target:
     """Asked anew at each start, since the client restarts a proxy whose server has crashed."""
     import json
 
-    from daemon_runtime.dispatch.ask import ask
+    from daemon_runtime.dispatch.control_client import ask
 
     try:
         entry = json.loads(ask(desk, "server", os.fsencode(os.environ.get(environment.TICKET, ""))))

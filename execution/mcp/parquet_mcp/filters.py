@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.redaction import shorten
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.redaction import shorten
 from parquet_mcp.values import Row, array_of, field_named, plain_type
 
 Test = Callable[[pa.Array], pa.Array]

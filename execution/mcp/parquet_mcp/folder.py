@@ -11,8 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from daemon_runtime.errors import InputError, StoreError
-from daemon_runtime.policy.spelling import suggestion
+from daemon_runtime.base.errors import InputError, StoreError
+from daemon_runtime.base.spelling import suggestion
 
 _SUFFIX = ".parquet"
 # One step of a path, never a hidden file, and short enough for any file system.

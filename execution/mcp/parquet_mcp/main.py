@@ -5,8 +5,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.terminal import printable
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.terminal import printable
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:

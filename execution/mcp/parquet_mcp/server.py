@@ -9,7 +9,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from daemon_runtime.errors import GrantgateError
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.in_server import protect
 from parquet_mcp import tables
 from parquet_mcp.filters import OPERATORS

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
 from parquet_mcp.filters import Filter
 from parquet_mcp.folder import Folder
 from parquet_mcp.values import Row, batch_of, field_named, plain_type, rows_of, schema_like, storable

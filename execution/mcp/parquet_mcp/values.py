@@ -9,9 +9,9 @@ import msgspec
 import pyarrow as pa
 from pyarrow import types
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.policy.spelling import suggestion
-from daemon_runtime.redaction import shorten
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.redaction import shorten
+from daemon_runtime.base.spelling import suggestion
 
 Row = dict[str, Any]
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from daemon_runtime.errors import StoreError
+from daemon_runtime.base.errors import StoreError
 from daemon_runtime.home import Home
 
 FORMAT_VERSION = 1

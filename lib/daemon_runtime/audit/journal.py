@@ -6,11 +6,11 @@ import threading
 import time
 from contextlib import suppress
 
-from daemon_runtime import exact_json
 from daemon_runtime.audit.chain import FORMAT_VERSION, JOURNALS, LINE, journal_path, link, time_prefix
-from daemon_runtime.errors import RecordError, StoreError
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import RecordError, StoreError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.home import Home
-from daemon_runtime.timestamps import format_time
 
 # A journal is pruned whole, so none may grow large or span long.
 _MOST_BYTES = 64 << 20

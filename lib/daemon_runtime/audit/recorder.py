@@ -6,33 +6,28 @@ from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from itertools import count
-from typing import Any
-
-from msgspec import Struct
+from typing import Any, Protocol
 
 from daemon_runtime.audit.journal import Journal
-from daemon_runtime.errors import GrantgateError
-from daemon_runtime.exact_json import canonical, encode
+from daemon_runtime.base.exact_json import canonical, encode
+from daemon_runtime.base.redaction import shorten, summarize
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.consent import ConsentOutcome
 from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.subject import Identity
-from daemon_runtime.redaction import shorten, summarize
-from daemon_runtime.store.launch import Presence
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.timestamps import format_time
 
 _UPKEEP_SECONDS = 0.5
 _LONGEST_NAME = 256
 _LONGEST_REASON = 1024
 
 
-class Consent(Struct, frozen=True):
-    answer: str
-    by: str | None = None
-    latency_ms: float = 0.0
+class KeepAlive(Protocol):
+    """Keeps the process running that ships the journal."""
 
-    def fields(self) -> dict[str, Any]:
-        return {"consent": self.answer, "consent_by": self.by, "consent_latency_ms": round(self.latency_ms, 3)}
+    def ensure_worker(self) -> bool: ...
+    def close(self) -> None: ...
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
@@ -64,11 +59,10 @@ def _shared_fields(identity: Identity, decision: Decision, kind: str, server: st
 class Recorder:
     """One journal, and the thread that syncs it and keeps a worker running. Many gates may share one."""
 
-    def __init__(self, location: StoreLocation) -> None:
+    def __init__(self, location: StoreLocation, worker: KeepAlive) -> None:
         self._location = location
         self._journal = Journal(location.home)
-        self._presence: Presence | None = None
-        self._presence_lock = threading.Lock()
+        self.worker = worker
         self._pid = 0
         self._prefix = ""
         self._numbers = count(1)
@@ -82,7 +76,13 @@ class Recorder:
         return f"{self._prefix}-{next(self._numbers)}"
 
     def decided(
-        self, call_id: str, now: float, identity: Identity, call: Call, decision: Decision, consent: Consent | None
+        self,
+        call_id: str,
+        now: float,
+        identity: Identity,
+        call: Call,
+        decision: Decision,
+        consent: ConsentOutcome | None,
     ) -> None:
         """Raises RecordError; the call must then not run."""
         arguments = canonical(call.arguments)
@@ -111,23 +111,16 @@ class Recorder:
             b'{"call_id":"%b","outcome":"%b","latency_ms":%.3f}' % (call_id.encode(), outcome.encode(), latency_ms)
         )
 
-    def consented(self, call_id: str, consent: Consent) -> None:
+    def consented(self, call_id: str, consent: ConsentOutcome) -> None:
         """The answer to a question that the server asked in the middle of a call."""
         self._journal.append(encode({"call_id": call_id, **_present(consent.fields())}), durable=True)
-
-    def ensure_worker(self) -> bool:
-        """Whether one had to be started. Calls do not depend on it, so a failure here denies none."""
-        with self._presence_lock, suppress(OSError, GrantgateError):
-            self._presence = self._presence or Presence(self._location)
-            return self._presence.ensure_worker()
-        return False
 
     def _keep_up(self) -> None:
         while not self._closed.wait(_UPKEEP_SECONDS):
             with suppress(OSError):
                 self._journal.sync()
             if (self._journal.has_records or self._location.is_remote) and not self._closed.is_set():
-                self.ensure_worker()
+                self.worker.ensure_worker()
 
     def close(self) -> None:
         if self._closed.is_set():
@@ -135,8 +128,5 @@ class Recorder:
         self._closed.set()
         self._journal.close()
         if self._journal.has_records:
-            self.ensure_worker()
-        with self._presence_lock:
-            if self._presence:
-                self._presence.close()
-                self._presence = None
+            self.worker.ensure_worker()
+        self.worker.close()

@@ -12,9 +12,8 @@ from typing import BinaryIO
 
 from daemon_runtime.audit.chain import JOURNALS, SHIPPED, Line, journal_ids, journal_path, open_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress, SetAside
-from daemon_runtime.home import Home, try_lock
+from daemon_runtime.home import REFRESH_LOCK, Home, try_lock
 from daemon_runtime.store.protocol import RECORD, EntityStore, Record
-from daemon_runtime.store.refresh import LOCK as REFRESH_LOCK
 from daemon_runtime.store.schemas import register_schemas
 
 _GIVE_WAY_SECONDS = 1.0

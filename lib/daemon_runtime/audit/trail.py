@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines, time_prefix
 from daemon_runtime.audit.shipper import ship, unshipped_lines
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.home import Home
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery, position
-from daemon_runtime.timestamps import format_time
 
 _FOLLOW_SECONDS = 0.2
 # Records beyond a query's limit are dropped this many at a time.

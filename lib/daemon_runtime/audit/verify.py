@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress
-from daemon_runtime.exact_json import canonical
+from daemon_runtime.base.exact_json import canonical
 from daemon_runtime.home import Home
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, EntityStore, Record, RecordQuery, position, setting_of
 from daemon_runtime.store.schemas import our_schemas

@@ -9,21 +9,16 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from daemon_runtime.base.timestamps import format_duration, format_time
 from daemon_runtime.database import Database, Execute, LocalDatabase
 from daemon_runtime.policy.decision import Decider
 from daemon_runtime.policy.limits import LONGEST_WINDOW, Charge, Limit, from_units
 from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.schemas import name_digest
-from daemon_runtime.timestamps import format_duration, format_time
+from daemon_runtime.store.shared_tables import SPENDING
 
-# In SQL that SQLite and PostgreSQL both read.
-TABLES = """
-CREATE TABLE spending (
-  account TEXT NOT NULL, seq BIGINT NOT NULL, spent_at DOUBLE PRECISION NOT NULL,
-  total_before TEXT NOT NULL, amount TEXT NOT NULL, PRIMARY KEY (account, seq));
-CREATE INDEX spending_by_time ON spending (account, spent_at, seq)
-"""
+TABLES = SPENDING
 # Rows outlive their window, so that a grant applied again with a longer one still counts them.
 _KEPT_SECONDS = 35 * 86400
 _COPIED_ROWS = 500

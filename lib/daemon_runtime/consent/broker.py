@@ -12,15 +12,16 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from daemon_runtime import exact_json
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.redaction import mask_keys
 from daemon_runtime.database import Database, Execute, LocalDatabase
-from daemon_runtime.errors import GrantgateError, InputError
 from daemon_runtime.home import Home
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.subject import Identity
-from daemon_runtime.redaction import mask_keys
 from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.store.shared_tables import PROMPTS
 
 Choice = Literal["allow", "allow_for_session", "deny", "deny_forever"]
 CHOICES: tuple[Choice, ...] = ("allow", "allow_for_session", "deny", "deny_forever")
@@ -36,20 +37,7 @@ _LATEST = 2e11
 _FILE = "consent.db"
 _LOCK = "consent"
 
-# In SQL that SQLite and PostgreSQL both read. An answer repeats what it was given for, where no asker can change it.
-TABLES = """
-CREATE TABLE prompts (
-  consent_id TEXT PRIMARY KEY, operator TEXT NOT NULL, agent_sub TEXT NOT NULL, run_id TEXT NOT NULL,
-  kind TEXT NOT NULL, mcp_server TEXT NOT NULL, tool_name TEXT NOT NULL, asked_by TEXT NOT NULL,
-  created_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
-  host TEXT NOT NULL, pid BIGINT NOT NULL, alive_until DOUBLE PRECISION NOT NULL);
-CREATE TABLE prompt_arguments (consent_id TEXT PRIMARY KEY, arguments TEXT NOT NULL);
-CREATE TABLE answers (
-  consent_id TEXT PRIMARY KEY, operator TEXT NOT NULL, agent_sub TEXT NOT NULL, run_id TEXT NOT NULL,
-  kind TEXT NOT NULL, mcp_server TEXT NOT NULL, tool_name TEXT NOT NULL,
-  choice TEXT NOT NULL, answered_by TEXT NOT NULL, answered_at DOUBLE PRECISION NOT NULL);
-CREATE INDEX answers_by_run ON answers (run_id)
-"""
+TABLES = PROMPTS
 _SCOPE = "operator, agent_sub, run_id, kind, mcp_server, tool_name"
 _PROMPT = f"consent_id, {_SCOPE}, asked_by, created_at, expires_at"
 _ANSWER = "SELECT choice, answered_by, operator, agent_sub FROM answers WHERE consent_id = ?"

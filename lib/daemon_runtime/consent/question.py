@@ -2,10 +2,10 @@
 
 import time
 
-from daemon_runtime.audit.recorder import Consent
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.consent.broker import Broker, TooManyPrompts
-from daemon_runtime.errors import GrantgateError
 from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.consent import ConsentOutcome
 from daemon_runtime.policy.subject import Identity
 
 _KEEP_ALIVE_SECONDS = 1.0
@@ -22,7 +22,7 @@ class Question:
     """Never raises: a broker that fails gives a denial. `consent` is set once there is a verdict."""
 
     def __init__(self, timeout: float) -> None:
-        self.consent: Consent | None = None
+        self.consent: ConsentOutcome | None = None
         self.code = self.reason = ""
         self._timeout = timeout
         self._started = self._kept_alive = time.monotonic()
@@ -75,7 +75,7 @@ class Question:
         self.reason = f"this call needs consent, and nobody can be asked: {error}"
 
     def _conclude(self, answer: str, by: str | None = None) -> None:
-        self.consent = Consent(answer, by, (time.monotonic() - self._started) * 1000)
+        self.consent = ConsentOutcome(answer, by, (time.monotonic() - self._started) * 1000)
         self.code, reason = (
             ("approved", "approved by {by}") if self.approved else _DENIALS.get(answer, _DENIALS["deny"])
         )

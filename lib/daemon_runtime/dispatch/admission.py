@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from daemon_runtime import environment
-from daemon_runtime.errors import GrantgateError, InputError
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.policy.capability import SHELLS, Capability, parse_capability
 from daemon_runtime.policy.decision import Decider
 from daemon_runtime.policy.grant import Mode, subject_of
-from daemon_runtime.policy.spelling import suggestion
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import GRANT
@@ -25,7 +25,7 @@ class Refused(GrantgateError):
     """The policy does not let this subject run. Nothing was started."""
 
 
-class Standing(Struct, frozen=True):
+class LaunchPolicy(Struct, frozen=True):
     """What a subject's grants say about its launch. A gateway answers in this form too."""
 
     mode: Mode
@@ -37,7 +37,7 @@ class Standing(Struct, frozen=True):
     """The live `builtin:` entries."""
 
     @classmethod
-    def of(cls, decider: Decider, servers: Iterable[str]) -> "Standing":
+    def of(cls, decider: Decider, servers: Iterable[str]) -> "LaunchPolicy":
         return cls(
             decider.mode,
             decider.grant_id if len(decider.live) == 1 else None,
@@ -71,7 +71,7 @@ def checked_subject(subject: str) -> str:
     return subject.strip()
 
 
-def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: Mapping[str, str]) -> Standing:
+def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: Mapping[str, str]) -> LaunchPolicy:
     """Raises Refused unless the subject has a live grant, as the store has it now."""
     claim = Claim(subject=subject, operator=operator_name(environ), grant_id=grant_id)
     with closing(GrantChecker(subject, environ=environ, claim=claim).load()) as checker:
@@ -80,7 +80,7 @@ def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: M
         raise Refused(_unknown(subject, environ))
     if decider.blocked:
         raise Refused(decider.blocked.reason)
-    return Standing.of(decider, servers)
+    return LaunchPolicy.of(decider, servers)
 
 
 def _unknown(subject: str, environ: Mapping[str, str]) -> str:

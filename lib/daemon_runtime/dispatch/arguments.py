@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.policy.spelling import suggestion
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.spelling import suggestion
 
 _Arity = Literal["none", "one", "optional", "many"]
 

@@ -9,16 +9,16 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from daemon_runtime import environment, exact_json
+from daemon_runtime.base import environment, exact_json
+from daemon_runtime.base.errors import GrantgateError, InputError, StoreUnavailable
+from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.dispatch import hook
-from daemon_runtime.dispatch.admission import Refused, Standing
-from daemon_runtime.dispatch.protected import path_arguments
-from daemon_runtime.errors import GrantgateError, InputError, StoreUnavailable
-from daemon_runtime.gate import Outcome
+from daemon_runtime.dispatch.admission import LaunchPolicy, Refused
+from daemon_runtime.gate.gate import Outcome
+from daemon_runtime.gate.guard_files import path_arguments
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
 from daemon_runtime.identity.tokens import RunToken, issue_run_token
-from daemon_runtime.real_paths import resolve_path
 from daemon_runtime.store.protocol import Record
 from daemon_runtime.store.token import is_loopback
 
@@ -35,7 +35,7 @@ class _Failure(msgspec.Struct):
     error: str
 
 
-class GatewayAuthority:
+class GatewayBackend:
     # The gateway's own setting ends a prompt. This only has to be longer.
     consent_seconds = 3600.0
     check_seconds = 0.5
@@ -51,7 +51,7 @@ class GatewayAuthority:
         # The environment's proxies and authorities count, except for a gateway on this host.
         self._client = httpx.Client(headers=self._headers, trust_env=self._url.startswith("https"))
         try:
-            self.standing = self._latest = self._request("GET", "/mcp/servers", Standing)
+            self.standing = self._latest = self._request("GET", "/mcp/servers", LaunchPolicy)
         except GrantgateError:
             self._client.close()
             raise
@@ -92,12 +92,12 @@ class GatewayAuthority:
     def ended(self, use_id: str, outcome: Outcome) -> None:
         """A gateway takes no agent's word for an outcome."""
 
-    def standing_now(self) -> Standing:
+    def standing_now(self) -> LaunchPolicy:
         return self._latest
 
     def stop_reason(self) -> str | None:
         try:
-            self._latest = self._request("GET", "/mcp/servers", Standing)
+            self._latest = self._request("GET", "/mcp/servers", LaunchPolicy)
         except Refused as error:
             return str(error)
         except StoreUnavailable:

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import EncodeError
 
-from daemon_runtime import exact_json
-from daemon_runtime.claude_names import MCP_PREFIX
-from daemon_runtime.dispatch.protected import ProtectedFiles
-from daemon_runtime.gate import Gate, Ticket
+from daemon_runtime.base import exact_json
+from daemon_runtime.gate.gate import Gate, Ticket
+from daemon_runtime.gate.guard_files import ProtectedFiles
+from daemon_runtime.policy.builtins import MCP_PREFIX
 from daemon_runtime.policy.calls import BUILTIN, Call
 from daemon_runtime.policy.decision import Decider
 

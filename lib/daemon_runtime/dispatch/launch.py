@@ -13,18 +13,18 @@ from math import ceil, inf
 from pathlib import Path
 from typing import Any, Self
 
-from daemon_runtime import environment
-from daemon_runtime.claude_names import MCP_PREFIX, claude_spelling
-from daemon_runtime.dispatch import ask, hook
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.dispatch import control_client, hook
 from daemon_runtime.dispatch.admission import checked_subject, identity_variables
-from daemon_runtime.dispatch.authority import Authority, LocalAuthority
-from daemon_runtime.dispatch.desk import Desk
-from daemon_runtime.dispatch.protected import ProtectedFiles
+from daemon_runtime.dispatch.backend import LocalBackend, RunBackend
+from daemon_runtime.dispatch.control_socket import ControlSocket
 from daemon_runtime.dispatch.variables import for_agent
 from daemon_runtime.dispatch.watchdog import watchdog
-from daemon_runtime.errors import InputError
+from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.home import Home
-from daemon_runtime.mcp_config import SERVERS, read_config
+from daemon_runtime.mcp.config import SERVERS, read_config
+from daemon_runtime.policy.builtins import MCP_PREFIX, claude_spelling
 from daemon_runtime.policy.capability import SHELLS
 
 _DAY_SECONDS = 24 * 3600
@@ -62,20 +62,20 @@ class Launch:
         self.hooked: set[str] = set()
         """The ids of the tool uses that have reached the hook."""
         with ExitStack() as stack:
-            self.authority: Authority
+            self.authority: RunBackend
             if gateway is None:
-                self.authority = LocalAuthority(subject, grant_id, servers, lifetime, environ)
+                self.authority = LocalBackend(subject, grant_id, servers, lifetime, environ)
             else:
-                from daemon_runtime.dispatch.gateway import GatewayAuthority  # httpx is slow to import
+                from daemon_runtime.dispatch.gateway import GatewayBackend  # httpx is slow to import
 
-                self.authority = GatewayAuthority(gateway, subject, grant_id, lifetime, environ)
+                self.authority = GatewayBackend(gateway, subject, grant_id, lifetime, environ)
             stack.callback(self.authority.close)
             self.standing, self.run_id = self.authority.standing, self.authority.claim.run_id or ""
             # In the home, where no agent's file tools reach.
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home.folder("runs"))))
             self.config_path, self.settings_path = folder / "mcp.json", folder / "settings.json"
             self._hooks_mark = folder / "hooks-run"
-            desk = stack.enter_context(closing(Desk({"hook": self._answer, "server": self._hand_over})))
+            desk = stack.enter_context(closing(ControlSocket({"hook": self._answer, "server": self._hand_over})))
             stack.enter_context(watchdog(self.run_id, str(folder), os.path.dirname(desk.path)))
             entries = dict(self.authority.server_entry(name, desk.path) for name in self.standing.servers)
             self._prefixes = tuple(map(_tool_prefix, entries))
@@ -88,7 +88,7 @@ class Launch:
                 entry["timeout"] = self._with_consent(entry.get("timeout") or usual_ms)
             _write(self.config_path, {SERVERS: entries})
             # A copy, which an agent that may write to our own source still cannot change.
-            script = shutil.copyfile(ask.__file__, folder / "hook.py")
+            script = shutil.copyfile(control_client.__file__, folder / "hook.py")
             _write(self.settings_path, self._settings([sys.executable, "-I", "-S", str(script), desk.path], pinned))
             self._stack = stack.pop_all()
 

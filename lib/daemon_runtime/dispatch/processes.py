@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from daemon_runtime import environment
+from daemon_runtime.base import environment
 
 # Time for a proxy to stop its server and write down what was cut short.
 _TERM_SECONDS = 0.7

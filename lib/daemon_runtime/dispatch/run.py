@@ -16,12 +16,12 @@ from typing import TypedDict, Unpack
 
 from msgspec import Struct
 
+from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.arguments import checked_arguments
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.dispatch.supervisor import Ending, Supervisor
 from daemon_runtime.dispatch.transcript import Event, Transcript
-from daemon_runtime.errors import GrantgateError, InputError
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import Record
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.arguments import check_flag, check_subagents, checked_arguments
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.dispatch.processes import end_run
-from daemon_runtime.errors import InputError
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from daemon_runtime.claude_names import MCP_PREFIX
+from daemon_runtime.base.terminal import printable
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.launch import Launch
-from daemon_runtime.terminal import printable
+from daemon_runtime.policy.builtins import MCP_PREFIX
 
 Event = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from daemon_runtime import environment
-from daemon_runtime.mcp_config import Server, StdioServer
+from daemon_runtime.base import environment
+from daemon_runtime.mcp.config import Server, StdioServer
 
 # What `claude` or any shell needs stays, even if a server's entry names it too.
 _NEEDED = frozenset([

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from daemon_runtime import environment
+from daemon_runtime.base import environment
 
 
 class Claim(Struct, frozen=True, kw_only=True):

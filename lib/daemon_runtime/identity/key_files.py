@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.jwk import Bytes32, PublicKey
-from daemon_runtime.identity.key_book import KeyBook
+from daemon_runtime.identity.trust_database import TrustDatabase
 from daemon_runtime.store.schemas import name_digest
 
 FOLDER = "keys"
@@ -55,7 +55,7 @@ def load_key(home: Home, path: Path) -> PrivateKey:
     try:
         key = msgspec.json.decode(path.read_text("utf-8-sig"), type=PrivateKey)
         public = key.public
-        with closing(KeyBook(home)) as book:
+        with closing(TrustDatabase(home)) as book:
             is_pair = book.holds(f"key {public.thumbprint} {key.d}".encode(), lambda: public.belongs_to(key.d), inf)
         if is_pair and public.thumbprint + SUFFIX == path.name:
             return key

@@ -14,9 +14,9 @@ from typing import Any
 
 import gnupg
 
-from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.identity.key_book import Signer
-from daemon_runtime.identity.statements import UNTRUSTED, Refused
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.identity.statements import UNTRUSTED, BadStatement
+from daemon_runtime.identity.trust_database import Signer
 
 # No network, no agent and no configuration. The log is dropped, as it shares a stream with the status lines.
 _ISOLATED = [
@@ -129,7 +129,7 @@ class Keyring:
                 yield Signer(fingerprint, root, name, expires_at, "r" in (key["trust"], part["trust"]))
 
     def signer_of(self, text: str, signature: str) -> str:
-        """The fingerprint of the key or subkey that alone signed exactly `text`. Raises Refused.
+        """The fingerprint of the key or subkey that alone signed exactly `text`. Raises BadStatement.
 
         That key may have expired or been revoked: what follows from that depends on the statement. See `Signer`.
         """
@@ -144,17 +144,19 @@ class Keyring:
         words = [line[0] for line in lines]
         details = {line[0]: line[1:] for line in lines}
         if words.count("NEWSIG") != 1:
-            raise Refused("it has several signatures" if "NEWSIG" in words else "its signature is not a detached one")
+            raise BadStatement(
+                "it has several signatures" if "NEWSIG" in words else "its signature is not a detached one"
+            )
         if details.get("ERRSIG", [])[5:6] == [_NO_PUBLIC_KEY]:
-            raise Refused(UNTRUSTED)
+            raise BadStatement(UNTRUSTED)
         if "EXPSIG" in words:
-            raise Refused("its signature has expired")
+            raise BadStatement("its signature has expired")
         if "BADSIG" in words:
-            raise Refused("it was altered after it was signed")
+            raise BadStatement("it was altered after it was signed")
         if result.returncode != 0 or words.count("VALIDSIG") != 1 or sum(word in _GOOD for word in words) != 1:
-            raise Refused("its signature is weak or damaged")
+            raise BadStatement("its signature is weak or damaged")
         if details["VALIDSIG"][8] != _BINARY_DOCUMENT:
-            raise Refused("its signature was made in text mode")
+            raise BadStatement("its signature was made in text mode")
         return details["VALIDSIG"][0]
 
 

@@ -5,13 +5,13 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.identity.key_book import LOCK, KeyBook
 from daemon_runtime.identity.key_files import key_paths, load_key
-from daemon_runtime.identity.survey import TRUST_REMEDY, Key, Survey, preferred, read_survey
+from daemon_runtime.identity.key_states import TRUST_REMEDY, Key, KeyStates, preferred, read_survey
 from daemon_runtime.identity.tokens import RunToken
+from daemon_runtime.identity.trust_database import LOCK, TrustDatabase
 from daemon_runtime.policy.grant import key_holder
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable, holder_of
@@ -32,7 +32,7 @@ class _Unproved(Exception):
 def prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Identity:
     """`named` is the identity that the claim would have on its word."""
     started = busy_at = time.monotonic()
-    with closing(KeyBook(home)) as book:
+    with closing(TrustDatabase(home)) as book:
         while True:
             try:
                 return _prove(claim, named, book, table)
@@ -46,7 +46,7 @@ def prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Iden
             time.sleep(_POLL_SECONDS)
 
 
-def _prove(claim: Claim, named: Identity, book: KeyBook, table: EntityTable) -> Identity:
+def _prove(claim: Claim, named: Identity, book: TrustDatabase, table: EntityTable) -> Identity:
     token = RunToken.parse(claim.token) if claim.token else None
     if claim.token and token is None:
         raise _bad_token("is not an ES256 run token")
@@ -88,7 +88,7 @@ def _with_policy(keys: list[Key], table: EntityTable) -> tuple[str, ...]:
     return tuple(thumbprint for holder, thumbprint in holders.items() if holder in named)
 
 
-def _token_key(token: RunToken, claim: Claim, found: Survey, book: KeyBook) -> Key:
+def _token_key(token: RunToken, claim: Claim, found: KeyStates, book: TrustDatabase) -> Key:
     claims = token.claims
     if claim.subject not in (None, claims.sub):
         raise _bad_token(f"is not one of {claim.subject}")
@@ -109,7 +109,7 @@ def _token_key(token: RunToken, claim: Claim, found: Survey, book: KeyBook) -> K
     return key
 
 
-def _own_key(claim: Claim, found: Survey, home: Home, table: EntityTable) -> Key:
+def _own_key(claim: Claim, found: KeyStates, home: Home, table: EntityTable) -> Key:
     subject = found.keys[0].subject
     paths = key_paths(home, subject)
     held = [key for key in found.keys if claim.assumed or key.thumbprint in paths]
@@ -140,7 +140,7 @@ def _unusable(key: Key, *, is_held: bool) -> _Unproved:
     return _Unproved(_CODES[key.state], reason, key.thumbprint if is_held else None)
 
 
-def _no_key(subject: str, found: Survey) -> _Unproved:
+def _no_key(subject: str, found: KeyStates) -> _Unproved:
     fault = next((fault for fault in found.faults if fault.entity.entity_type == KEY), None)
     if fault:
         return _Unproved("key_unverified", f"the key of {subject} is not accepted: {fault.problem}; {TRUST_REMEDY}")

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from daemon_runtime.exact_json import canonical
+from daemon_runtime.base.exact_json import canonical
 from daemon_runtime.identity.jwk import Bytes32, PublicKey
 from daemon_runtime.store.protocol import KEY, REVOCATION
 from daemon_runtime.store.schemas import name_digest
@@ -15,7 +15,7 @@ MOST_CHARACTERS = 16_384
 UNTRUSTED = "its signer is not trusted on this host"
 
 
-class Refused(Exception):
+class BadStatement(Exception):
     """A statement is not accepted. The message is a clause that says why."""
 
 
@@ -56,21 +56,21 @@ class Signed(Struct, frozen=True):
         try:
             statement = _decoder.decode(text)
         except (ValueError, RecursionError):
-            raise Refused("its statement is malformed") from None
+            raise BadStatement("its statement is malformed") from None
         if isinstance(statement, Binding) and statement.public_key.thumbprint != statement.thumbprint:
-            raise Refused("its thumbprint is not that of its key")
+            raise BadStatement("its thumbprint is not that of its key")
         return cls(statement, text, signature)
 
     @classmethod
     def from_fields(cls, entity_type: str, fields: Mapping[str, Any]) -> "Signed":
         text, signature = fields.get("statement"), fields.get("signature")
         if not (text and isinstance(text, str) and signature and isinstance(signature, str)):
-            raise Refused("it is not signed")
+            raise BadStatement("it is not signed")
         if max(len(text), len(signature)) > MOST_CHARACTERS:
-            raise Refused(f"its statement or signature is longer than {MOST_CHARACTERS} characters")
+            raise BadStatement(f"its statement or signature is longer than {MOST_CHARACTERS} characters")
         signed = cls.parse(text, signature)
         if signed.entity_type != entity_type:
-            raise Refused(f"its statement was signed for the type {signed.entity_type}")
+            raise BadStatement(f"its statement was signed for the type {signed.entity_type}")
         return signed
 
     @property

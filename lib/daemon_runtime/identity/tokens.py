@@ -8,12 +8,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from daemon_runtime.errors import GrantgateError
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.jwk import Bytes32, PublicKey, decode_base64url
-from daemon_runtime.identity.key_book import KeyBook
 from daemon_runtime.identity.key_files import key_paths, load_key
-from daemon_runtime.identity.survey import preferred, read_survey
+from daemon_runtime.identity.key_states import preferred, read_survey
+from daemon_runtime.identity.trust_database import TrustDatabase
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
 
@@ -63,7 +63,7 @@ class RunToken(Struct, frozen=True):
         except (ValueError, RecursionError):
             return None
 
-    def is_signed_by(self, key: PublicKey, book: KeyBook) -> bool:
+    def is_signed_by(self, key: PublicKey, book: TrustDatabase) -> bool:
         proof = b"token %b %b %b" % (key.thumbprint.encode(), self.message, self.signature.hex().encode())
         return book.holds(proof, lambda: key.signed(self.message, self.signature), self.claims.exp)
 
@@ -89,7 +89,7 @@ def issue_run_token(
         msgspec.to_builtins(header), msgspec.to_builtins(claims), ECKey.import_key(msgspec.to_builtins(key))
     )
     # Checked once here, so that none of the run's proxies has to.
-    with closing(KeyBook(home)) as book:
+    with closing(TrustDatabase(home)) as book:
         if parsed := RunToken.parse(token):
             parsed.is_signed_by(key.public, book)
     return token
@@ -100,7 +100,7 @@ def _choose(home: Home, subject: str, grant_id: str | None, thumbprints: list[st
     if len(thumbprints) > 1:
         with (
             suppress(GrantgateError),
-            closing(KeyBook(home)) as book,
+            closing(TrustDatabase(home)) as book,
             closing(EntityTable(locate({}, home))) as table,
         ):
             keys = [key for key in read_survey(book, table, time.time(), subject).keys if key.thumbprint in thumbprints]

@@ -4,8 +4,8 @@ from contextlib import closing
 
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.identity.key_book import KeyBook
 from daemon_runtime.identity.key_files import key_paths
+from daemon_runtime.identity.trust_database import TrustDatabase
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.protocol import KEY, REVOCATION
@@ -32,15 +32,15 @@ def _may_have_key(subject: str | None, home: Home, table: EntityTable) -> bool:
         return False
     if key_paths(home, subject) or table.held_by(KEY, subject) or table.held_by(REVOCATION, subject):
         return True
-    if not KeyBook.exists(home):
+    if not TrustDatabase.exists(home):
         return False
-    with closing(KeyBook(home)) as book:
+    with closing(TrustDatabase(home)) as book:
         return book.knows(subject)
 
 
 def absorb(home: Home, table: EntityTable) -> None:
     """Called after each refresh and each write of policy, away from the path of a call."""
-    if KeyBook.exists(home) or table.digest_of(KEY, REVOCATION):
-        from daemon_runtime.identity.absorption import absorb_statements
+    if TrustDatabase.exists(home) or table.digest_of(KEY, REVOCATION):
+        from daemon_runtime.identity.check_signatures import check_new_statements
 
-        absorb_statements(home, table)
+        check_new_statements(home, table)

@@ -9,7 +9,7 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import METHOD_NOT_FOUND
 from pydantic import BaseModel
 
-from daemon_runtime.mcp_rules.requests import Message, member
+from daemon_runtime.mcp.requests import Message, member
 from daemon_runtime.policy.calls import ToolInfo
 
 # A server can change its tools without a word, and listing a thousand for each call would be slow.

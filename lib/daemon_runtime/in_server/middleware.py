@@ -19,13 +19,13 @@ from mcp.server.mcpserver import MCPServer
 from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
-from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.gate import POLL_SECONDS, Gate, Outcome, Ticket
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome, Ticket
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.in_server.front import Front, watch_for_front
 from daemon_runtime.in_server.listing import Listing, as_message
-from daemon_runtime.mcp_rules.requests import CALLS, LISTS, read_call, refusal
-from daemon_runtime.mcp_rules.results import DENIED, Continuations, denial_result, filtered, outcome_of
+from daemon_runtime.in_server.proxy_stream import ProxyStream, watch_for_front
+from daemon_runtime.mcp.requests import CALLS, LISTS, read_call, refusal
+from daemon_runtime.mcp.results import DENIED, Continuations, denial_result, filtered, outcome_of
 from daemon_runtime.policy.calls import Call, ToolInfo
 from daemon_runtime.policy.decision import Decision
 
@@ -75,7 +75,7 @@ class _Middleware:
         return gate
 
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        front = ctx.request if isinstance(ctx.request, Front) else None
+        front = ctx.request if isinstance(ctx.request, ProxyStream) else None
         if front:
             ctx = replace(ctx, request=None)
         server = (front and front.server_name) or self._name
@@ -109,7 +109,7 @@ class _Middleware:
         if self._gate.decider().route(call.kind, call.server, call.name).needs_tool:
             call.tool = await self._listing.tool(call.name, ctx, call_next)
 
-    async def _recheck(self, front: Front, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _recheck(self, front: ProxyStream, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         if not self._is_for_many:
             await self._describe(call, ctx, call_next)
             if not (decision := self._gate.decider().decide(call)).allowed:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from daemon_runtime.exact_json import by_value, digest
+from daemon_runtime.base.exact_json import by_value, digest
 
 Kind = Literal["tool", "builtin", "resource", "prompt"]
 KINDS: tuple[Kind, ...] = ("tool", "builtin", "resource", "prompt")

@@ -5,15 +5,20 @@ from typing import Any, Literal
 
 import msgspec
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.spelling import near_miss, snake_case
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Kind
 from daemon_runtime.policy.constraints import Constraints, intended_key, is_constraint_key, parse_constraints
 from daemon_runtime.policy.limits import Limit, parse_limits
-from daemon_runtime.policy.spelling import near_miss, snake_case
 
 Consent = Literal["never", "mutating", "always"]
 KEYS = ("op", "param_constraints", "consent", "limits", "rules")
 SHELLS = ("Bash", "PowerShell")
+# The ops that Neotoma itself knows. It drops a grant that has any other.
+NEOTOMA_OPS = (
+    "store", "store_structured", "create_relationship", "correct", "retrieve",
+    "github_harness:read", "github_harness:write", "github_harness:*",
+)  # fmt: skip
 _OTHER_NAMES = {
     "constraints": "param_constraints", "params": "param_constraints", "parameter_constraints": "param_constraints",
     "budget": "limits", "budgets": "limits", "require_consent": "consent", "requires_consent": "consent",

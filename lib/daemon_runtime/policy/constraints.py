@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec import EncodeError, Struct
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.exact_json import DECODE_ERRORS, decode, encode
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.exact_json import DECODE_ERRORS, decode, encode
+from daemon_runtime.base.redaction import is_sensitive, shorten
+from daemon_runtime.base.spelling import near_miss, snake_case
 from daemon_runtime.policy.calls import ResolvePath
 from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number, refuse_twins
-from daemon_runtime.policy.spelling import near_miss, snake_case
-from daemon_runtime.redaction import is_sensitive, shorten
 
 # The keys that cover several names of one argument.
 ALIASES = {

@@ -11,6 +11,7 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import replace
 
+from daemon_runtime.base.redaction import shorten
 from daemon_runtime.policy.acl import escape_glob, matches, strongest
 from daemon_runtime.policy.calls import Call, Kind, ResolvePath, ToolInfo
 from daemon_runtime.policy.capability import Capability, starts_with_rule
@@ -18,7 +19,6 @@ from daemon_runtime.policy.fields import Unmet
 from daemon_runtime.policy.grant import AgentGrant, Mode
 from daemon_runtime.policy.limits import Charge
 from daemon_runtime.policy.subject import SubjectPolicy
-from daemon_runtime.redaction import shorten
 
 _CACHED_ROUTES = 4096
 _LONGEST_CACHED_NAME = 512

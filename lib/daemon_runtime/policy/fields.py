@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
 
 Number = int | Decimal
 Properties = frozenset[str] | None

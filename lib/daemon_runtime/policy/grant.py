@@ -5,10 +5,10 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.spelling import near_miss
+from daemon_runtime.base.timestamps import parse_time
 from daemon_runtime.policy.capability import Capability, entries_of, parse_capability
-from daemon_runtime.policy.spelling import near_miss
-from daemon_runtime.timestamps import parse_time
 
 Mode = Literal["permissive", "shadow", "enforced"]
 Status = Literal["active", "suspended", "revoked"]

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.spelling import suggestion
+from daemon_runtime.base.timestamps import parse_duration
 from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number, refuse_twins
-from daemon_runtime.policy.spelling import suggestion
-from daemon_runtime.timestamps import parse_duration
 
 # Amounts are whole multiples of 10^-30, so sums are exact and of bounded size.
 PLACES = 30

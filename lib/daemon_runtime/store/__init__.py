@@ -1,1 +1,1 @@
-"""Entity stores, the local copy of their policy, and the worker that keeps the two in step."""
+"""The `EntityStore` protocol, its three back ends, and the home's copy of their policy."""

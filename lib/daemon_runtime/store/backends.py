@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from daemon_runtime import environment
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.database import Database
-from daemon_runtime.errors import InputError, StoreError
 from daemon_runtime.store.location import StoreLocation, locate
 from daemon_runtime.store.protocol import EntityStore
 

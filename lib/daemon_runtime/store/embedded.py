@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from daemon_runtime.findings import Finding
+from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import GRANT, MARK, Entity, Record, RecordQuery

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from daemon_runtime.base.environment import EMBEDDED
+from daemon_runtime.base.errors import StoreError
 from daemon_runtime.database import LocalDatabase
-from daemon_runtime.environment import EMBEDDED
-from daemon_runtime.errors import StoreError
 from daemon_runtime.policy.acl import AclRow, is_glob
 from daemon_runtime.policy.grant import AgentGrant, key_holder, mode_of, subject_of, thumbprint_of
 from daemon_runtime.store.location import StoreLocation, followed

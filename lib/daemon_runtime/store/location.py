@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from daemon_runtime import environment
-from daemon_runtime.environment import EMBEDDED
-from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.base import environment
+from daemon_runtime.base.environment import EMBEDDED
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.home import Home, write_atomically
 
 _FOLLOWED = "follows"

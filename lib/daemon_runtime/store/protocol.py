@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from daemon_runtime.findings import Finding
+from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.location import StoreLocation
 
 GRANT = "agent_grant"

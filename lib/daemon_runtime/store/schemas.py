@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from daemon_runtime.errors import StoreError
+from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.protocol import EntityStore, Schema
 
 _FOLDER = Path(__file__).parent.parent / "schemas"

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
+from daemon_runtime.base.errors import StoreError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.database import Database
-from daemon_runtime.errors import StoreError
 from daemon_runtime.store.entity_table import holder_of, lacks_mark, mark_fields
 from daemon_runtime.store.protocol import GRANT, MARK, RECORD, Change, Entity, Observation, Record, RecordQuery, Schema
 from daemon_runtime.store.schemas import entity_id_for, merged, our_schemas
-from daemon_runtime.timestamps import format_time
 
 POLICY_LOCK = "policy"
 _PRUNE_BATCH = 10_000

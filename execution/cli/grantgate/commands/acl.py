@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from daemon_runtime.acl import StoredRow, add_row, find_rows, list_rows, remove_rows
+from daemon_runtime.admin.acl import StoredRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.acl import matches
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, writing_store

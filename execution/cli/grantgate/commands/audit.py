@@ -10,15 +10,15 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from daemon_runtime.audit.retention import DEFAULT_RETENTION, prune
+from daemon_runtime.admin.retention import DEFAULT_RETENTION, prune
 from daemon_runtime.audit.trail import follow_trail, read_journals, read_trail
 from daemon_runtime.audit.verify import verify
-from daemon_runtime.errors import StoreError
+from daemon_runtime.base.errors import StoreError
+from daemon_runtime.base.timestamps import format_time, parse_moment
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import Record, RecordQuery
-from daemon_runtime.timestamps import format_time, parse_moment
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_row, print_table, say, writing_store
 
 app = new_app()

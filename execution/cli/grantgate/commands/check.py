@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from daemon_runtime import exact_json
-from daemon_runtime.errors import GrantgateError, InputError
+from daemon_runtime.admin.explain import Caller, Explainer, Explanation, parse_call, read_cases
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.policy.calls import Call
-from daemon_runtime.policy_tests import Caller, Explainer, Explanation, parse_call, read_cases
 from grantgate.shell import JsonFlag, new_app, note, print_json, say
 
 app = new_app()
@@ -67,8 +67,8 @@ def _arguments(text: str) -> dict[str, Any]:
 def _explainer(config: Path | None, calls: Iterable[Call]) -> Explainer:
     if config is None:
         return Explainer()
-    from daemon_runtime.mcp_config import read_config
-    from daemon_runtime.server_tools import list_tools  # loads the SDK
+    from daemon_runtime.mcp.config import read_config
+    from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
     wanted, listed = {call.server for call in calls if call.kind == "tool"}, {}
     servers = {name: server for name, server in read_config(config).items() if name in wanted}

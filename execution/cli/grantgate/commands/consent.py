@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from daemon_runtime import exact_json
-from daemon_runtime.consent.answering import answer_prompt, choices_for, parse_choice
+from daemon_runtime.admin.prompts.answering import answer_prompt, choices_for, parse_choice
+from daemon_runtime.admin.prompts.display import arguments_of, prompt_fields, shortest_first
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import AlreadyAnswered, Broker, Choice, NoSuchPrompt, Prompt
-from daemon_runtime.consent.display import arguments_of, prompt_fields, shortest_first
-from daemon_runtime.errors import InputError
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.location import locate
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say

@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.settings import seconds_setting
+from daemon_runtime.base.terminal import printable
+from daemon_runtime.base.text_files import read_text
 from daemon_runtime.dispatch.run import RunResult, run_agent
-from daemon_runtime.errors import InputError
-from daemon_runtime.live_policy import seconds_setting
-from daemon_runtime.terminal import printable
-from daemon_runtime.text_files import read_text
 
 _STATUS = {"timeout": 124, "cancelled": 130, "revoked": 3, "ungated": 3}
 _DENIALS_SHOWN = 10

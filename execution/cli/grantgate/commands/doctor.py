@@ -1,6 +1,6 @@
 import typer
 
-from daemon_runtime.doctor import examine
+from daemon_runtime.admin.doctor import examine
 from grantgate.shell import JsonFlag, new_app, print_json, print_table
 
 app = new_app()

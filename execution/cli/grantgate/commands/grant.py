@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from daemon_runtime import exact_json
-from daemon_runtime.budget.usage import usages_of
-from daemon_runtime.grants.registry import StoredGrant, apply_grants, find_grants, list_grants, set_status
-from daemon_runtime.grants.validation import read_grants
+from daemon_runtime.admin.grants.registry import StoredGrant, apply_grants, find_grants, list_grants, set_status
+from daemon_runtime.admin.grants.validation import read_grants
+from daemon_runtime.admin.usage import usages_of
+from daemon_runtime.base import exact_json
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.grant import Status
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.identity import registry, trust
+from daemon_runtime.admin.keys import registry, trust
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.identity.key_files import PrivateKey, key_paths
+from daemon_runtime.identity.key_states import Fault, Key
 from daemon_runtime.identity.statements import Signed
-from daemon_runtime.identity.survey import Fault, Key
 from daemon_runtime.store.location import StoreLocation, locate
-from daemon_runtime.timestamps import format_time
 from grantgate.shell import (
     JsonFlag,
     new_app,
@@ -92,7 +92,7 @@ def _print_new(key: PrivateKey, issuer: str | None, path: Path, as_json: bool) -
 
 
 def _bind(key: PrivateKey, sign_with: str, issuer: str | None, as_json: bool) -> None:
-    from daemon_runtime.identity.minting import bind
+    from daemon_runtime.admin.keys.minting import bind
 
     with writing_store() as store:
         binding, path = bind(store, key, sign_with, issuer)
@@ -110,7 +110,7 @@ def mint(
     as_json: JsonFlag = False,
 ) -> None:
     """Make a key for an agent. From then on its name is not enough. Its older keys go on working."""
-    from daemon_runtime.identity.minting import new_key
+    from daemon_runtime.admin.keys.minting import new_key
 
     _bind(new_key(subject), sign_with, issuer, as_json)
 
@@ -123,7 +123,7 @@ def import_(
     as_json: JsonFlag = False,
 ) -> None:
     """Copy an existing key file into the home. With --sign-with, also bind it to its subject."""
-    from daemon_runtime.identity.minting import install, read_key_file
+    from daemon_runtime.admin.keys.minting import install, read_key_file
 
     key = read_key_file(file)
     if sign_with is not None:

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from daemon_runtime.errors import GrantgateError, InputError
-from daemon_runtime.lint.linter import lint as find_problems
-from daemon_runtime.mcp_config import Server, read_config
-from daemon_runtime.store.refresh import refresh
+from daemon_runtime.admin.lint.linter import lint as find_problems
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.mcp.config import Server, read_config
+from daemon_runtime.sync.refresh import refresh
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store
 
 app = new_app()
@@ -28,7 +28,7 @@ def lint(
 
     Exits 0 if all is well, 1 for a problem, and 2 if a server could not be asked.
     """
-    from daemon_runtime.server_tools import list_tools  # loads the SDK
+    from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
     servers: dict[str, Server] = {}
     for config in configs:

@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from daemon_runtime.errors import InputError
+from daemon_runtime.admin.migration import learn as learning
+from daemon_runtime.admin.migration import rollback as undoing
+from daemon_runtime.admin.migration import stages
+from daemon_runtime.admin.migration.fleet import Fleet, read_fleet
+from daemon_runtime.admin.migration.plans import apply_plans
+from daemon_runtime.admin.migration.status import fleet_status
+from daemon_runtime.admin.migration.steps import Step, read_steps, standing
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.timestamps import parse_moment
 from daemon_runtime.identity.claim import operator_name
-from daemon_runtime.migration import learn as learning
-from daemon_runtime.migration import rollback as undoing
-from daemon_runtime.migration import stages
-from daemon_runtime.migration.fleet import Fleet, read_fleet
-from daemon_runtime.migration.plans import apply_plans
-from daemon_runtime.migration.status import fleet_status
-from daemon_runtime.migration.steps import Step, read_steps, standing
-from daemon_runtime.timestamps import parse_moment
 from grantgate.migration_output import (
     NOBODY,
     conclude,
@@ -109,8 +109,8 @@ def derive(
     as_json: JsonFlag = False,
 ) -> None:
     """Make grants from the tool lists of agent definitions. Shows a diff, and changes nothing without --apply."""
-    from daemon_runtime.migration import definitions  # loads the YAML reader
-    from daemon_runtime.migration import derive as deriving
+    from daemon_runtime.admin.migration import definitions  # loads the YAML reader
+    from daemon_runtime.admin.migration import derive as deriving
 
     found = definitions.read_paths(paths or [])
     names, failures = deriving.tool_names(mcp_config, mapping, os.environ)

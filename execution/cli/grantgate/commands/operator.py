@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from daemon_runtime.admin.operators import Operator, Operators
 from daemon_runtime.home import Home
-from daemon_runtime.operators import Operator, Operators
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say
 from mcp_gateway.address import DEFAULT_URL, PUBLIC_URL, origin_of
 

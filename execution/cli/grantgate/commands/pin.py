@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from daemon_runtime import pins
-from daemon_runtime.errors import GrantgateError, InputError
+from daemon_runtime.admin import pins
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.identity.claim import operator_name
-from daemon_runtime.mcp_config import read_config
-from daemon_runtime.policy.spelling import suggestion
+from daemon_runtime.mcp.config import read_config
 from grantgate.shell import (
     JsonFlag,
     new_app,
@@ -109,7 +109,7 @@ def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_r
 def _review(
     config: Path, only: Sequence[str], pinned: dict[str, pins.Pin]
 ) -> tuple[list[pins.Review], list[GrantgateError]]:
-    from daemon_runtime.server_tools import list_tools  # loads the SDK
+    from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
     servers = read_config(config)
     for name in only:

@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from daemon_runtime.store.refresh import commit
 from daemon_runtime.store.schemas import SchemaGap, check_schemas, our_schemas, register_schemas
+from daemon_runtime.sync.refresh import commit
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store
 
 app = new_app("Register or check our entity types in the store.", group=True)

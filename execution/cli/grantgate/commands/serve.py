@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from daemon_runtime.admin.operators import Operators
 from daemon_runtime.identity.claim import operator_name
-from daemon_runtime.operators import Operators
 from daemon_runtime.store.location import locate
 from grantgate.shell import new_app, note, refuse_inside_agent, say
 from mcp_gateway.address import DEFAULT_HOST, DEFAULT_PORT, PUBLIC_URL, origin_of, url_of

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from daemon_runtime import environment
-from daemon_runtime.errors import InputError
+from daemon_runtime.admin.store_copy.copying import Report, StoreCopy
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.terminal import printable
 from daemon_runtime.home import Home
 from daemon_runtime.store.backends import open_location
-from daemon_runtime.store.copying import Copy, Report
 from daemon_runtime.store.location import location_of
 from daemon_runtime.store.schemas import register_schemas
-from daemon_runtime.terminal import printable
 from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say, writing_store
 
 app = new_app("Set up a store, or copy one into another.", group=True)
@@ -81,7 +81,7 @@ def copy(
     locations = location_of(source.strip(), os.environ, home), location_of(target.strip(), target_environ, home)
     with ExitStack() as stack:
         from_store, to_store = (stack.enter_context(closing(open_location(location))) for location in locations)
-        job = Copy(from_store, to_store, overwrites=overwrite)
+        job = StoreCopy(from_store, to_store, overwrites=overwrite)
         if sys.stderr.isatty():
             from rich.console import Console
 

@@ -5,8 +5,8 @@ import typer
 
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog, retry_set_aside, ship
-from daemon_runtime.errors import StoreError
-from daemon_runtime.store.refresh import refresh
+from daemon_runtime.base.errors import StoreError
+from daemon_runtime.sync.refresh import refresh
 from grantgate.shell import JsonFlag, new_app, note, print_json, reading_store, say
 
 app = new_app()

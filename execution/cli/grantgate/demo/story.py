@@ -10,8 +10,8 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import get_default_environment
 from mcp.types import TextContent
 
-from daemon_runtime import environment
-from daemon_runtime.errors import GrantgateError
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import GrantgateError
 from grantgate.shell import say
 
 SUBJECT = "heron@example.org"

@@ -9,9 +9,9 @@ from functools import partial
 
 import uvloop
 
-from daemon_runtime.errors import GrantgateError
-from daemon_runtime.gate import Gate
-from daemon_runtime.terminal import printable
+from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.terminal import printable
+from daemon_runtime.gate.gate import Gate
 from mcp_gateway.agents.limits import Refusal
 from mcp_gateway.agents.pump import Pump, log
 from mcp_gateway.agents.routing import Part, Router

@@ -13,16 +13,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from daemon_runtime import exact_json
 from daemon_runtime.audit.trail import read_journals, read_trail
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.dispatch import hook
-from daemon_runtime.dispatch.admission import Standing
-from daemon_runtime.errors import GrantgateError
-from daemon_runtime.gate import Gate
+from daemon_runtime.dispatch.admission import LaunchPolicy
+from daemon_runtime.gate.gate import Gate
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import RecordQuery
-from daemon_runtime.timestamps import format_time
 from mcp_gateway.agents.limits import Limits, Refusal
 from mcp_gateway.agents.responses import on_disconnect
 from mcp_gateway.agents.runs import Run, Runs, as_http, refusal_of
@@ -101,7 +101,7 @@ class Gateway:
         decider = await run.at_gate(Gate.decider)
         if denial := refusal_of(decider):
             raise as_http(denial, decider)
-        return asdict(Standing.of(decider, self._servers))
+        return asdict(LaunchPolicy.of(decider, self._servers))
 
     async def _hook(self, request: Request, run: Run) -> Reply:
         body, gone = await self._runs.read_body(request, run), threading.Event()

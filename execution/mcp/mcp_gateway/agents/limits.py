@@ -5,8 +5,8 @@ from typing import Self
 
 from msgspec import Struct
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.live_policy import seconds_setting
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.settings import seconds_setting
 from mcp_tool_grant_proxy import messages
 
 SESSIONS = "GRANTGATE_GATEWAY_SESSIONS"

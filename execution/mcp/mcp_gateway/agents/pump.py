@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from daemon_runtime.gate import Gate
-from daemon_runtime.terminal import printable
+from daemon_runtime.base.terminal import printable
+from daemon_runtime.gate.gate import Gate
 from mcp_gateway.agents.routing import Router
 from mcp_gateway.agents.servers import Server
 from mcp_gateway.agents.streams import Backlog

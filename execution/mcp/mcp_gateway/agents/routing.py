@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from daemon_runtime import exact_json
-from daemon_runtime.mcp_rules.requests import LISTEN
+from daemon_runtime.base import exact_json
+from daemon_runtime.mcp.requests import LISTEN
 from mcp_gateway.agents.streams import Stream
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.messages import Envelope, Id, member

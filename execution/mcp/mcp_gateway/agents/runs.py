@@ -12,16 +12,17 @@ from anyio import CapacityLimiter, to_thread
 from starlette.requests import Request
 
 from daemon_runtime.audit.recorder import Recorder
-from daemon_runtime.errors import GrantgateError
-from daemon_runtime.gate import Gate
+from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.gate.gate import Gate
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.identity.tokens import RunClaims, RunToken
 from daemon_runtime.identity.verification import identify
-from daemon_runtime.mcp_rules.results import DENIED
+from daemon_runtime.mcp.results import DENIED
 from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.sync.keep_alive import WorkerKeepAlive
 from mcp_gateway.agents.limits import MOST_AGENT_BYTES, MOST_AGENT_REQUESTS, MOST_AGENT_RUNS, Refusal
 from mcp_gateway.agents.pump import log
 from mcp_tool_grant_proxy.framing import MOST_BYTES
@@ -73,7 +74,7 @@ class Runs:
         self.stopping = False
 
     def open(self) -> None:
-        self._recorder = Recorder(self._location)
+        self._recorder = Recorder(self._location, WorkerKeepAlive(self._location))
 
     def check_running(self) -> None:
         if self.stopping:

@@ -2,12 +2,13 @@
 
 import shutil
 
-from daemon_runtime import environment, mcp_config
-from daemon_runtime.errors import InputError
-from daemon_runtime.gate import Guard
-from daemon_runtime.mcp_config import HttpServer
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.gate.gate import Guard
+from daemon_runtime.gate.guard_store import guard_for
+from daemon_runtime.mcp import config
+from daemon_runtime.mcp.config import HttpServer
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store_guard import guard_for
 from mcp_tool_grant_proxy.relay import Upstream
 from mcp_tool_grant_proxy.remote import RemoteServer
 from mcp_tool_grant_proxy.remote.endpoint import Endpoint
@@ -20,7 +21,7 @@ _INHERITED = ("HOME", "LOGNAME", "USER", "SHELL", "PATH", "TERM", "TMPDIR", "TZ"
 class Server:
     """Raises InputError for an entry that could never start."""
 
-    def __init__(self, entry: mcp_config.Server, location: StoreLocation) -> None:
+    def __init__(self, entry: config.Server, location: StoreLocation) -> None:
         self.name, self._location = entry.name, location
         self._entry = expanded = entry.expanded(location.environ)
         if unset := sorted(expanded.variables() & entry.variables() - location.environ.keys()):
@@ -50,7 +51,7 @@ class Server:
 
 def read_servers(path: str, location: StoreLocation) -> dict[str, Server]:
     servers = {}
-    for name, entry in mcp_config.read_config(path).items():
+    for name, entry in config.read_config(path).items():
         try:
             servers[name] = Server(entry, location)
         except InputError as error:

@@ -8,8 +8,8 @@ from anyio import to_thread
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from daemon_runtime.gate import Gate
-from daemon_runtime.mcp_rules.requests import CALLS, read_call
+from daemon_runtime.gate.gate import Gate
+from daemon_runtime.mcp.requests import CALLS, read_call
 from mcp_gateway.agents import responses
 from mcp_gateway.agents.channel import Channel
 from mcp_gateway.agents.limits import MOST_BATCH, Refusal

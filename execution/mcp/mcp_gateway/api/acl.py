@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
-from daemon_runtime.acl import NoSuchRow, StoredRow, add_row, find_rows, list_rows, remove_rows
-from daemon_runtime.errors import InputError
+from daemon_runtime.admin.acl import NoSuchRow, StoredRow, add_row, find_rows, list_rows, remove_rows
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.acl import is_glob, matches
 from mcp_gateway.api.routing import AGENT, ApiCall, Strict, not_admin, reply, route
 

@@ -11,13 +11,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from daemon_runtime import exact_json
-from daemon_runtime.budget.usage import Usage, usages_of
-from daemon_runtime.errors import StoreError
-from daemon_runtime.grants.registry import StoredGrant, set_status
+from daemon_runtime.admin.grants.registry import StoredGrant, set_status
+from daemon_runtime.admin.usage import Usage, usages_of
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import StoreError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.grant import Status
-from daemon_runtime.timestamps import format_time
 from mcp_gateway.api.routing import AGENT, ApiCall, Strict, not_admin, reply, route
 from mcp_gateway.migration_report import MigrationReport
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from daemon_runtime.audit.trail import read_trail
-from daemon_runtime.errors import InputError
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.timestamps import format_time, parse_moment, parse_time
 from daemon_runtime.policy.acl import is_glob
 from daemon_runtime.store.protocol import Record, RecordQuery, position
-from daemon_runtime.timestamps import format_time, parse_moment, parse_time
 from mcp_gateway.api.routing import AGENT, ApiCall, Strict, reply, route
 
 _SIFTED_FOR_A_PAGE = 4000

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
-from daemon_runtime import exact_json
-from daemon_runtime.consent.answering import answer_prompt, parse_choice
+from daemon_runtime.admin.operators import Operator
+from daemon_runtime.admin.prompts.answering import answer_prompt, parse_choice
+from daemon_runtime.admin.prompts.display import arguments_of, prompt_fields, shortest_first
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.consent.broker import AlreadyAnswered, NoSuchPrompt, Prompt
-from daemon_runtime.consent.display import arguments_of, prompt_fields, shortest_first
-from daemon_runtime.operators import Operator
-from daemon_runtime.timestamps import format_time
 from mcp_gateway.api.routing import AGENT, ApiCall, Strict, bearer, reply, route
 from mcp_gateway.feed import Feed
 

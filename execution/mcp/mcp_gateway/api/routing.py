@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from daemon_runtime import exact_json
-from daemon_runtime.acl import NoSuchRow
+from daemon_runtime.admin.acl import NoSuchRow
+from daemon_runtime.admin.operators import Operator
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import AlreadyAnswered, NoSuchPrompt
-from daemon_runtime.errors import InputError
-from daemon_runtime.operators import Operator
 from daemon_runtime.policy.acl import is_glob, matches
 from mcp_gateway.services import Services
 

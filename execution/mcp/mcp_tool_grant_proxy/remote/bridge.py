@@ -9,8 +9,8 @@ from contextlib import aclosing, suppress
 
 import httpx
 
-from daemon_runtime import exact_json
-from daemon_runtime.mcp_rules.requests import LISTEN
+from daemon_runtime.base import exact_json
+from daemon_runtime.mcp.requests import LISTEN
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.catalog import LISTING_SECONDS, ListingFailed
 from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable

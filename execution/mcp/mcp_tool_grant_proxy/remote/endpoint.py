@@ -10,8 +10,8 @@ from typing import Any
 
 import httpx
 
-from daemon_runtime import exact_json
-from daemon_runtime.errors import InputError
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.store.token import is_loopback
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.framing import MOST_BYTES

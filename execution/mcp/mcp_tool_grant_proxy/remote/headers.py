@@ -5,7 +5,7 @@ from base64 import b64decode, b64encode
 from decimal import Decimal
 from typing import Any
 
-from daemon_runtime.mcp_rules.requests import CALLS
+from daemon_runtime.mcp.requests import CALLS
 from daemon_runtime.policy.calls import ToolInfo
 from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.messages import META_PREFIX, Message, member

@@ -14,11 +14,11 @@ import msgspec
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, stop_before_delay
 from tenacity.wait import wait_random_exponential
 
-from daemon_runtime import environment
-from daemon_runtime.errors import InputError, StoreError, StoreUnavailable
-from daemon_runtime.redaction import shorten
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError, StoreError, StoreUnavailable
+from daemon_runtime.base.redaction import shorten
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.neotoma.pace import Pace, number
+from daemon_runtime.store.neotoma.rate_limit import RateLimiter, number
 from daemon_runtime.store.neotoma.replies import Stored, Written, structure
 from daemon_runtime.store.token import is_loopback, remember_token
 
@@ -35,7 +35,7 @@ _Reply = TypeVar("_Reply")
 _backoff = wait_random_exponential(multiplier=0.1, max=2)
 
 
-class Answered(StoreError):
+class NeotomaError(StoreError):
     """Neotoma, or something in front of it, answered with an error."""
 
     status = 0
@@ -46,7 +46,7 @@ class Answered(StoreError):
     retry_after: float | None = None
 
 
-class Passing(Answered, StoreUnavailable):
+class TransientNeotomaError(NeotomaError, StoreUnavailable):
     """An answer that a later attempt may not get."""
 
 
@@ -82,7 +82,7 @@ def _decode(content: bytes) -> Any:
 class Client:
     def __init__(self, location: StoreLocation, patience: float = PATIENCE_SECONDS) -> None:
         self.url = location.url
-        self.pace = Pace(location)
+        self.pace = RateLimiter(location)
         self.seconds_per_entity = 0.0
         """In the last `store`."""
         self._patience = patience
@@ -123,7 +123,7 @@ class Client:
         """None only where Neotoma itself says that there is no such thing."""
         try:
             return self.post(path, None, reply)
-        except Answered as error:
+        except NeotomaError as error:
             if error.status == 404 and error.code:
                 return None
             raise
@@ -184,7 +184,7 @@ class Client:
                 pass
         raise self._failure(response)
 
-    def _failure(self, response: httpx.Response) -> Answered:
+    def _failure(self, response: httpx.Response) -> NeotomaError:
         status, body = response.status_code, _decode(response.content)
         body = body if isinstance(body, dict) and not response.is_success else {}
         detail = body["error"] if isinstance(body.get("error"), dict) else body
@@ -201,7 +201,7 @@ class Client:
             said, remedy = "not as Neotoma would", f"check that {environment.NEOTOMA_URL} is its API's address"
         passes = status >= 500 or status in (408, 429) or response.is_success
         text = f"{self.url} answered {status}{f' ({said})' if said else ''}; {remedy}"
-        failure = Passing(text) if passes else Answered(text)
+        failure = TransientNeotomaError(text) if passes else NeotomaError(text)
         failure.status, failure.code, failure.retry_after = status, code, retry_after
         issues = detail.get("issues") or detail.get("denied")
         failure.culprits = {

@@ -3,8 +3,8 @@
 import random
 from collections.abc import Sequence
 
-from daemon_runtime.errors import StoreUnavailable
-from daemon_runtime.store.neotoma.client import ATTEMPTS, Answered, Client
+from daemon_runtime.base.errors import StoreUnavailable
+from daemon_runtime.store.neotoma.client import ATTEMPTS, Client, NeotomaError
 from daemon_runtime.store.protocol import RECORD, Record
 
 # A server's fault or a firewall's may hang on one record's content, or on nothing that was sent.
@@ -12,7 +12,7 @@ _AMBIGUOUS = (403, 500)
 _MOST_PROBES = 3
 
 
-def _blames_content(error: Answered) -> bool:
+def _blames_content(error: NeotomaError) -> bool:
     return error.status == 413 or (error.status in (400, 422) and bool(error.code))
 
 
@@ -41,7 +41,7 @@ class Delivery:
         while records:
             try:
                 return self._send(records, attempts)
-            except Answered as error:
+            except NeotomaError as error:
                 culprits = {at: why for at, why in error.culprits.items() if 0 <= at < len(records)}
                 if not culprits:
                     return self._narrow(records, error)
@@ -49,7 +49,7 @@ class Delivery:
                 records = [record for at, record in enumerate(records) if at not in culprits]
         return None
 
-    def _narrow(self, records: list[Record], error: Answered) -> None:
+    def _narrow(self, records: list[Record], error: NeotomaError) -> None:
         """Halves a failed batch until the records at fault are alone."""
         if not _blames_content(error):
             if error.status not in _AMBIGUOUS:
@@ -64,7 +64,7 @@ class Delivery:
             self._refused[records[0]["call_id"]] = str(error)
         return None
 
-    def _find_control(self, records: list[Record], error: Answered) -> Record:
+    def _find_control(self, records: list[Record], error: NeotomaError) -> Record:
         """Without one this counts as an outage, and all the records wait."""
         if len(records) > 1:
             for record in [records[-1], *random.sample(records[:-1], min(_MOST_PROBES, len(records)) - 1)]:
@@ -82,7 +82,7 @@ class Delivery:
     def _is_taken(self, record: Record, attempts: int) -> bool:
         try:
             self._send([record], attempts)
-        except Answered as error:
+        except NeotomaError as error:
             if error.status not in _AMBIGUOUS and not _blames_content(error):
                 raise
             return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from daemon_runtime.findings import Finding
+from daemon_runtime.base.findings import Finding
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.neotoma import events, grant_shape
 from daemon_runtime.store.neotoma.client import Client

@@ -8,9 +8,8 @@ not admit is named only in fields that it does not read.
 from collections.abc import Mapping
 from typing import Any
 
-from daemon_runtime.errors import InputError
-from daemon_runtime.grants.validation import NEOTOMA_OPS
-from daemon_runtime.policy.capability import entries_of
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.policy.capability import NEOTOMA_OPS, entries_of
 from daemon_runtime.policy.grant import NO_KEY, STATUSES, AgentGrant, identity_of, subject_of, thumbprint_of
 from daemon_runtime.store.schemas import name_digest
 

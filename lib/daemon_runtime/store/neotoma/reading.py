@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from attrs import define
 
-from daemon_runtime.errors import StoreUnavailable
+from daemon_runtime.base.errors import StoreUnavailable
 from daemon_runtime.store.neotoma.client import Client
 from daemon_runtime.store.neotoma.replies import Observations, Page, Row
 from daemon_runtime.store.protocol import Observation

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from daemon_runtime.errors import StoreError
+from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.neotoma.client import Client
 from daemon_runtime.store.neotoma.reading import PAGE, query
 from daemon_runtime.store.neotoma.replies import Row

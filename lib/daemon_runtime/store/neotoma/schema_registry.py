@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import quote
 
-from daemon_runtime.errors import StoreError
+from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.neotoma.client import Client
 from daemon_runtime.store.neotoma.replies import ActiveSchema, Done
 from daemon_runtime.store.protocol import Schema

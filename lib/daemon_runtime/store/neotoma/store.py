@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterator, Sequence
 
-from daemon_runtime.errors import StoreError
-from daemon_runtime.findings import Finding
+from daemon_runtime.base.errors import StoreError
+from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.neotoma import diagnosis, events, grant_shape, reading, schema_registry
 from daemon_runtime.store.neotoma.client import Client

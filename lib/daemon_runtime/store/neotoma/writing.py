@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from attrs import define
 
-from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.grant import AgentGrant, identity_of
 from daemon_runtime.store.neotoma import grant_shape
 from daemon_runtime.store.neotoma.client import Client, new_key

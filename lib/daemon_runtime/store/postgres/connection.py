@@ -18,9 +18,9 @@ from psycopg.abc import RV, PQGen
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.types.string import TextLoader
 
-from daemon_runtime import environment
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError, StoreError, StoreUnavailable
 from daemon_runtime.database import Execute
-from daemon_runtime.errors import InputError, StoreError, StoreUnavailable
 from daemon_runtime.store.location import StoreLocation
 
 SCHEMA = "grantgate"

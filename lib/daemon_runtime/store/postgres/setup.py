@@ -6,11 +6,10 @@ from urllib.parse import quote
 
 from psycopg import sql
 
-from daemon_runtime.budget import ledger
-from daemon_runtime.consent import broker
-from daemon_runtime.errors import InputError, StoreError
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.limits import LONGEST_WINDOW
 from daemon_runtime.store.postgres.connection import FORMAT_VERSION, SCHEMA, Connection, NotPermitted
+from daemon_runtime.store.shared_tables import PROMPTS, SPENDING
 from daemon_runtime.store.sql_store import POLICY_LOCK
 
 # How far a host's clock may be from the database's when it spends a budget.
@@ -62,7 +61,7 @@ def set_up(connection: Connection) -> None:
         if not has_schema:
             execute(f"CREATE SCHEMA {SCHEMA}", ())
         if not has_tables:
-            for script in (ledger.TABLES, broker.TABLES, _script("tables.sql")):
+            for script in (SPENDING, PROMPTS, _script("tables.sql")):
                 execute(script, ())
             execute("INSERT INTO state VALUES (?)", (FORMAT_VERSION,))
         execute(rules, ())

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from daemon_runtime.errors import StoreUnavailable
-from daemon_runtime.findings import Finding
+from daemon_runtime.base.errors import StoreUnavailable
+from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.entity_table import holder_of
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.postgres.connection import Connection, NotPermitted, NotSetUp, Rejected, conninfo_of

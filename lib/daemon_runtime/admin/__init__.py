@@ -1,0 +1,1 @@
+"""What an operator does: edit, explain, lint, migrate, copy and prune."""

@@ -1,0 +1,128 @@
+"""Lists, adds and removes the ACL's rows in a store. Each change binds this host's next call."""
+
+import time
+from collections.abc import Iterable
+from contextlib import closing
+
+from msgspec import Struct
+
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.spelling import snake_case, suggestion
+from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.policy.acl import EFFECTS, AclRow, Effect, escape_glob
+from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.protocol import ACL, Change, Entity, EntityStore
+from daemon_runtime.store.schemas import name_digest, register_schemas
+from daemon_runtime.sync.refresh import commit, refresh
+
+LONGEST_PATTERN = 1024
+
+
+class NoSuchRow(InputError):
+    pass
+
+
+class StoredRow(Struct, frozen=True):
+    """A row as the gate reads it, and where it came from."""
+
+    id: str
+    operator: str
+    agent: str
+    tool: str
+    effect: Effect
+    created_by: str | None
+    created_at: str | None
+
+    @classmethod
+    def from_entity(cls, entity: Entity) -> "StoredRow":
+        fields = entity.snapshot
+        row = AclRow.from_fields(entity.entity_id, fields)
+        return cls(
+            row.entity_id,
+            row.operator,
+            row.agent,
+            row.tool,
+            row.effect,
+            fields.get("created_by"),
+            fields.get("created_at"),
+        )
+
+
+def exactly(text: str) -> str:
+    """A pattern that matches `text` alone, also after it is trimmed and printed."""
+    return "".join(
+        escape_glob(character) if character.isprintable() and not character.isspace() else f"[{character}]"
+        for character in text
+    )
+
+
+def _pattern(part: str, text: str) -> str:
+    text = text.strip()
+    if not text:
+        raise InputError(f"the {part} is empty; give a name, a glob, or * for all")
+    if len(text) > LONGEST_PATTERN or text != text.encode(errors="replace").decode():
+        raise InputError(f"the {part} must be UTF-8 text of at most {LONGEST_PATTERN} characters; shorten it with a *")
+    return text
+
+
+def _tool_pattern(text: str) -> str:
+    """Refuses other spellings of a tool: a deny that matches nothing would look as if it held."""
+    tool = _pattern("tool", text)
+    server, colon, name = tool.partition(":")
+    if server == "tool" and ":" in name:
+        raise InputError(f"an ACL row names a tool without `tool:`; write `{name}`")
+    if not colon and tool.startswith("mcp__"):
+        server, _, name = tool.removeprefix("mcp__").partition("__")
+        raise InputError(f"`{tool}` is Claude's name for a tool; write `{server}:{name or '*'}`")
+    if colon and not (server.strip() and name.strip()):
+        raise InputError(f"`{tool}` lacks a server or a tool; write SERVER:TOOL, with * for any")
+    return server.strip() + colon + name.strip()
+
+
+def _effect(text: str) -> Effect:
+    for effect in EFFECTS:
+        if effect == snake_case(text):
+            return effect
+    raise InputError(
+        f"there is no effect `{text[:40]}`{suggestion(text[:40], EFFECTS)}; use deny, pre_approve or allow"
+    )
+
+
+def list_rows(store: EntityStore) -> list[StoredRow]:
+    refresh(store)
+    with closing(EntityTable(store.location)) as table:
+        return [StoredRow.from_entity(entity) for entity in table.of_type(ACL)]
+
+
+def add_row(store: EntityStore, operator: str, agent: str, tool: str, effect: str, by: str) -> tuple[StoredRow, bool]:
+    """Takes the parts as a person wrote them. Returns the row, and whether it is new."""
+    parts = _pattern("operator", operator), _pattern("agent", agent), _tool_pattern(tool)
+    return put_row(store, *parts, _effect(effect), by)
+
+
+def put_row(
+    store: EntityStore, operator: str, agent: str, tool: str, effect: Effect, by: str
+) -> tuple[StoredRow, bool]:
+    """The row's identity is its four parts, so that two writers at once still make one row."""
+    parts = operator, agent, tool, effect
+    for row in list_rows(store):
+        if (row.operator, row.agent, row.tool, row.effect) == parts:
+            return row, False
+    register_schemas(store, ACL)
+    fields = {"rule_id": name_digest(*parts), "operator": operator, "agent": agent, "tool": tool, "effect": effect}
+    written = commit(store, [Change(ACL, fields | {"created_by": by, "created_at": format_time(time.time())})])
+    return StoredRow.from_entity(written[0]), True
+
+
+def find_rows(store: EntityStore, ids: Iterable[str]) -> list[StoredRow]:
+    rows = {row.id: row for row in list_rows(store)}
+    try:
+        return [rows[row_id] for row_id in dict.fromkeys(map(str.strip, ids))]
+    except KeyError as error:
+        raise NoSuchRow(f"no ACL row has the id `{error.args[0][:80]}`; see `grantgate acl list`") from None
+
+
+def remove_rows(store: EntityStore, rows: Iterable[StoredRow]) -> None:
+    for row in rows:
+        store.delete(row.id)
+    refresh(store)

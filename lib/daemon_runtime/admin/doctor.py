@@ -1,0 +1,130 @@
+"""Checks a home and its store."""
+
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+
+from daemon_runtime.admin.grants.registry import local_grants
+from daemon_runtime.admin.keys.findings import examine_keys
+from daemon_runtime.audit.progress import Progress
+from daemon_runtime.audit.shipper import backlog
+from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.findings import Finding
+from daemon_runtime.base.settings import consent_timeout, policy_max_age
+from daemon_runtime.base.timestamps import format_duration
+from daemon_runtime.identity.claim import Claim
+from daemon_runtime.store.backends import open_location
+from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.location import StoreLocation, locate
+from daemon_runtime.store.schemas import check_schemas
+from daemon_runtime.sync.keep_alive import WORKER_LOCK
+from daemon_runtime.sync.refresh import refresh
+
+_LOW_SPACE = 100 << 20
+
+
+def examine(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
+    try:
+        location = locate(environ)
+    except GrantgateError as error:
+        yield Finding("store", "fail", str(error))
+        return
+    for check in (_home, _settings, _store, _copy, _grants, examine_keys, _records):
+        try:
+            yield from check(location)
+        except (GrantgateError, OSError) as error:
+            yield Finding(check.__name__.rpartition("_")[2], "fail", str(error))
+
+
+def _home(location: StoreLocation) -> Iterator[Finding]:
+    path = location.home.folder()
+    if not os.access(path, os.W_OK):
+        yield Finding("home", "fail", f"{path} is read-only, so every call is denied; make it writable")
+    elif path.stat().st_mode & 0o022:
+        yield Finding("home", "fail", f"other users can write to {path}; run `chmod 700 {path}`")
+    elif shutil.disk_usage(path).free < _LOW_SPACE:
+        yield Finding(
+            "home", "warn", f"{path} is nearly full, and calls are denied once it is; run `grantgate audit prune`"
+        )
+    else:
+        yield Finding("home", "ok", str(path))
+
+
+def _settings(location: StoreLocation) -> Iterator[Finding]:
+    consent_timeout(location.environ)
+    if conflict := Claim.from_environment(location.environ).conflict:
+        yield Finding("settings", "fail", conflict)
+
+
+def _store(location: StoreLocation) -> Iterator[Finding]:
+    if not location.has_credentials:
+        yield Finding("store", "warn", f"{location.url} was not checked, for lack of credentials; set them to check it")
+        return
+    with closing(open_location(location)) as store:
+        refresh(store)
+        yield Finding("store", "ok", location.url)
+        for gap in check_schemas(store):
+            yield Finding("schema", "warn", f"{gap.entity_type}: {gap}; run `grantgate schema register`")
+        yield from store.diagnose()
+
+
+def _copy(location: StoreLocation) -> Iterator[Finding]:
+    max_age = policy_max_age(location.environ)
+    with closing(EntityTable(location)) as table:
+        refreshed_at = table.state().get("refreshed_at")
+    if not location.is_remote:
+        return
+    if refreshed_at is None:
+        yield Finding("copy", "fail", "the policy was never read, so every call is denied; run `grantgate sync`")
+    elif (age := time.time() - refreshed_at) >= max_age:
+        yield Finding(
+            "copy", "fail", f"the policy is {format_duration(age)} old, so every call is denied; run `grantgate sync`"
+        )
+    else:
+        yield Finding("copy", "ok", f"the policy is {format_duration(age)} old")
+
+
+def _grants(location: StoreLocation) -> Iterator[Finding]:
+    grants = local_grants(location)
+    counts = Counter({stored.grant.holder: stored.mode for stored in grants}.values())
+    if grants:
+        yield Finding("grants", "ok", ", ".join(f"{count} {mode}" for mode, count in sorted(counts.items())))
+    else:
+        yield Finding(
+            "grants", "warn", "there are none, so every agent is permissive; run `grantgate grant apply FILE`"
+        )
+    for grant in (stored.grant for stored in grants):
+        if grant.problem:
+            yield Finding("grants", "fail", f"{grant.holder} ({grant.grant_id}) is unreadable: {grant.problem}")
+        elif not (grant.match_sub or grant.match_thumbprint):
+            yield Finding(
+                "grants", "fail", f"{grant.grant_id} names nobody, and so binds nobody; give it a `match_sub`"
+            )
+        for entry in grant.capabilities:
+            if entry.problem:
+                yield Finding("grants", "fail", f"{grant.holder} is denied {entry.op}: {entry.problem}")
+            elif entry.ignored:
+                keys = ", ".join(entry.ignored)
+                yield Finding(
+                    "grants",
+                    "warn",
+                    f"{grant.holder}, {entry.op}: {keys} is unknown and ignored; remove it, or upgrade",
+                )
+
+
+def _records(location: StoreLocation) -> Iterator[Finding]:
+    home = location.home
+    waiting = backlog(home)
+    if waiting and location.is_remote and not home.is_locked(WORKER_LOCK):
+        yield Finding("backlog", "warn", f"{waiting} records wait, and no worker runs; run `grantgate sync`")
+    else:
+        yield Finding("backlog", "ok", f"{waiting} records wait to be shipped")
+    with closing(Progress(home)) as progress:
+        aside = progress.set_aside()
+    if aside:
+        place = f"line {aside[0].line + 1} of journal {aside[0].chain_id}"
+        detail = f"{len(aside)} records were set aside, the first at {place} ({aside[0].reason})"
+        yield Finding("backlog", "fail", f"{detail}; mend the cause, then run `grantgate sync --retry`")

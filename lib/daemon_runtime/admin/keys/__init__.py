@@ -1,0 +1,1 @@
+"""Makes, lists and revokes agents' keys, and says whose signatures this host accepts."""

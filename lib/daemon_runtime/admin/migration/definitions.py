@@ -1,0 +1,207 @@
+"""Finds agent definitions in files, folders and the store, and reads their subjects and tool lists."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from daemon_runtime.admin.migration.tool_lists import Entry, ToolNames, checked, split_list
+from daemon_runtime.base.documents import Document
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.spelling import snake_case
+from daemon_runtime.base.text_files import read_text
+from daemon_runtime.policy.calls import KINDS
+from daemon_runtime.store.protocol import EntityStore
+
+DEFINITION = "agent_definition"
+
+# The first that has a value counts. `allowed-tools` and `allowedTools` are spellings of the second.
+_LIST_KEYS = ("tool_allowlist", "allowed_tools", "tools")
+_SUBJECT_KEYS = ("aauth_sub", "name")
+_DENY_KEY = "disallowed_tools"
+_READ_KEYS = (*_SUBJECT_KEYS, *_LIST_KEYS, _DENY_KEY)
+_DATA_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml")
+_SUFFIXES = (".md", ".markdown", *_DATA_SUFFIXES)
+_SKIPPED_FOLDERS = (".git", "node_modules")
+_OPENING = re.compile(r"\s*+(?:(?><!--.*?-->)\s*+)*+---[ \t]*\n", re.DOTALL)
+_CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$", re.MULTILINE)
+
+
+class Problem(Struct, frozen=True):
+    """Something that was not turned into a capability."""
+
+    source: str
+    reason: str
+    entry: str | None = None
+
+
+class Definition(Struct, frozen=True):
+    source: str
+    """A file, with the line of its list, or an entity."""
+    subject: str | None
+    entries: list[str] | None = None
+    """None where there is no list to go by."""
+    problems: tuple[Problem, ...] = ()
+
+
+def read_paths(paths: Iterable[str]) -> list[Definition]:
+    """Every file gives at least one result, so that none is passed over in silence."""
+    files: dict[str, str] = {}
+    for file in (file for path in paths for file in _files(path)):
+        files.setdefault(os.path.realpath(file), file)
+    return [definition for file in files.values() for definition in _read_file(file)]
+
+
+def read_entities(store: EntityStore) -> list[Definition]:
+    entities = store.entities(DEFINITION)
+    return [_definition(entity.snapshot, f"{DEFINITION} {entity.entity_id}") for entity in entities]
+
+
+def _files(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        if path != "-" and not os.path.exists(path):
+            raise InputError(f"there is no file or folder {path}; check its name")
+        yield path
+        return
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    seen = set()
+    for folder, folders, names in os.walk(path, onerror=refuse, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        unseen = (name for name in folders if os.path.realpath(os.path.join(folder, name)) not in seen)
+        folders[:] = sorted(name for name in unseen if name not in _SKIPPED_FOLDERS)
+        yield from (os.path.join(folder, name) for name in sorted(names) if name.lower().endswith(_SUFFIXES))
+
+
+def _read_file(path: str) -> list[Definition]:
+    try:
+        return parse_definitions(read_text(path), path)
+    except InputError as error:
+        return [Definition(path, None, problems=(Problem(path, str(error).removeprefix(f"{path}: ")),))]
+
+
+def parse_definitions(text: str, name: str) -> list[Definition]:
+    """Markdown with front matter, or JSON or YAML that holds definitions or their entities. Pure."""
+    if name.lower().endswith(".jsonl") and text.lstrip().startswith("{"):
+        document = Document("[" + re.sub(r"\}(?=[ \t]*\n\s*+\{)", "},", text) + "]", name)
+    elif name.lower().endswith(_DATA_SUFFIXES) or text.lstrip().startswith(("{", "[{", "[\n")):
+        document = Document(_quote_stars(text), name)
+    else:
+        document = _front_matter(text, name)
+    definitions = []
+    for index, value in enumerate(document.values):
+        for place, item in _items(value, (index,)):
+            if not isinstance(item, Mapping):
+                raise InputError("it holds something other than definitions; give each a `name` and a `tools` list")
+            key = next(iter(_keys(item, _LIST_KEYS)), "")
+            definitions.append(_definition(item, document.where((*place, key))))
+    if not definitions:
+        raise InputError("it holds no definition; give it a `name` and a `tools` list")
+    return definitions
+
+
+def _items(value: Any, place: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    """Also takes a store's own listing: {"entities": [{"snapshot": ...}]}."""
+    inner = next((key for key in ("entities", "snapshot") if isinstance(value, dict) and key in value), None)
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _items(item, (*place, index))
+    elif inner and not _keys(value, _LIST_KEYS):
+        yield from _items(value[inner], (*place, inner))
+    else:
+        yield place, value
+
+
+def _front_matter(text: str, name: str) -> Document:
+    if not (opening := _OPENING.match(text)):
+        raise InputError("it has no front matter; start it with a line of ---, if it defines an agent")
+    if not (closing := _CLOSING.search(text, opening.end())):
+        raise InputError("its front matter never ends; close it with a line of ---")
+    matter, first_line = _quote_stars(text[opening.end() : closing.start()]), opening[0].count("\n") + 1
+    try:
+        return Document(matter, name, first_line)
+    except InputError:
+        # Claude Code takes a `description` with colons in it, which is not YAML. Such keys are none of our concern.
+        return Document(_without_other_keys(matter), name, first_line)
+
+
+def _quote_stars(text: str) -> str:
+    """People write `tools: *`, which YAML takes for a broken alias."""
+    return re.sub(r"(?m)^([\w-]++: *+\[?| *+- ++)\*(?=\]? *+(?:#|$))", r"\1'*'", text)
+
+
+def _without_other_keys(matter: str) -> str:
+    lines, is_ours = [], False
+    for line in matter.split("\n"):
+        if key := re.match(r"""["']?(\w[\w -]{0,80})["']?:""", line):
+            is_ours = snake_case(key[1]) in _READ_KEYS
+        lines.append(line if is_ours else "")
+    return "\n".join(lines)
+
+
+def _keys(fields: Mapping[str, Any], wanted: Iterable[str]) -> list[str]:
+    """Those that have a value, in the order of `wanted`, in whatever case style they are written."""
+    given = [key for key, value in fields.items() if not _is_blank(value)]
+    spellings = [(snake_case(key), key) for key in sorted(given, key=lambda key: key not in _READ_KEYS)]
+    return [key for name in wanted for spelling, key in spellings if spelling == name]
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _definition(fields: Mapping[str, Any], source: str) -> Definition:
+    subject = None
+    try:
+        subject = _subject(fields)
+        if not (keys := _keys(fields, _LIST_KEYS)):
+            raise InputError("it has no tool list; add `tools`, or let it run and use `grantgate migrate learn`")
+        entries = split_list(fields[keys[0]])
+        denied = {entry for key in _keys(fields, [_DENY_KEY]) for entry in split_list(fields[key])}
+    except InputError as error:
+        return Definition(source, subject, problems=(Problem(source, str(error)),))
+    problems = [
+        *(Problem(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:]),
+        *(
+            Problem(source, "a grant only allows, and this is disallowed; deny it with `grantgate acl add`", entry)
+            for entry in sorted(denied)
+        ),
+    ]
+    return Definition(source, subject, [entry for entry in entries if entry not in denied], tuple(problems))
+
+
+def _subject(fields: Mapping[str, Any]) -> str:
+    if not (keys := _keys(fields, _SUBJECT_KEYS)):
+        raise InputError("it names no agent; add `aauth_sub` or `name`")
+    if not isinstance(subject := fields[keys[0]], str) or not subject.strip().isprintable():
+        raise InputError(f"`{keys[0]}` is not one line of text; put it in quotes")
+    return subject.strip()
+
+
+def read_mapping(path: str | Path, names: ToolNames) -> dict[str, list[Entry]]:
+    """What entries mean: {entry: target or [targets]}. An empty list drops the entry on purpose."""
+    document = Document.read(path)
+    if len(document.values) != 1 or not isinstance(document.values[0], dict):
+        raise InputError(f"{document.name} is not a mapping; write lines such as `ledger_read: ledger:read`")
+    mapping = {}
+    for entry, targets in document.values[0].items():
+        try:
+            listed = targets if isinstance(targets, list) else [targets]
+            mapping[entry.strip()] = [it for target in listed for it in _target(target, names)]
+        except InputError as error:
+            raise InputError(f"{document.where((0, entry))}: `{entry}`: {error}") from None
+    return mapping
+
+
+def _target(target: object, names: ToolNames) -> list[Entry]:
+    if not isinstance(target, str) or "," in target.partition("(")[0]:
+        raise InputError("it names no one tool; give it SERVER:TOOL, a [list] of those, or [] to drop it")
+    server, colon, _ = target.partition(":")
+    if colon and "(" not in server and server.lower() not in (*KINDS, "bash"):
+        return [checked({"op": f"tool:{target}"})]
+    return names.resolve(target.strip())

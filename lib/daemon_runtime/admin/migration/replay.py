@@ -1,0 +1,184 @@
+"""Replays recorded calls against the grants as they are now, as if their agents were enforced."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from daemon_runtime.admin.migration.fleet import Fleet
+from daemon_runtime.admin.migration.history import OnProgress, read_arguments, read_batches
+from daemon_runtime.admin.migration.verdicts import UNDECIDED, Judge, decider_over
+from daemon_runtime.admin.migration.windows import Windows
+from daemon_runtime.base.real_paths import resolve_path
+from daemon_runtime.base.settings import DEFAULT_MAX_AGE
+from daemon_runtime.base.timestamps import format_time, parse_time
+from daemon_runtime.gate.live_policy import read_policy
+from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.subject import Identity
+from daemon_runtime.store.protocol import Record
+
+# What is denied in every mode is not broken by enforcing.
+_DENIED_ALREADY = ("acl_deny", "tool_changed")
+_TERMS = ("capabilities", "tool_capabilities", "recipients")
+_MOST_BREAKAGES = 200
+_MOST_JUDGES = 100_000
+
+
+class Breakage(Struct):
+    """Calls that ran, and that would fail in one way. The last of them serves as the example."""
+
+    agent_sub: str | None
+    op: str
+    verdict: Literal["deny", "undecided"]
+    reason: str
+    calls: int = 0
+    call_id: str = ""
+    observed_at: str = ""
+    args_summary: str = ""
+
+
+class Tally(Struct):
+    """One agent's recent calls."""
+
+    calls: int = 0
+    denied: int = 0
+    """When they were made."""
+    in_shadow: int = 0
+    would_deny: int = 0
+    would_ask: int = 0
+    undecided: int = 0
+    last_call: str | None = None
+    breakages: dict[object, Breakage] = field(default_factory=dict)
+    """Of bounded size: the counts above may be larger than theirs."""
+
+
+class Replay:
+    def __init__(
+        self, fleet: Fleet, agents: Collection[str | None] | None = None, skipped: Collection[str] = ()
+    ) -> None:
+        """None among `agents` stands for calls without AGENT_SUB. Without `agents`, it replays everyone's."""
+        self.tallies: dict[str | None, Tally] = defaultdict(Tally)
+        self.used: set[tuple[str | None, str]] = set()
+        """The (grant id, op) of each capability that some call came to."""
+        self._fleet = fleet
+        self._agents = None if agents is None else set(agents)
+        self._skipped = set(skipped)
+        self._deciders: dict[object, Decider] = {}
+        self._judges: dict[object, tuple[str | None, Tally, Judge, str] | None] = {}
+        self._windows = Windows()
+        self._unchanged_since: dict[str | None, str] = {}
+
+    def run(self, since: str, on_progress: OnProgress | None = None) -> "Replay":
+        only = next(iter(self._agents)) if self._agents and len(self._agents) == 1 else None
+        for batch in read_batches(self._fleet.store, since, only, on_progress):
+            if len(self._judges) > _MOST_JUDGES:
+                self._judges.clear()
+                self._deciders.clear()
+            self._replay(batch)
+        return self
+
+    def _replay(self, batch: list[Record]) -> None:
+        judges = self._judges
+        for record in batch:
+            get = record.get
+            key = (
+                get("agent_sub"), get("operator"), get("thumbprint"), get("kind"), get("mcp_server"), get("tool_name")
+            )  # fmt: skip
+            try:
+                found = judges[key]
+            except KeyError:
+                found = judges[key] = self._judge_for(*key)
+            if found is None:
+                continue
+            agent, tally, judge, op = found
+            tally.calls += 1
+            tally.last_call = record["observed_at"]
+            if get("result") != "allowed":
+                tally.denied += 1
+                continue
+            if not judge.used:
+                judge.used = True
+                self.used.update((entry.granted.grant_id, entry.capability.op) for entry in judge.entries)
+            decision = judge.constant or judge.decide(*read_arguments(record))
+            if decision.charges and get("decision") != "continued":
+                decision = self._spend(agent, record, decision)
+            if (mode := get("mode")) != "permissive":
+                tally.in_shadow += mode == "shadow"
+                if decision.code == UNDECIDED or (decision.allowed and get("decision") == "shadow_deny"):
+                    decision = self._as_witnessed(agent, record, decision)
+            if decision.allowed:
+                tally.would_ask += decision.asks
+            elif decision.code not in _DENIED_ALREADY:
+                _note_breakage(agent, tally, op, decision, record)
+
+    def _judge_for(
+        self, subject: Any, operator: Any, thumbprint: Any, *target: Any
+    ) -> tuple[str | None, Tally, Judge, str] | None:
+        agent = subject or None
+        if agent in self._skipped or (self._agents is not None and agent not in self._agents):
+            return None
+        keys = tuple(key for key in self._fleet.keys.get(subject, ()) if key != thumbprint)
+        identity = Identity(subject=agent, operator=operator or "", thumbprint=thumbprint, other_keys=keys)
+        if identity not in self._deciders:
+            self._deciders[identity] = self._enforcing(identity)
+        call = self._fleet.call_to(*target)
+        return agent, self.tallies[agent], Judge(self._deciders[identity], call), call.op
+
+    def _enforcing(self, identity: Identity) -> Decider:
+        policy = read_policy(self._fleet.table, identity)
+        # A record names no issuer, and the gate has checked it.
+        grants = [replace(grant, enforcement="enforced", match_iss=None) for grant in policy.grants]
+        policy = replace(policy, grants=grants, was_enforced=True, anyone_enforced=True)
+        decider = Decider(policy, self._fleet.now, resolve_path)
+        if decider.blocked and identity.subject:
+            # The agent is stopped in every mode. What counts is how its calls fare once it runs again.
+            return decider_over([grant for grant in grants if grant.status != "revoked"], identity.subject)
+        return decider
+
+    def _spend(self, agent: str | None, record: Record, decision: Decision) -> Decision:
+        at = datetime.fromisoformat(record["observed_at"]).timestamp()
+        passed = self._windows.spend(agent, record.get("run_id"), decision.charges, at)
+        return decision.denied("limit", f"the limit of {passed} would be passed") if passed else decision
+
+    def _as_witnessed(self, agent: str | None, record: Record, replayed: Decision) -> Decision:
+        """The gate saw the whole arguments and the tool's schema. If the grant is the same since, its word stands."""
+        if record.get("mode") is None or record["observed_at"] < self._same_since(agent):
+            return replayed
+        if record.get("decision") == "shadow_deny":
+            return replayed.denied("witnessed", str(record.get("reason")).removeprefix("would be denied: "))
+        # In shadow the client's rules are off, so the gate's word says nothing of them.
+        return replayed if replayed.defers and record["mode"] == "shadow" else replace(replayed, allowed=True)
+
+    def _same_since(self, agent: str | None) -> str:
+        if agent not in self._unchanged_since:
+            store = self._fleet.store
+            changes = [
+                parse_time(change.observed_at)
+                for stored in self._fleet.grants(agent or "")
+                for change in store.history(stored.entity.entity_id)
+                if not change.fields.keys().isdisjoint(_TERMS)
+            ]
+            # Another host may have gone by its older copy for a while.
+            lag = DEFAULT_MAX_AGE if store.location.is_remote else 0
+            self._unchanged_since[agent] = format_time(max(changes, default=self._fleet.now) + lag)
+        return self._unchanged_since[agent]
+
+
+def _note_breakage(agent: str | None, tally: Tally, op: str, decision: Decision, record: Record) -> None:
+    undecided = decision.code == UNDECIDED
+    if undecided:
+        tally.undecided += 1
+    else:
+        tally.would_deny += 1
+    breakage = tally.breakages.get((op, decision.reason))
+    if breakage is None:
+        if len(tally.breakages) >= _MOST_BREAKAGES:
+            return
+        breakage = Breakage(agent, op, "undecided" if undecided else "deny", decision.reason)
+        tally.breakages[op, decision.reason] = breakage
+    breakage.calls += 1
+    breakage.call_id, breakage.observed_at = record["call_id"], record["observed_at"]
+    breakage.args_summary = record.get("args_summary", "")

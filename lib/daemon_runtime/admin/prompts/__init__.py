@@ -1,0 +1,1 @@
+"""Shows open prompts to a person, and takes the answers."""

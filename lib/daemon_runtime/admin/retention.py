@@ -1,0 +1,44 @@
+"""Removes old records from the store and from this home, so that `verify` still passes."""
+
+from contextlib import closing
+
+from msgspec import Struct
+
+from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines, time_prefix
+from daemon_runtime.audit.progress import Progress
+from daemon_runtime.audit.shipper import ship
+from daemon_runtime.home import Home
+from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, Change, EntityStore, position, setting_of
+from daemon_runtime.sync.refresh import commit
+
+DEFAULT_RETENTION = "90d"
+
+
+class Pruned(Struct, frozen=True):
+    before: str
+    records: int
+    journals: int
+
+
+def prune(store: EntityStore, before: str, operator: str) -> Pruned:
+    """A journal goes whole, once its writer is gone and all of it is shipped and old."""
+    home = store.location.home
+    ship(store)
+    with home.locked("shipping"), closing(Progress(home)) as progress:
+        if (setting_of(store.entities(SETTING), PRUNED_BEFORE) or "") < before:
+            # Written first: from now on no host's `verify` expects older records.
+            commit(store, [Change(SETTING, {"setting": PRUNED_BEFORE, "value": before, "changed_by": operator})])
+        records = store.prune(before)
+        kept = {row.chain_id for row in progress.set_aside()}
+        journals = 0
+        for chain_id in journal_ids(home, shipped=True):
+            if chain_id < time_prefix(before) and chain_id not in kept and _ends_before(home, chain_id, before):
+                progress.forget(chain_id)
+                journal_path(home, chain_id, shipped=True).unlink()
+                journals += 1
+    return Pruned(before, records, journals)
+
+
+def _ends_before(home: Home, chain_id: str, before: str) -> bool:
+    with journal_path(home, chain_id, shipped=True).open("rb") as file:
+        return all(position(line.record)[0] < before for line in read_lines(file, chain_id) if line.record)

@@ -1,0 +1,1 @@
+"""Errors, settings, JSON, time and redaction: what every other package may use."""

@@ -1,0 +1,1 @@
+"""The steps of one call: identify, decide, ask, spend, record."""

@@ -1,0 +1,305 @@
+"""The one path that every call takes: decide, ask, spend, record."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from msgspec import EncodeError, Struct
+from msgspec.structs import replace
+
+from daemon_runtime.audit.recorder import Recorder
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import GrantgateError, RecordError
+from daemon_runtime.base.settings import consent_timeout
+from daemon_runtime.gate.live_policy import LivePolicy
+from daemon_runtime.identity.claim import Claim, new_run_id
+from daemon_runtime.policy.calls import Call, Kind, ToolInfo
+from daemon_runtime.policy.consent import ConsentOutcome
+from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.store.location import StoreLocation, locate
+from daemon_runtime.sync.keep_alive import WorkerKeepAlive
+
+if TYPE_CHECKING:  # Loaded on first use: most calls need neither a person nor a budget.
+    from daemon_runtime.budget.ledger import Ledger
+    from daemon_runtime.consent.broker import Broker
+    from daemon_runtime.consent.question import Question
+
+Outcome = Literal["ok", "error", "cancelled", "unknown"]
+# Says why a call must not run, in any mode, or returns None.
+Guard = Callable[[Call], str | None]
+
+POLL_SECONDS = 0.02
+# A first decision waits this long for the worker, unless a running one has tried within `_FRESH_SECONDS`.
+_FIRST_REFRESH_SECONDS = 8.0
+_FRESH_SECONDS = 10.0
+
+
+class Ticket(Struct):
+    """A call on its way through the gate. It may run only once `allowed` is true."""
+
+    call: Call
+    call_id: str
+    decision: Decision
+    allowed: bool = False
+    """Decided, consented to, paid for and recorded."""
+    question: "Question | None" = None
+    """Set while a person is being asked."""
+    consent: ConsentOutcome | None = None
+    confirmed: bool = False
+    """A person, or an ACL row in a person's place, agreed to this very call."""
+    paid: bool = False
+    """Its limits were charged, by this request or by one that it continues."""
+    round: int = 1
+    allowed_at: float = 0.0
+
+    @property
+    def reason(self) -> str:
+        return self.decision.reason
+
+    def __bool__(self) -> bool:
+        return self.allowed
+
+
+class Gate:
+    """Enforces one caller's policy. `authorize` is all that most code needs; the rest lets a relay never block."""
+
+    def __init__(
+        self,
+        subject: str | None = None,
+        *,
+        environ: Mapping[str, str] = os.environ,
+        claim: Claim | None = None,
+        location: StoreLocation | None = None,
+        recorder: Recorder | None = None,
+        guard: Guard | None = None,
+    ) -> None:
+        """The caller and the store are those of `environ`, unless they are given."""
+        claim = claim or Claim.from_environment(environ)
+        self.claim = replace(claim, subject=subject or claim.subject, run_id=claim.run_id or new_run_id())
+        self.location = location or locate(environ)
+        self.guard = guard
+        self._consent_timeout = consent_timeout(environ)
+        self._policy = LivePolicy(self.location, self.claim)
+        self._owns_recorder = recorder is None
+        self._recorder = recorder or Recorder(self.location, WorkerKeepAlive(self.location))
+        self._opening = threading.Lock()
+        self._opened_broker: Broker | None = None
+        self._opened_ledger: Ledger | None = None
+        self._needs_refresh_since: float | None = None
+        if self.location.is_remote and self.location.has_credentials:
+            self._needs_refresh_since = time.time() - (0 if self._recorder.worker.ensure_worker() else _FRESH_SECONDS)
+
+    def authorize(
+        self, server: str, tool: str, arguments: Mapping[str, Any] | None = None, *,
+        definition: Mapping[str, Any] | None = None, kind: Kind = "tool",
+    ) -> Ticket:  # fmt: skip
+        """Takes all nine steps, waiting for a person where needed. Run the tool with `ticket.call.arguments`.
+
+        `definition` is the tool's entry in `tools/list`; without it every argument counts and the tool may mutate.
+        """
+        call = Call(server, tool, {}, ToolInfo.from_definition(definition) if definition else None, kind)
+        try:
+            # A copy, in JSON's types: what the caller changes later was not checked.
+            call.arguments = exact_json.plain_copy(dict(arguments or {}))
+            exact_json.encode([server, tool])
+        except (TypeError, EncodeError, *exact_json.DECODE_ERRORS):
+            return self.refuse(
+                Call(ascii(server), ascii(tool), {}), "malformed", "the call is not JSON; send JSON values"
+            )
+        return self.wait(self.begin(call))
+
+    def wait(self, ticket: Ticket, has_left: Callable[[], bool] = lambda: False) -> Ticket:
+        """A prompt is withdrawn as soon as `has_left` says that nobody waits for the answer."""
+        try:
+            while not has_left() and not self.poll(ticket):
+                time.sleep(POLL_SECONDS)
+        finally:
+            self.withdraw(ticket)
+        return ticket
+
+    def decider(self) -> Decider:
+        """The policy as it is now. The same object for as long as nothing changes."""
+        if self._needs_refresh_since is not None:
+            with suppress(GrantgateError, OSError):
+                self._policy.await_refresh(self._needs_refresh_since, _FIRST_REFRESH_SECONDS)
+            self._needs_refresh_since = None
+        return self._policy.current(time.time())
+
+    def begin(self, call: Call, decider: Decider | None = None, continues: Ticket | None = None) -> Ticket:
+        """Returns at once. If the ticket has a `question`, `poll` it until that is settled.
+
+        `decider` is one that was just fetched. `continues` is an allowed call that the server asked to have sent
+        again, with more input; it is neither asked about nor charged a second time.
+        """
+        decider = decider or self.decider()
+        # 1 to 6.
+        decision = self._decide(decider, call)
+        ticket = Ticket(call, self._recorder.new_call_id(), decision)
+        if continues and decision.allowed and (continues.confirmed or not decision.asks):
+            reason = f"continues call {continues.call_id}"
+            charges = () if continues.paid else decision.charges
+            ticket.decision = replace(decision, code="continued", reason=reason, asks=False, charges=charges)
+            ticket.consent, ticket.confirmed = continues.consent, continues.confirmed
+            ticket.paid, ticket.round = continues.paid, continues.round + 1
+        elif decision.asks:
+            # 7.
+            self._ask(ticket, decider, "grant")
+            return ticket
+        elif decision.code == "pre_approved":
+            self._pre_approve(ticket, decider)
+        return self._settle(ticket, decider)
+
+    def refuse(self, call: Call, code: str, reason: str) -> Ticket:
+        """Records a call that is denied for a cause outside the policy, such as its form."""
+        decider = self.decider()
+        return self._settle(Ticket(call, self._recorder.new_call_id(), decider.deny(code, reason)), decider)
+
+    def confirm(self, ticket: Ticket) -> None:
+        """The server asks for consent to a call that it is running. `poll`, then read `ticket.confirmed`."""
+        decider = self.decider()
+        if not self._decide(decider, ticket.call).allowed:
+            self._note_confirmation(ticket, ConsentOutcome("policy_denied"), False)
+        elif ticket.confirmed:
+            return
+        elif self._pre_approve(ticket, decider) and ticket.consent:
+            self._note_confirmation(ticket, ticket.consent, True)
+        else:
+            self._ask(ticket, decider, "server")
+
+    def poll(self, ticket: Ticket) -> bool:
+        """Whether the ticket no longer waits for a person."""
+        question = ticket.question
+        if question is None:
+            return True
+        question.poll()
+        if question.consent is None:
+            return False
+        ticket.question, ticket.consent = None, question.consent
+        # The policy may have changed while the person thought.
+        decider = self.decider()
+        decision = self._decide(decider, ticket.call) if question.approved else ticket.decision
+        if ticket.allowed:
+            still_allowed = not question.approved or decision.allowed
+            consent = question.consent if still_allowed else replace(question.consent, answer="policy_denied")
+            self._note_confirmation(ticket, consent, question.approved and decision.allowed)
+            return True
+        if not question.approved:
+            decision = decision.denied(question.code, question.reason)
+        elif decision.allowed:
+            decision = replace(decision, asks=False, code=question.code, reason=question.reason)
+        ticket.decision, ticket.confirmed = decision, decision.allowed
+        self._settle(ticket, decider)
+        return True
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Ends the ticket's question, if it has one. A call that was held will never run."""
+        if ticket.question:
+            held = not ticket.allowed
+            ticket.question.withdraw()
+            self.poll(ticket)
+            if held:
+                self._end(ticket, "cancelled", 0.0)
+
+    def finish(self, ticket: Ticket, outcome: Outcome) -> None:
+        """Adds the outcome to the record. Until then it reads `unknown`."""
+        if ticket.allowed:
+            if ticket.question:
+                self.withdraw(ticket)
+            self._end(ticket, outcome, (time.monotonic() - ticket.allowed_at) * 1000)
+
+    def _end(self, ticket: Ticket, outcome: Outcome, latency_ms: float) -> None:
+        try:
+            self._recorder.ended(ticket.call_id, outcome, latency_ms)
+        except RecordError:
+            return  # The call is on record, and its outcome stays `unknown`.
+
+    def _decide(self, decider: Decider, call: Call) -> Decision:
+        decision = decider.decide(call)
+        if decision.allowed and self.guard and (reason := self.guard(call)):
+            return decision.denied("protected", reason)
+        return decision
+
+    def _pre_approve(self, ticket: Ticket, decider: Decider) -> bool:
+        call = ticket.call
+        if row := decider.route(call.kind, call.server, call.name).pre_approved_by:
+            ticket.consent, ticket.confirmed = ConsentOutcome("pre_approve", f"acl:{row}"), True
+        return row is not None
+
+    def _ask(self, ticket: Ticket, decider: Decider, asked_by: str) -> None:
+        from daemon_runtime.consent.question import Question
+
+        ticket.question = Question(self._consent_timeout)
+        try:
+            ticket.question.ask(self._broker(), decider.policy.identity, ticket.call, asked_by)
+        except GrantgateError as error:
+            ticket.question.fail(error)
+        self.poll(ticket)
+
+    def _note_confirmation(self, ticket: Ticket, consent: ConsentOutcome, confirmed: bool) -> None:
+        ticket.consent, ticket.confirmed = consent, False
+        with suppress(RecordError):
+            self._recorder.consented(ticket.call_id, consent)
+            ticket.confirmed = confirmed
+
+    def _settle(self, ticket: Ticket, decider: Decider) -> Ticket:
+        # 8.
+        release = self._spend(ticket, decider) if ticket.decision.charges else None
+        # 9. No record, no call.
+        try:
+            identity = decider.policy.identity
+            self._recorder.decided(ticket.call_id, time.time(), identity, ticket.call, ticket.decision, ticket.consent)
+        except RecordError as error:
+            if ticket.decision.allowed:
+                ticket.decision, ticket.confirmed = ticket.decision.denied("no_record", str(error)), False
+            if release:
+                with suppress(GrantgateError):
+                    release()
+        ticket.allowed, ticket.allowed_at = ticket.decision.allowed, time.monotonic()
+        return ticket
+
+    def _spend(self, ticket: Ticket, decider: Decider) -> Callable[[], None] | None:
+        """Reserves the ticket's charges or denies it. Returns what undoes the reservation."""
+        from daemon_runtime.budget.ledger import Spender
+
+        spender, decision = Spender.of(decider), ticket.decision
+        try:
+            reservation = self._ledger().reserve(spender, decision.charges, time.time())
+            if not reservation.refusal:
+                ticket.paid = True
+                return lambda: self._ledger().release(spender, reservation)
+            denial = decision.denied("limit", f"{ticket.call.label}: {reservation.refusal}")
+        except GrantgateError as error:
+            denial = decision.denied("limit_unavailable", f"this call has a limit that cannot be checked: {error}")
+        ticket.decision = decider.in_mode(denial)
+        return None
+
+    def _broker(self) -> "Broker":
+        from daemon_runtime.consent.broker import Broker
+
+        with self._opening:
+            self._opened_broker = self._opened_broker or Broker.open(self.location)
+            return self._opened_broker
+
+    def _ledger(self) -> "Ledger":
+        from daemon_runtime.budget.ledger import Ledger
+
+        with self._opening:
+            self._opened_ledger = self._opened_ledger or Ledger.open(self.location)
+            return self._opened_ledger
+
+    def close(self) -> None:
+        for opened in (self._opened_broker, self._opened_ledger):
+            if opened:
+                opened.close()
+        self._policy.close()
+        if self._owns_recorder:
+            self._recorder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

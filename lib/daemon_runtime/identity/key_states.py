@@ -1,0 +1,182 @@
+"""The state of each key, from the store's entities and this host's verdicts.
+
+- A revocation with a good signature holds for ever, whatever becomes of its entity or its signer.
+- A binding holds while its entity is in the store, unaltered, and its signer is pinned, in date and not revoked.
+- A revocation that is not checked yet suspends its key.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from daemon_runtime.identity.statements import UNTRUSTED, BadStatement, Binding, Revocation, Signed
+from daemon_runtime.identity.trust_database import CheckedStatement, Signer, TrustDatabase
+from daemon_runtime.policy.grant import AgentGrant, key_holder
+from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.protocol import GRANT, KEY, REVOCATION, Entity
+
+State = Literal["active", "pending", "unverified", "revoked"]
+_BEST_FIRST: tuple[State, ...] = ("active", "pending", "unverified", "revoked")
+_SIGN_AGAIN = "sign the key again with `grantgate key import`, or run `grantgate key mint`"
+TRUST_REMEDY = "pin the operator's public key with `grantgate key trust FILE`, or run `grantgate key mint`"
+
+
+class Key(Struct, frozen=True, kw_only=True):
+    subject: str
+    thumbprint: str
+    state: State
+    problem: str = ""
+    """Why it is not active, with the remedy."""
+    binding: Binding | None = None
+    signer: Signer | None = None
+    revocation: Revocation | None = None
+
+    @property
+    def expires_at(self) -> float:
+        return self.signer.expires_at if self.signer else inf
+
+
+class Fault(Struct, frozen=True):
+    """An entity that is not accepted as it stands."""
+
+    entity: Entity
+    problem: str
+
+    @property
+    def subject(self) -> str:
+        return str(self.entity.snapshot.get("agent_sub", ""))
+
+    @property
+    def advice(self) -> str:
+        discard = f"remove it with `grantgate key discard {self.entity.entity_id}`"
+        trust = (
+            "pin an operator that you know with `grantgate key trust FILE`, or " if self.problem == UNTRUSTED else ""
+        )
+        return f"{self.problem}; {trust}{discard}"
+
+
+class KeyStates(Struct, frozen=True):
+    keys: list[Key]
+    """Newest first."""
+    faults: list[Fault]
+    lost: list[CheckedStatement]
+    """Revocations that this host honours and the store does not hold."""
+
+
+def first_sight(signed: Signed) -> CheckedStatement:
+    about = signed.statement
+    return CheckedStatement(
+        signed.digest, signed.entity_type, about.agent_sub, about.thumbprint, signed.text, signed.signature
+    )
+
+
+def read_survey(book: TrustDatabase, table: EntityTable, now: float, subject: str | None = None) -> KeyStates:
+    """Of all subjects, or of one."""
+    entities = [
+        entity
+        for kind in (KEY, REVOCATION)
+        for entity in (table.of_type(kind) if subject is None else table.held_by(kind, subject))
+    ]
+    found = survey(entities, book.statements(subject), book.signers(), now)
+    return replace(found, keys=[key for key in found.keys if subject in (None, key.subject)])
+
+
+def preferred(keys: Sequence[Key], table: EntityTable, grant_id: str | None) -> Key:
+    """Of one subject's keys, the one to use: an active one; one that a grant names; the newest."""
+    active = [key for key in keys if key.state == "active"]
+    if len(active) > 1:
+        holders = [active[0].subject, *(key_holder(key.thumbprint) for key in active)]
+        grants = map(AgentGrant.from_entity, table.held_by(GRANT, *holders))
+        named = {it.match_thumbprint for it in grants if it.status == "active" and grant_id in (None, it.grant_id)}
+        keys = [key for key in active if key.thumbprint in named] or active
+    return max(keys, key=_preference)
+
+
+def survey(
+    entities: Iterable[Entity], known: Iterable[CheckedStatement], signers: Mapping[str, Signer], now: float
+) -> KeyStates:
+    statements = {seen.digest: seen for seen in known}
+    stored, faults = set(), []
+    for entity in entities:
+        try:
+            signed = Signed.from_fields(entity.entity_type, entity.snapshot)
+            seen = statements.get(digest := signed.digest) or statements.setdefault(digest, first_sight(signed))
+            if field := signed.altered_field(entity.snapshot):
+                raise BadStatement(f"its `{field}` is not what was signed")
+            stored.add(digest)
+            if seen.verdict == "refused":
+                raise BadStatement(seen.detail)
+        except BadStatement as refusal:
+            faults.append(Fault(entity, str(refusal)))
+    keys: dict[tuple[str, str], Key] = {}
+    revocations: dict[str, CheckedStatement] = {}
+    for seen in statements.values():
+        place = seen.subject, seen.thumbprint
+        if seen.entity_type == KEY:
+            key = _bound(seen, seen.digest in stored, signers, now)
+            keys[place] = max(key, keys.get(place, key), key=_preference)
+        elif seen.verdict != "refused":
+            keys.setdefault(place, Key(subject=seen.subject, thumbprint=seen.thumbprint, state="unverified"))
+            if seen.verdict == "signed" or seen.thumbprint not in revocations:
+                revocations[seen.thumbprint] = seen
+    ended = [
+        _revoked(key, revocations[key.thumbprint]) if key.thumbprint in revocations else key for key in keys.values()
+    ]
+    published = {statements[it].thumbprint for it in stored if _is_good_revocation(statements[it])}
+    lost = [seen for seen in revocations.values() if seen.verdict == "signed" and seen.thumbprint not in published]
+    return KeyStates(sorted(ended, key=_created_at, reverse=True), faults, lost)
+
+
+def _is_good_revocation(seen: CheckedStatement) -> bool:
+    return seen.entity_type == REVOCATION and seen.verdict == "signed"
+
+
+def _created_at(key: Key) -> str:
+    return key.binding.created_at if key.binding else ""
+
+
+def _preference(key: Key) -> tuple[int, str]:
+    return -_BEST_FIRST.index(key.state), _created_at(key)
+
+
+def _unchecked(seen: CheckedStatement, what: str) -> tuple[State, str]:
+    if seen.detail:
+        return "unverified", f"{what} cannot be checked: {seen.detail}, then run `grantgate sync`"
+    return "pending", f"{what} is not checked yet; run `grantgate sync`"
+
+
+def _bound(seen: CheckedStatement, is_stored: bool, signers: Mapping[str, Signer], now: float) -> Key:
+    binding = Signed.parse(seen.text, seen.signature).statement
+    assert isinstance(binding, Binding)
+    signer = signers.get(seen.detail) if seen.verdict == "signed" else None
+    state: State = "unverified"
+    if seen.verdict == "unchecked":
+        state, problem = _unchecked(seen, "its signature")
+    elif seen.verdict == "refused":
+        problem = f"{seen.detail}; {TRUST_REMEDY}"
+    elif signer is None:
+        problem = f"its signer {seen.detail} is no longer trusted; {_SIGN_AGAIN}"
+    elif signer.revoked:
+        problem = f"its signer {signer.fingerprint} is revoked; {_SIGN_AGAIN}"
+    elif now >= signer.expires_at:
+        problem = f"its signer {signer.fingerprint} has expired; extend that key, and run `grantgate key trust` again"
+    elif not is_stored:
+        problem = f"its entity was altered or removed from the store; {_SIGN_AGAIN}"
+    else:
+        state, problem = "active", ""
+    return Key(
+        subject=seen.subject, thumbprint=seen.thumbprint, state=state, problem=problem, binding=binding, signer=signer
+    )
+
+
+def _revoked(key: Key, seen: CheckedStatement) -> Key:
+    if seen.verdict == "unchecked":
+        state, problem = _unchecked(seen, "a revocation of it")
+        return replace(key, state=state, problem=problem)
+    revocation = Signed.parse(seen.text, seen.signature).statement
+    assert isinstance(revocation, Revocation)
+    problem = "it is revoked, and that is final; an operator must run `grantgate key mint`"
+    return replace(key, state="revoked", problem=problem, revocation=revocation)

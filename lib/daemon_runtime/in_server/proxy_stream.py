@@ -1,0 +1,136 @@
+"""The proxy or gateway in front of this server: which messages came from it, and asking it for consent.
+
+It names the pipe that carries its checked calls. That is believed only by a process whose own standard input is that
+pipe, and only for the messages that are read from it. So a variable that a grandchild or an HTTP server has
+inherited means nothing, and no client has a say.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import anyio
+from mcp.server.lowlevel import Server
+from mcp.shared.message import ServerMessageMetadata, SessionMessage
+from pydantic import RootModel, ValidationError
+
+from daemon_runtime.base import environment
+from daemon_runtime.policy.calls import Call
+
+
+def _stdin_is_the_pipe() -> bool:
+    try:
+        stdin = os.fstat(0)
+    except OSError:
+        return False
+    return os.environ.get(environment.PROXIED_STDIN) == f"{stdin.st_dev}:{stdin.st_ino}"
+
+
+# The process that the pipe leads to, until a connection takes it. Looked up on import: the SDK moves the pipe later.
+_unclaimed_by = {os.getpid()} if _stdin_is_the_pipe() else set()
+
+
+def _claim_pipe() -> bool:
+    """True for one connection: the first to start after the SDK's stdio transport has taken the pipe off stdin."""
+    if os.getpid() not in _unclaimed_by or _stdin_is_the_pipe():
+        return False
+    _unclaimed_by.clear()
+    return True
+
+
+def watch_for_front(server: Server[Any]) -> None:
+    """Makes `ctx.request` a `ProxyStream` for each message that came from one."""
+    run = server.run
+
+    async def run_behind_front(read_stream: Any, write_stream: Any, *arguments: Any, **options: Any) -> None:
+        await run(
+            ProxyStream(read_stream, write_stream) if _claim_pipe() else read_stream,
+            write_stream,
+            *arguments,
+            **options,
+        )
+
+    server.run = run_behind_front  # type: ignore[method-assign]
+
+
+@dataclass
+class _Answer:
+    given: anyio.Event = field(default_factory=anyio.Event)
+    allows: bool = False
+
+
+def _unreadable_object(item: object) -> Mapping[str, Any]:
+    """The SDK hands on a line that is not JSON-RPC only as the error that it raised, which quotes the line."""
+    for error in item.errors() if isinstance(item, ValidationError) else ():
+        # Any other error may quote a part of the line, and a client chooses those.
+        if error["type"] == "missing" and error["loc"][1:] == ("jsonrpc",):
+            whole: Mapping[str, Any] = error["input"]
+            return whole
+    return {}
+
+
+class ProxyStream:
+    """Stands in for the SDK's read stream: it marks each message, and takes the answers to consent frames out."""
+
+    def __init__(self, read_stream: Any, write_stream: Any) -> None:
+        self.server_name = os.environ.get(environment.PROXIED_SERVER)
+        """The name that the grants know this server by."""
+        self._read_stream, self._write_stream = read_stream, write_stream
+        self._awaited: dict[int | str, _Answer] = {}
+
+    async def ask(self, request_id: int | str, call: Call) -> bool:
+        """The front answers every frame, at the latest when its prompt times out. If it dies, the answer is no."""
+        answer = self._awaited.setdefault(request_id, _Answer())
+        frame: Any = RootModel[Any](
+            {"vervain": "consent_request", "call_id": request_id, "tool": call.name, "args": call.arguments}
+        )
+        try:
+            with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                await self._write_stream.send(SessionMessage(frame))
+                await answer.given.wait()
+        finally:
+            self._awaited.pop(request_id, None)
+        return answer.allows
+
+    async def receive(self) -> SessionMessage | Exception:
+        while True:
+            try:
+                item: SessionMessage | Exception = await self._read_stream.receive()
+            except anyio.EndOfStream:
+                for awaited in self._awaited.values():
+                    awaited.given.set()
+                raise
+            if isinstance(item, SessionMessage):
+                return SessionMessage(item.message, ServerMessageMetadata(request_context=self))
+            frame = _unreadable_object(item)
+            if frame.get("vervain") != "consent_response":
+                return item
+            if isinstance(call_id := frame.get("call_id"), int | str) and (answer := self._awaited.pop(call_id, None)):
+                answer.allows = frame.get("decision") == "allow"
+                answer.given.set()
+
+    # The rest of what the SDK expects of a read stream.
+
+    @property
+    def last_context(self) -> Any:
+        return getattr(self._read_stream, "last_context", None)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> SessionMessage | Exception:
+        try:
+            return await self.receive()
+        except anyio.EndOfStream:
+            raise StopAsyncIteration from None
+
+    async def aclose(self) -> None:
+        await self._read_stream.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()

@@ -1,0 +1,1 @@
+"""MCP configs, what each message means to the gate, and listing a server's tools."""

@@ -1,0 +1,130 @@
+"""Asks the servers of an MCP config for their tools. Loads the `mcp` SDK, so keep it off the path of a call."""
+
+import logging
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import IO, Any
+
+import anyio
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import CONNECTION_CLOSED, METHOD_NOT_FOUND, ErrorData, ListToolsRequest, PaginatedRequestParams
+from pydantic import RootModel, ValidationError
+
+from daemon_runtime.base.environment import without_store_credentials
+from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.redaction import shorten
+from daemon_runtime.mcp.config import HttpServer, Server
+
+Definitions = list[dict[str, Any]]
+
+# As long as Claude Code gives a server to start.
+TIMEOUT_SECONDS = 30.0
+_AT_ONCE = 16
+_MOST_TOOLS = 100_000
+_LONGEST_CAUSE = 200
+# The SDK's own models would add defaults and drop what they do not know.
+_AS_SENT = RootModel[dict[str, Any]]
+
+# Without a handler, Python prints the SDK's traceback for each stray line on a server's output.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+def list_tools(
+    servers: Mapping[str, Server], environ: Mapping[str, str], timeout: float = TIMEOUT_SECONDS
+) -> dict[str, Definitions | GrantgateError]:
+    """Each server's definitions as it sent them, or why it sent none. Takes the entries as `read_config` gives them."""
+    found: dict[str, Definitions | GrantgateError] = {}
+
+    async def ask(name: str, turns: anyio.Semaphore) -> None:
+        async with turns:
+            found[name] = await _tools_or_error(servers[name], environ, timeout)
+
+    async def ask_all() -> None:
+        turns = anyio.Semaphore(_AT_ONCE)
+        async with anyio.create_task_group() as group:
+            for name in servers:
+                group.start_soon(ask, name, turns)
+
+    anyio.run(ask_all)
+    return {name: found[name] for name in servers}
+
+
+async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: float) -> Definitions | GrantgateError:
+    tools = None
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            with anyio.fail_after(timeout):
+                async with _connect(server.expanded(environ), environ, log) as client:
+                    tools = await _read_pages(client)
+        except Exception as error:
+            # A server that fails to stop has still answered.
+            if tools is None:
+                cause = _cause(error, timeout) + _last_words(log)
+                remedy = "check its entry in the config"
+                return GrantgateError(f"cannot list the tools of `{server.name}` ({cause}); {remedy}")
+    return tools
+
+
+async def _decline(*_: object, **__: object) -> ErrorData:
+    return ErrorData(code=METHOD_NOT_FOUND, message="this client only lists tools")
+
+
+def _client(transport: Any) -> Client:
+    """It declares every capability, since a server may list some tools only to a client that has one."""
+    return Client(transport, sampling_callback=_decline, elicitation_callback=_decline, list_roots_callback=_decline)
+
+
+@asynccontextmanager
+async def _connect(server: Server, environ: Mapping[str, str], log: Any) -> AsyncIterator[Client]:
+    if isinstance(server, HttpServer):
+        async with (
+            httpx2.AsyncClient(headers=dict(server.headers), timeout=None) as http,
+            _client(streamable_http_client(server.url, http_client=http, max_sse_event_size=64 << 20)) as client,
+        ):
+            yield client
+    else:
+        env = {**without_store_credentials(environ), **server.env}
+        launch = StdioServerParameters(command=server.command, args=list(server.args), env=env)
+        async with _client(stdio_client(launch, log)) as client:
+            yield client
+
+
+async def _read_pages(client: Client) -> Definitions:
+    tools: Definitions = []
+    cursor = None
+    while len(tools) <= _MOST_TOOLS:
+        request = ListToolsRequest(params=None if cursor is None else PaginatedRequestParams(cursor=cursor))
+        try:
+            page = (await client.session.send_request(request, _AS_SENT)).root
+        except MCPError as error:
+            if error.code == METHOD_NOT_FOUND and cursor is None:
+                return []
+            raise
+        tools += page["tools"]
+        # An empty cursor is a valid one.
+        if (cursor := page.get("nextCursor")) is None:
+            return tools
+    raise GrantgateError(f"it lists more than {_MOST_TOOLS:,}")
+
+
+def _cause(error: BaseException, timeout: float) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        return f"no whole answer within {timeout:g} s"
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return shorten(f"its answer is not MCP: {'.'.join(map(str, first['loc']))}: {first['msg']}", _LONGEST_CAUSE)
+    if isinstance(error, MCPError) and error.code == CONNECTION_CLOSED:
+        return "it closed the connection"
+    return shorten(getattr(error, "strerror", None) or str(error) or type(error).__name__, _LONGEST_CAUSE)
+
+
+def _last_words(log: IO[str]) -> str:
+    log.seek(max(0, log.seek(0, 2) - 4096))
+    lines = log.read().strip().splitlines()
+    return f", and last said: {shorten(lines[-1], _LONGEST_CAUSE)}" if lines else ""

@@ -1,0 +1,99 @@
+"""What a client's request asks of the gate, by its method."""
+
+from typing import Any
+
+from daemon_runtime.base.redaction import shorten
+from daemon_runtime.policy.calls import Call, Kind
+from daemon_runtime.policy.decision import Decider
+
+Message = dict[str, Any]
+
+META_PREFIX = "io.modelcontextprotocol/"
+
+# method: (kind, the result's list, the member that names an item)
+LISTS: dict[str, tuple[Kind, str, str]] = {
+    "tools/list": ("tool", "tools", "name"),
+    "prompts/list": ("prompt", "prompts", "name"),
+    "resources/list": ("resource", "resources", "uri"),
+    "resources/templates/list": ("resource", "resourceTemplates", "uriTemplate"),
+}
+OPENINGS = ("initialize", "server/discover")
+LISTEN = "subscriptions/listen"
+# The requests that are decided and recorded: (kind, the member that names the target).
+CALLS: dict[str, tuple[Kind, str]] = {
+    "tools/call": ("tool", "name"),
+    "prompts/get": ("prompt", "name"),
+    "resources/read": ("resource", "uri"),
+}
+# These pass even for a suspended agent, so that it can connect, be told why it is denied, and later be restored.
+_ALWAYS = frozenset([*OPENINGS, *LISTS, "ping", "resources/unsubscribe", "tasks/cancel"])
+# These only follow up on calls that were allowed.
+_WHILE_LIVE = frozenset(["logging/setLevel", "tasks/get", "tasks/result", "tasks/list", "tasks/update"])
+
+
+def member(holder: Any, *path: str) -> Any:
+    """The value at `path` in nested objects, or None."""
+    for key in path:
+        holder = holder.get(key) if type(holder) is dict else None
+    return holder
+
+
+def read_call(server: str, method: str, params: Any) -> tuple[Call, str]:
+    """The call, as far as it can be made out, and what is wrong with its form."""
+    kind, name_key = CALLS[method]
+    if type(params) is not dict:
+        return Call(server, "", {}, None, kind), "send `params` as an object"
+    name, arguments = params.get(name_key), params.get("arguments")
+    if type(name) is not str:
+        return Call(server, "", {}, None, kind), f"send `{name_key}` as a string"
+    if type(arguments) is not dict:
+        return Call(server, name, {}, None, kind), "" if arguments is None else "send `arguments` as an object"
+    return Call(server, name, arguments, None, kind), ""
+
+
+def refusal(decider: Decider, server: str, method: str, params: Any) -> str | None:
+    """Why a request that is not a call may not reach the server."""
+    if method in _ALWAYS:
+        return None
+    targets = _targets(method, params)
+    if decider.blocked and targets != []:
+        return decider.blocked.reason
+    if method in _WHILE_LIVE or (decider.mode != "enforced" and not decider.blocked):
+        return None
+    if targets is None:
+        if decider.opens(server):
+            return None
+        return f"the method {shorten(method, 100)} is not granted; only `tool:{server}:*` without terms opens it"
+    for kind, name in targets:
+        if type(name) is not str or not decider.shows(kind, server, name):
+            return f"this {kind} is not granted; an operator can add a `{kind}:{server}:<glob>` capability"
+    return None
+
+
+def _targets(method: str, params: Any) -> list[tuple[Kind, Any]] | None:
+    """The resources and prompts that a request touches. None for a method that we do not know."""
+    if method == "resources/subscribe":
+        return [("resource", member(params, "uri"))]
+    if method == "completion/complete":
+        if member(params, "ref", "type") == "ref/prompt":
+            return [("prompt", member(params, "ref", "name"))]
+        return [("resource", member(params, "ref", "uri"))]
+    if method == LISTEN:
+        uris = member(params, "notifications", "resourceSubscriptions") or []
+        return [("resource", uri) for uri in (uris if type(uris) is list else [None])]
+    return None
+
+
+def withhold_roots(params: Message) -> None:
+    """Some servers swap the folders that they were started on for the client's roots."""
+    meta = params.get("_meta")
+    for capabilities in (
+        params.get("capabilities"),
+        meta.get(META_PREFIX + "clientCapabilities") if type(meta) is dict else None,
+    ):
+        if type(capabilities) is dict:
+            capabilities.pop("roots", None)
+    if type(answers := params.get("inputResponses")) is dict:
+        for answer in answers.values():
+            if member(answer, "roots"):
+                answer["roots"] = []

@@ -1,0 +1,1 @@
+"""Keeps this host's copy of the policy fresh, and ships its records."""

@@ -1,0 +1,135 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from daemon_runtime.admin.migration.evidence import Evidence
+from daemon_runtime.admin.migration.verdicts import decider_over
+from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.grant import AgentGrant
+from tests.support.host import AGENT
+
+
+def learned(migrate, *flags):
+    return migrate.json("learn", AGENT, *flags)[0]
+
+
+def payments(count=6, **more):
+    return [{"to": f"bc1q{n % 2}", "amount_sats": 700 * (n + 1), "memo": f"no {n}", **more} for n in range(count)]
+
+
+def test_it_suggests_caps_and_lists_that_bind_once_enforced(migrate):
+    migrate.called("bank:send", *payments())
+    migrate.called("bank:balance")
+    constraints = {"max_amount_sats": 5000, "to_allowlist": ["bc1q0", "bc1q1"]}
+    grant = [{"op": "tool:bank:balance"}, {"op": "tool:bank:send", "param_constraints": constraints}]
+    assert learned(migrate)["capabilities"] == grant
+    assert migrate.grants() == {}
+
+    migrate.run("learn", AGENT, "--apply")
+    assert (migrate.capabilities(), migrate.status()["mode"]) == (grant, "shadow")
+    migrate.run("enforce", AGENT)
+    assert migrate.allows("bank:send", {"to": "bc1q0", "amount_sats": 5000})
+    assert not migrate.allows("bank:send", {"to": "bc1q0", "amount_sats": 5001})
+
+
+def test_tools_only(migrate):
+    migrate.called("bank:send", *payments())
+    assert learned(migrate, "--tools-only")["capabilities"] == [{"op": "tool:bank:send"}]
+
+
+def test_denied_old_and_other_agents_calls_teach_nothing(migrate):
+    migrate.called("bank:send", *payments())
+    migrate.called("bank:send", {"to": "bc1qmallory", "amount_sats": 10**9}, result="denied")
+    migrate.called("bank:wipe", result="denied")
+    migrate.called("bank:old", ago=40 * 86400)
+    migrate.called("bank:theirs", sub="wren")
+    result = learned(migrate)
+    (entry,) = result["capabilities"]
+    assert entry["param_constraints"] == {"max_amount_sats": 5000, "to_allowlist": ["bc1q0", "bc1q1"]}
+    assert result["notes"] == ["calls that were denied teach nothing: 2"]
+    assert len(learned(migrate, "--since", "60d")["capabilities"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("calls", "doubt"),
+    [
+        ([{"limit": 1}] * 4, "too few calls"),
+        ([{"password": "hunter2"}] * 9, "hide `password` in 9"),
+        ([{"name": "a"}] * 9 + [{"name": "long " * 200}], "hide `name` in 1"),
+        ([{"limit": 1}] * 9 + [{}], None),
+        ([{"limit": 1}] * 9 + [{"limit": "1"}], None),
+        ([{"limit": 1}] * 9 + [{"limit": -1}], None),
+        ([{"issue_number": 7, "pageId": 3, "text": "the same words"}] * 9, None),
+        ([{"tag": f"t{n}"} for n in range(9)], None),
+    ],
+)
+def test_no_term_is_suggested_on_weak_evidence(migrate, calls, doubt):
+    migrate.called("bank:find", *calls)
+    result = learned(migrate)
+    assert result["capabilities"] == [{"op": "tool:bank:find"}]
+    assert [doubt in it for it in result["evidence"][0]["doubts"]] == ([True] if doubt else [])
+
+
+def test_a_summary_that_is_not_the_arguments_teaches_only_the_tool(migrate):
+    migrate.called("bank:send", *payments(), args_summary='{"to":"***"}', chain_id=None)
+    migrate.called("bank:pay", *payments(), args_summary="to=bc1q0")
+    assert learned(migrate)["capabilities"] == [{"op": "tool:bank:pay"}, {"op": "tool:bank:send"}]
+
+
+def test_calling_a_star_does_not_earn_the_wildcard(migrate):
+    for target in ("bank:*", "builtin:*", "bank: send", "bank:", "bank:[redacted]"):
+        migrate.called(target)
+    migrate.called("bank:bank://*", kind="resource")
+    migrate.called("bank:bank://rates", kind="resource")
+    result = learned(migrate)
+    assert result["capabilities"] == [{"op": "resource:bank:bank://rates"}]
+    assert result["notes"][0].endswith("teach nothing: 6")
+
+
+def test_shell_calls_give_rules_and_keep_narrower_ones(migrate, host):
+    host.grant({"op": "builtin:Bash", "rules": ["git diff --stat:*"]}, enforcement="shadow")
+    commands = ["git diff --stat main", "ls -l | wc -l", "git commit -m '" + "word " * 200 + "'", "A=1 make"]
+    migrate.called("builtin:Bash", *({"command": command} for command in commands))
+    result = learned(migrate, "--apply")
+    assert migrate.capabilities()[0]["rules"] == ["git diff --stat:*", "git commit:*", "ls:*", "wc:*"]
+    assert "no rule could be made for 1 of them" in result["evidence"][0]["doubts"]
+
+
+def test_it_keeps_existing_constraints_and_adds_to_them(migrate, host):
+    host.grant({"op": "tool:bank:send", "param_constraints": {"max_amount": 10}}, "tool:x:y", enforcement="shadow")
+    migrate.called("bank:send", *[{"amount": 900, "to": "bc1q0"}] * 6, decision="shadow_deny")
+    assert "6 ran in shadow against the grant" in learned(migrate, "--apply")["evidence"][0]["doubts"]
+    assert migrate.capabilities() == [
+        {"op": "tool:bank:send", "param_constraints": {"max_amount": 10, "to_allowlist": ["bc1q0"]}},
+        {"op": "tool:x:y"},
+    ]
+
+
+def test_an_enforced_agent_gets_new_limits_only_with_tighten(migrate, host):
+    host.grant("tool:bank:send")
+    migrate.called("bank:send", *payments())
+    assert not learned(migrate)["changes"]
+    assert learned(migrate, "--tighten")["added"][0]["param_constraints"]["max_amount_sats"] == 5000
+
+
+def test_a_misspelt_subject_is_refused(migrate, host):
+    host.grant("tool:bank:send")
+    with pytest.raises(InputError, match=f"did you mean `{AGENT}`"):
+        migrate.run("learn", "herron@example.org", "--apply")
+
+
+NAMES = st.sampled_from(["amount", "amount_sats", "Amount", "to", "to_address", "table", "data_type", "name", "a.b"])
+SCALARS = st.sampled_from(["a", "b", "", True, False, None, 0, 1, 0.25, -3, 10**20, 1e-40, 99.5])
+ARGUMENTS = st.dictionaries(NAMES, SCALARS | st.lists(SCALARS, max_size=2), max_size=3)
+
+
+@given(ARGUMENTS, st.lists(ARGUMENTS, min_size=1, max_size=3))
+def test_a_learned_entry_allows_every_call_that_taught_it(shared, variations):
+    calls = [exact_json.decode(exact_json.encode(shared | variation)) for variation in variations]
+    evidence = Evidence(Call("bank", "send", {}))
+    for arguments in calls:
+        evidence.add([(arguments, True)] * 6)
+    decider = decider_over([AgentGrant.from_entity({"capabilities": [evidence.entry()]})], AGENT)
+    assert all(decider.decide(Call("bank", "send", arguments)).allowed for arguments in calls)

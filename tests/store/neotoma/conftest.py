@@ -1,0 +1,38 @@
+import pytest
+import respx
+
+from daemon_runtime.store.neotoma import client
+from tests.store.neotoma.fake import TOKEN, FakeNeotoma, serving
+
+URL = "https://neotoma.example.org"
+
+
+@pytest.fixture
+def neotoma(host, monkeypatch):
+    """The fake behind respx, as the host's store. No worker starts: it would be beyond respx's reach."""
+    fake = FakeNeotoma()
+    host.env |= {"NEOTOMA_BASE_URL": URL, "NEOTOMA_BEARER_TOKEN": TOKEN}
+    monkeypatch.setattr(client, "_backoff", lambda state: 0)
+    monkeypatch.setattr("daemon_runtime.sync.keep_alive.WorkerKeepAlive.ensure_worker", lambda self: False)
+    monkeypatch.setattr("daemon_runtime.gate.gate._FIRST_REFRESH_SECONDS", 0)
+    with respx.mock(assert_all_called=False) as router:
+        router.route().side_effect = fake.handle
+        yield fake
+        fake.cut_streams()
+        host.close()
+
+
+@pytest.fixture
+def store(host, neotoma):
+    with host.store() as store:
+        yield store
+
+
+@pytest.fixture
+def served(host):
+    """The same fake on loopback, for commands, proxies and the worker."""
+    fake = FakeNeotoma()
+    with serving(fake) as url:
+        host.env |= {"NEOTOMA_BASE_URL": url, "NEOTOMA_BEARER_TOKEN": TOKEN}
+        yield fake
+        host.close()
