@@ -42,6 +42,21 @@ class ToolInfo(Struct, frozen=True):
         )
 
 
+class Workspace(Struct, frozen=True):
+    """Where an agent's own tools run. All are absolute paths on the agent's host."""
+
+    folder: str
+    """Where the run started: `${CWD}` in a grant."""
+    home: str
+    """The user's home: `${HOME}` in a grant, and `~` in a call."""
+
+
+class FileUse(Struct, frozen=True):
+    path: str
+    """Absolute, starting with `~/`, or relative to the call's `cwd`."""
+    writes: bool
+
+
 class Call(Struct, gc=False):
     server: str
     name: str
@@ -50,6 +65,10 @@ class Call(Struct, gc=False):
     tool: ToolInfo | None = None
     """None where nobody has asked the server."""
     kind: Kind = "tool"
+    workspace: Workspace | None = None
+    """For a built-in. The gate fills in its own where none is given."""
+    cwd: str | None = None
+    """Where a built-in's relative paths start, if the agent has left the workspace's folder."""
 
     @property
     def label(self) -> str:
