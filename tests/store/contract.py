@@ -12,7 +12,7 @@ from daemon_runtime.admin.grants.registry import apply_grants, list_grants, sele
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.grant import AgentGrant
-from daemon_runtime.store.protocol import ACL, GRANT, MARK, Change, RecordQuery, Schema
+from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, Change, RecordQuery, Schema
 from daemon_runtime.store.schemas import check_schemas, register_schemas
 
 CAPPED = {"op": "tool:wallet:send", "param_constraints": {"max_amount_sats": 500, "to_allowlist": ["é€🙂"]}}
@@ -118,7 +118,9 @@ class StoreContract:
 
     def test_an_enforced_agent_is_marked_for_every_host(self, store, name):
         apply_grants(store, [{"match_sub": name, "capabilities": [CAPPED]}])
-        assert [it.snapshot["enforced"] for it in store.entities(MARK) if it.snapshot["agent_sub"] == name] == [True]
+        assert [
+            it.snapshot["enforced"] for it in store.entities(ENFORCED_FLAG) if it.snapshot["agent_sub"] == name
+        ] == [True]
 
     def test_our_schemas_register_once(self, store, name):
         assert check_schemas(store) == []

@@ -10,6 +10,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import snake_case, suggestion
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.acl import EFFECTS, AclRow, Effect, escape_glob
+from daemon_runtime.policy.calls import split_label
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.protocol import ACL, Change, Entity, EntityStore
 from daemon_runtime.store.schemas import name_digest, register_schemas
@@ -68,15 +69,15 @@ def _pattern(part: str, text: str) -> str:
 def _tool_pattern(text: str) -> str:
     """Refuses other spellings of a tool: a deny that matches nothing would look as if it held."""
     tool = _pattern("tool", text)
-    server, colon, name = tool.partition(":")
+    (server, name), colon = split_label(tool), ":" * (":" in tool)
     if server == "tool" and ":" in name:
         raise InputError(f"an ACL row names a tool without `tool:`; write `{name}`")
     if not colon and tool.startswith("mcp__"):
         server, _, name = tool.removeprefix("mcp__").partition("__")
         raise InputError(f"`{tool}` is Claude's name for a tool; write `{server}:{name or '*'}`")
-    if colon and not (server.strip() and name.strip()):
+    if colon and not (server and name):
         raise InputError(f"`{tool}` lacks a server or a tool; write SERVER:TOOL, with * for any")
-    return server.strip() + colon + name.strip()
+    return server + colon + name
 
 
 def _effect(text: str) -> Effect:

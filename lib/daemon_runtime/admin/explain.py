@@ -17,7 +17,7 @@ from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
-from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
+from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo, split_label
 from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.location import locate
@@ -76,14 +76,14 @@ class Case(Struct, frozen=True):
 
 def parse_call(target: str, arguments: dict[str, Any]) -> Call:
     """SERVER:TOOL, or the op that would grant the call."""
-    head, _, rest = (part.strip() for part in target.partition(":"))
+    head, rest = split_label(target)
     kind = next((kind for kind in KINDS if kind == head and (kind == "builtin" or ":" in rest)), None)
-    server, _, name = (BUILTIN, "", rest) if kind == "builtin" else (rest if kind else target).partition(":")
-    if not server.strip() or not name.strip() or not target.isprintable():
+    server, name = (BUILTIN, rest) if kind == "builtin" else split_label(rest if kind else target)
+    if not server or not name or not target.isprintable():
         raise InputError(
             f"`{target}` names no call; write SERVER:TOOL, builtin:NAME, resource:SERVER:URI or prompt:SERVER:NAME"
         )
-    return Call(server.strip(), name.strip(), arguments, kind=kind or "tool")
+    return Call(server, name, arguments, kind=kind or "tool")
 
 
 class Explainer:

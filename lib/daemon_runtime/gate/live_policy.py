@@ -17,9 +17,9 @@ from daemon_runtime.policy.acl import AclRow
 from daemon_runtime.policy.decision import Decider
 from daemon_runtime.policy.grant import AgentGrant, Mode, key_holder, mode_of
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
-from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_standing_mark
+from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_raised_flag
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import ACL, FALLBACK_ENDED, GRANT, MARK, PIN, SETTING, setting_of
+from daemon_runtime.store.protocol import ACL, DEFAULT_ENDED, ENFORCED_FLAG, GRANT, PIN, SETTING, setting_of
 
 # How often a gate looks for what SQLite cannot tell it: a replaced file, a clock that was set back.
 _RECHECK_SECONDS = 0.5
@@ -27,8 +27,8 @@ _CLOCK_SLACK_SECONDS = 60
 _FEW = 100
 
 
-def fallback_ended(table: EntityTable) -> bool:
-    return setting_of(table.of_type(SETTING), FALLBACK_ENDED) is not None
+def default_ended(table: EntityTable) -> bool:
+    return setting_of(table.of_type(SETTING), DEFAULT_ENDED) is not None
 
 
 def modes(table: EntityTable, grants: Iterable[AgentGrant] | None = None) -> dict[str, Mode]:
@@ -36,11 +36,13 @@ def modes(table: EntityTable, grants: Iterable[AgentGrant] | None = None) -> dic
     held: dict[str, list[AgentGrant]] = defaultdict(list)
     for grant in map(AgentGrant.from_entity, table.of_type(GRANT)) if grants is None else grants:
         held[grant.holder].append(grant)
-    marks = table.held_by(MARK, *held) if grants is not None and len(held) < _FEW else table.of_type(MARK)
-    marked = {holder_of(MARK, mark.snapshot) for mark in marks if is_standing_mark(mark)}
-    ended = fallback_ended(table)
+    marks = (
+        table.held_by(ENFORCED_FLAG, *held) if grants is not None and len(held) < _FEW else table.of_type(ENFORCED_FLAG)
+    )
+    marked = {holder_of(ENFORCED_FLAG, mark.snapshot) for mark in marks if is_raised_flag(mark)}
+    ended = default_ended(table)
     return {
-        holder: mode_of(held[holder], was_enforced=holder in marked, fallback_ended=ended)
+        holder: mode_of(held[holder], was_enforced=holder in marked, default_ended=ended)
         for holder in dict.fromkeys([*held, *sorted(marked)])
     }
 
@@ -58,8 +60,8 @@ def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
         pins={
             str(pin.get("mcp_server")): pin["digests"] if isinstance(pin.get("digests"), dict) else {} for pin in pins
         },
-        was_enforced=table.is_marked(*holders),
-        fallback_ended=fallback_ended(table),
+        was_enforced=table.is_flagged(*holders),
+        default_ended=default_ended(table),
         anyone_enforced=subject is None and "enforced" in modes(table).values(),
     )
 

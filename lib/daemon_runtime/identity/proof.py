@@ -15,7 +15,7 @@ from daemon_runtime.identity.trust_database import LOCK, TrustDatabase
 from daemon_runtime.policy.grant import key_holder
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable, holder_of
-from daemon_runtime.store.protocol import GRANT, KEY, MARK
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, KEY
 
 _CODES = {"revoked": "key_revoked", "pending": "key_pending", "unverified": "key_unverified"}
 # A statement reaches the table a moment before its verdict. To wait for that beats denying a good call.
@@ -84,7 +84,7 @@ def _prove(claim: Claim, named: Identity, book: TrustDatabase, table: EntityTabl
 def _with_policy(keys: list[Key], table: EntityTable) -> tuple[str, ...]:
     """Only those that a grant or a mark names: each record hashes the identity, and old keys pile up."""
     holders = {key_holder(key.thumbprint): key.thumbprint for key in keys}
-    named = {holder_of(kind, it.snapshot) for kind in (GRANT, MARK) for it in table.held_by(kind, *holders)}
+    named = {holder_of(kind, it.snapshot) for kind in (GRANT, ENFORCED_FLAG) for it in table.held_by(kind, *holders)}
     return tuple(thumbprint for holder, thumbprint in holders.items() if holder in named)
 
 

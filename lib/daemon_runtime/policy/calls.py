@@ -23,6 +23,12 @@ def pinned_part(definition: Mapping[str, Any]) -> dict[str, Any]:
     return {field: definition[field] for field in _PINNED_FIELDS if definition.get(field) is not None}
 
 
+def split_label(text: str) -> tuple[str, str]:
+    """The two parts of SERVER:TOOL, trimmed; "" for one that is missing. Only a tool's name may hold a colon."""
+    server, _, name = text.partition(":")
+    return server.strip(), name.strip()
+
+
 class ToolInfo(Struct, frozen=True):
     """The default describes a tool that its server does not list."""
 

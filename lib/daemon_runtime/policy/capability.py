@@ -7,7 +7,7 @@ import msgspec
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import near_miss, snake_case
-from daemon_runtime.policy.calls import BUILTIN, KINDS, Kind
+from daemon_runtime.policy.calls import BUILTIN, KINDS, Kind, split_label
 from daemon_runtime.policy.constraints import Constraints, intended_key, is_constraint_key, parse_constraints
 from daemon_runtime.policy.limits import Limit, parse_limits
 
@@ -86,7 +86,7 @@ def parse_capability(entry: Mapping[str, Any], recipients: Sequence[str] = ()) -
     elif kind == "tool" and target in ("*", "*:*"):
         server, name, op = "*", "*", "tool:*"
     else:
-        server, _, name = (part.strip() for part in target.partition(":"))
+        server, name = split_label(target)
         op = f"{kind}:{server}:{name}"
     capability = Capability(op, entry, kind, server, name)
     try:

@@ -122,7 +122,7 @@ class Decider:
             owner = identity.subject or "a caller without AGENT_SUB"
             reason = f"GRANT_ID {identity.grant_id} is not a grant of {owner}; take one from `grantgate grant list`"
             return self.deny("wrong_grant", reason)
-        if identity.subject is None and (policy.anyone_enforced or policy.fallback_ended):
+        if identity.subject is None and (policy.anyone_enforced or policy.default_ended):
             return self.deny("no_identity", "AGENT_SUB is not set and this store enforces grants; set AGENT_SUB")
         # 3. Status.
         if self.counted and not self.live:

@@ -129,7 +129,7 @@ def key_holder(thumbprint: str) -> str:
     return f"key:{thumbprint}"
 
 
-def mode_of(grants: Iterable[AgentGrant], *, was_enforced: bool = False, fallback_ended: bool = False) -> Mode:
+def mode_of(grants: Iterable[AgentGrant], *, was_enforced: bool = False, default_ended: bool = False) -> Mode:
     """Step 5, over all of a subject's grants, live or not."""
     grants = list(grants)
     if explicit := [grant.enforcement for grant in grants if grant.enforcement]:
@@ -138,7 +138,7 @@ def mode_of(grants: Iterable[AgentGrant], *, was_enforced: bool = False, fallbac
         mode = "enforced"
     else:
         mode = "permissive"
-    return "enforced" if mode == "permissive" and fallback_ended else mode
+    return "enforced" if mode == "permissive" and default_ended else mode
 
 
 def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Choice, ...]) -> _Choice | None:

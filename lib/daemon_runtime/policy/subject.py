@@ -36,7 +36,7 @@ class SubjectPolicy(Struct, frozen=True, kw_only=True):
     pins: Mapping[str, Mapping[str, str]] = {}
     """Digests by server and tool."""
     was_enforced: bool = False
-    fallback_ended: bool = False
+    default_ended: bool = False
     anyone_enforced: bool = False
     """Only looked up for a caller without a subject."""
     unavailable: str = ""
@@ -44,7 +44,7 @@ class SubjectPolicy(Struct, frozen=True, kw_only=True):
 
     @property
     def mode(self) -> Mode:
-        return mode_of(self.grants, was_enforced=self.was_enforced, fallback_ended=self.fallback_ended)
+        return mode_of(self.grants, was_enforced=self.was_enforced, default_ended=self.default_ended)
 
     def state_of(self, grant: AgentGrant, now: float) -> str:
         """The grant's state for this caller: `active` exactly when it counts."""

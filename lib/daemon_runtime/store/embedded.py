@@ -9,7 +9,7 @@ import msgspec
 from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import GRANT, MARK, Entity, Record, RecordQuery
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, Entity, Record, RecordQuery
 from daemon_runtime.store.record_sql import stream_records
 from daemon_runtime.store.sql_store import ObservationRow, SqlStore, json_text
 
@@ -31,8 +31,13 @@ class EmbeddedStore(SqlStore):
     def _with_ids(self, entity_ids: Sequence[str]) -> list[Entity]:
         return [*filter(None, map(self._table.get, entity_ids))]
 
-    def _grants_and_marks(self, holders: Sequence[str]) -> list[Entity]:
-        return [entity for holder in holders for kind in (GRANT, MARK) for entity in self._table.held_by(kind, holder)]
+    def _grants_and_flags(self, holders: Sequence[str]) -> list[Entity]:
+        return [
+            entity
+            for holder in holders
+            for kind in (GRANT, ENFORCED_FLAG)
+            for entity in self._table.held_by(kind, holder)
+        ]
 
     def _put(self, entities: Sequence[Entity], observations: Sequence[ObservationRow]) -> None:
         for entity in entities:

@@ -12,7 +12,7 @@ from daemon_runtime.database import LocalDatabase
 from daemon_runtime.policy.acl import AclRow, is_glob
 from daemon_runtime.policy.grant import AgentGrant, key_holder, mode_of, subject_of, thumbprint_of
 from daemon_runtime.store.location import StoreLocation, followed
-from daemon_runtime.store.protocol import ACL, GRANT, KEY, MARK, POLICY_TYPES, REVOCATION, Entity
+from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, POLICY_TYPES, REVOCATION, Entity
 from daemon_runtime.store.schemas import name_digest
 
 EVERYONE = ""
@@ -44,22 +44,22 @@ def holder_of(entity_type: str, fields: Mapping[str, Any]) -> str:
         agent = AclRow.from_fields("", fields).agent
         return EVERYONE if is_glob(agent) else agent
     subject = fields.get("agent_sub")
-    return subject if entity_type in (MARK, KEY, REVOCATION) and isinstance(subject, str) else EVERYONE
+    return subject if entity_type in (ENFORCED_FLAG, KEY, REVOCATION) and isinstance(subject, str) else EVERYONE
 
 
-def mark_fields(holder: str, enforced: bool = True) -> dict[str, Any]:
+def flag_fields(holder: str, enforced: bool = True) -> dict[str, Any]:
     return {"mark_id": name_digest(holder), "agent_sub": holder, "enforced": enforced}
 
 
-def is_standing_mark(entity: Entity) -> bool:
+def is_raised_flag(entity: Entity) -> bool:
     """Only an explicit `false` lifts a mark."""
-    return entity.entity_type == MARK and entity.snapshot.get("enforced") is not False
+    return entity.entity_type == ENFORCED_FLAG and entity.snapshot.get("enforced") is not False
 
 
-def lacks_mark(held: Sequence[Entity]) -> bool:
+def lacks_flag(held: Sequence[Entity]) -> bool:
     """Of one holder's grants and marks: whether the grants enforce it, and no mark says so yet."""
     grants = (AgentGrant.from_entity(entity) for entity in held if entity.entity_type == GRANT)
-    return not any(map(is_standing_mark, held)) and mode_of(grants) == "enforced"
+    return not any(map(is_raised_flag, held)) and mode_of(grants) == "enforced"
 
 
 class EntityTable:
@@ -130,15 +130,15 @@ class EntityTable:
         self.database.query("DELETE FROM entities WHERE entity_id = ?", (entity_id,))
         self.touch()
 
-    def is_marked(self, *holders: str) -> bool:
-        return any(map(is_standing_mark, self.held_by(MARK, *holders)))
+    def is_flagged(self, *holders: str) -> bool:
+        return any(map(is_raised_flag, self.held_by(ENFORCED_FLAG, *holders)))
 
-    def lacking_marks(self, holders: Iterable[str]) -> list[str]:
+    def lacking_flags(self, holders: Iterable[str]) -> list[str]:
         """Those of `holders` whom their grants enforce, and no mark says so yet."""
         return [
             holder
             for holder in dict.fromkeys(holders)
-            if lacks_mark([*self.held_by(GRANT, holder), *self.held_by(MARK, holder)])
+            if lacks_flag([*self.held_by(GRANT, holder), *self.held_by(ENFORCED_FLAG, holder)])
         ]
 
     def close(self) -> None:

@@ -12,16 +12,16 @@ from daemon_runtime.store.location import StoreLocation
 GRANT = "agent_grant"
 RECORD = "tool_call_observation"
 ACL = "acl_rule"
-MARK = "enforcement_mark"
+ENFORCED_FLAG = "enforcement_mark"
 SETTING = "gate_setting"
 PIN = "tool_pin"
 KEY = "agent_key"
 REVOCATION = "key_revocation"
 # What decisions depend on, and so what every host keeps a copy of.
-POLICY_TYPES = (GRANT, ACL, MARK, SETTING, PIN, KEY, REVOCATION)
+POLICY_TYPES = (GRANT, ACL, ENFORCED_FLAG, SETTING, PIN, KEY, REVOCATION)
 
-# The values of a `gate_setting`'s `setting`.
-FALLBACK_ENDED = "fallback_ended"
+# The values of a `gate_setting`'s `setting`. The first says that an agent without a grant is no longer permissive.
+DEFAULT_ENDED = "fallback_ended"
 PRUNED_BEFORE = "pruned_before"
 
 Record = dict[str, Any]

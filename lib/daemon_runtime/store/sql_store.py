@@ -11,8 +11,18 @@ import msgspec
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.database import Database
-from daemon_runtime.store.entity_table import holder_of, lacks_mark, mark_fields
-from daemon_runtime.store.protocol import GRANT, MARK, RECORD, Change, Entity, Observation, Record, RecordQuery, Schema
+from daemon_runtime.store.entity_table import flag_fields, holder_of, lacks_flag
+from daemon_runtime.store.protocol import (
+    ENFORCED_FLAG,
+    GRANT,
+    RECORD,
+    Change,
+    Entity,
+    Observation,
+    Record,
+    RecordQuery,
+    Schema,
+)
 from daemon_runtime.store.schemas import entity_id_for, merged, our_schemas
 
 POLICY_LOCK = "policy"
@@ -48,7 +58,7 @@ class SqlStore(ABC):
     def _with_ids(self, entity_ids: Sequence[str]) -> list[Entity]: ...
 
     @abstractmethod
-    def _grants_and_marks(self, holders: Sequence[str]) -> list[Entity]: ...
+    def _grants_and_flags(self, holders: Sequence[str]) -> list[Entity]: ...
 
     @abstractmethod
     def _put(self, entities: Sequence[Entity], observations: Sequence[ObservationRow]) -> None: ...
@@ -68,9 +78,9 @@ class SqlStore(ABC):
             written = self._observe(changes)
             holders = {holder_of(GRANT, entity.snapshot) for entity in written if entity.entity_type == GRANT}
             held: dict[str, list[Entity]] = defaultdict(list)
-            for entity in self._grants_and_marks(sorted(holders)):
+            for entity in self._grants_and_flags(sorted(holders)):
                 held[holder_of(entity.entity_type, entity.snapshot)].append(entity)
-            self._observe([Change(MARK, mark_fields(holder)) for holder in held if lacks_mark(held[holder])])
+            self._observe([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in held if lacks_flag(held[holder])])
         return written
 
     def _observe(self, changes: Sequence[Change]) -> list[Entity]:

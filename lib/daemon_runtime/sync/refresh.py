@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.home import REFRESH_LOCK
 from daemon_runtime.identity.verification import absorb
-from daemon_runtime.store.entity_table import EntityTable, holder_of, is_standing_mark, mark_fields
+from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of, is_raised_flag
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import GRANT, MARK, POLICY_TYPES, Change, Entity, EntityStore
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, POLICY_TYPES, Change, Entity, EntityStore
 
 # The id of a mark that this host made and the store does not hold yet.
 _UNSENT = "unsent:"
@@ -32,7 +32,7 @@ def follow_up(store: EntityStore, unmarked: Sequence[str]) -> None:
     if unmarked:
         # An agent's host may have no right to write policy. Its own copy is marked either way.
         with suppress(StoreError):
-            store.write([Change(MARK, mark_fields(holder)) for holder in unmarked])
+            store.write([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in unmarked])
     with closing(EntityTable(store.location)) as table:
         absorb(store.location.home, table)
 
@@ -83,18 +83,22 @@ class PolicyRefresher:
         gone = [entity for entity_id, entity in self._held.items() if entity_id not in fetched]
         for entity in changed:
             table.put(entity)
-        marked = {holder_of(MARK, it.snapshot) for it in fetched.values() if it.entity_type == MARK} if gone else set()
+        marked = (
+            {holder_of(ENFORCED_FLAG, it.snapshot) for it in fetched.values() if it.entity_type == ENFORCED_FLAG}
+            if gone
+            else set()
+        )
         unmarked = set()
         for entity in gone:
             # A mark that the store lost is kept, and sent again: only an explicit `false` lifts one.
-            if is_standing_mark(entity) and (holder := holder_of(MARK, entity.snapshot)) not in marked:
+            if is_raised_flag(entity) and (holder := holder_of(ENFORCED_FLAG, entity.snapshot)) not in marked:
                 unmarked.add(holder)
                 fetched[entity.entity_id] = entity
             else:
                 table.remove(entity.entity_id)
-        touched = (holder_of(it.entity_type, it.snapshot) for it in changed if it.entity_type in (GRANT, MARK))
-        for holder in table.lacking_marks(touched):
-            fetched[_UNSENT + holder] = Entity(_UNSENT + holder, MARK, mark_fields(holder))
+        touched = (holder_of(it.entity_type, it.snapshot) for it in changed if it.entity_type in (GRANT, ENFORCED_FLAG))
+        for holder in table.lacking_flags(touched):
+            fetched[_UNSENT + holder] = Entity(_UNSENT + holder, ENFORCED_FLAG, flag_fields(holder))
             table.put(fetched[_UNSENT + holder])
             unmarked.add(holder)
         self._held = fetched

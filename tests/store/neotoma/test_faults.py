@@ -13,7 +13,7 @@ from daemon_runtime.audit.shipper import backlog, retry_set_aside, ship
 from daemon_runtime.audit.verify import verify
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.neotoma import client, rate_limit
-from daemon_runtime.store.protocol import GRANT, MARK, RECORD
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, RECORD
 from daemon_runtime.sync.refresh import PolicyRefresher, refresh
 from tests.store.neotoma.fake import down, error, html
 from tests.support.host import Host
@@ -227,4 +227,4 @@ def test_deleting_a_grant_and_its_mark_frees_nobody(host, store, neotoma, grante
         neotoma.hide(entity_id, True)
     refresh(store)
     assert not host.gate().authorize("bank", "wipe").allowed
-    assert [mark["enforced"] for mark in neotoma.snapshots(MARK)] == [True]
+    assert [mark["enforced"] for mark in neotoma.snapshots(ENFORCED_FLAG)] == [True]

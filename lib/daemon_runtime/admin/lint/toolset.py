@@ -15,7 +15,7 @@ from daemon_runtime.base.redaction import shorten
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.policy.acl import is_glob
 from daemon_runtime.policy.builtins import BUILTINS
-from daemon_runtime.policy.calls import BUILTIN, ToolInfo
+from daemon_runtime.policy.calls import BUILTIN, ToolInfo, split_label
 
 # By server; None for one that did not answer.
 Listed = Mapping[str, Sequence[Definition] | None]
@@ -74,14 +74,14 @@ class Toolset:
         self.labels = Names([*self.definitions, *(f"{BUILTIN}:{name}" for name in (*BUILTINS, *builtins))])
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for label in self.labels.all:
-            self._by_name[label.partition(":")[2]].append(label)
+            self._by_name[split_label(label)[1]].append(label)
         self.names = Names(self._by_name)
         self.on = cache(self._on)
         self.destructive_on = cache(self._destructive_on)
         self._comparisons = 0
 
     def _on(self, servers: tuple[str, ...]) -> dict[str, Definition]:
-        return {label: it for label, it in self.definitions.items() if label.partition(":")[0] in servers}
+        return {label: it for label, it in self.definitions.items() if split_label(label)[0] in servers}
 
     def _destructive_on(self, servers: tuple[str, ...]) -> dict[str, Definition]:
         return {label: it for label, it in self.on(servers).items() if _is_destructive(it)}

@@ -11,11 +11,11 @@ from daemon_runtime.admin.migration.history import has_calls
 from daemon_runtime.admin.pins import local_pins
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.gate.live_policy import fallback_ended
+from daemon_runtime.gate.live_policy import default_ended
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
 from daemon_runtime.policy.grant import Mode, key_holder, mode_of
-from daemon_runtime.store.entity_table import EntityTable, holder_of, is_standing_mark
-from daemon_runtime.store.protocol import KEY, MARK, EntityStore
+from daemon_runtime.store.entity_table import EntityTable, holder_of, is_raised_flag
+from daemon_runtime.store.protocol import ENFORCED_FLAG, KEY, EntityStore
 
 
 class Fleet:
@@ -26,7 +26,7 @@ class Fleet:
         stored = list_grants(store)
         self._pins = local_pins(store.location)
         self.now = time.time()
-        self.fallback_ended = fallback_ended(table)
+        self.default_ended = default_ended(table)
         self.keys: dict[str, list[str]] = defaultdict(list)
         """Thumbprints, by subject."""
         for key in table.of_type(KEY):
@@ -36,24 +36,26 @@ class Fleet:
         self._grants: dict[str, list[StoredGrant]] = defaultdict(list)
         for it in stored:
             self._grants[owners.get(it.grant.holder, it.grant.holder)].append(it)
-        self.marks: dict[str, list[str]] = defaultdict(list)
+        self.flags: dict[str, list[str]] = defaultdict(list)
         """By agent, the names under which it is marked as once enforced."""
-        for holder in (holder_of(MARK, mark.snapshot) for mark in table.of_type(MARK) if is_standing_mark(mark)):
-            self.marks[owners.get(holder, holder)].append(holder)
+        for holder in (
+            holder_of(ENFORCED_FLAG, mark.snapshot) for mark in table.of_type(ENFORCED_FLAG) if is_raised_flag(mark)
+        ):
+            self.flags[owners.get(holder, holder)].append(holder)
         self.modes = {
             agent: mode_of(
                 (it.grant for it in self.grants(agent)),
-                was_enforced=agent in self.marks,
-                fallback_ended=self.fallback_ended,
+                was_enforced=agent in self.flags,
+                default_ended=self.default_ended,
             )
-            for agent in {*self._grants, *self.marks}
+            for agent in {*self._grants, *self.flags}
         }
         """Of every agent that has a grant or has been enforced."""
-        self.admits_anonymous = not self.fallback_ended and "enforced" not in self.modes.values()
+        self.admits_anonymous = not self.default_ended and "enforced" not in self.modes.values()
         """Whether calls without AGENT_SUB still pass."""
 
     def mode(self, agent: str) -> Mode:
-        return self.modes.get(agent) or mode_of((), fallback_ended=self.fallback_ended)
+        return self.modes.get(agent) or mode_of((), default_ended=self.default_ended)
 
     def grants(self, agent: str) -> list[StoredGrant]:
         return self._grants.get(agent, [])

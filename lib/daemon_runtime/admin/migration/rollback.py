@@ -7,8 +7,8 @@ from daemon_runtime.admin.migration.steps import Edit, Move, Step, capabilities_
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.policy.grant import AgentGrant, identity_of, mode_of
-from daemon_runtime.store.entity_table import mark_fields
-from daemon_runtime.store.protocol import GRANT, MARK, Change
+from daemon_runtime.store.entity_table import flag_fields
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, Change
 
 
 def rollback(fleet: Fleet, name: str | None, by: str, *, force: bool = False) -> list[Step]:
@@ -55,7 +55,7 @@ class _Undoing:
         if (agent := step.agent_sub) is None:
             self.move = Move(Step(step="rollback", undoes=step.step_id), [fallback_change(None, by)])
             return
-        if step.from_mode == "permissive" and fleet.fallback_ended:
+        if step.from_mode == "permissive" and fleet.default_ended:
             raise InputError(
                 f"{agent} was permissive, which nobody is after `finish`;"
                 " undo that first with `grantgate migrate rollback --all`"
@@ -64,10 +64,12 @@ class _Undoing:
         if fleet.mode(agent) not in (step.to_mode, step.from_mode):
             self.drift = "the mode"
         grants = self._grants_after(agent, changes)
-        marked = agent in fleet.marks and (step.was_marked or mode_of(grants) == "enforced")
+        marked = agent in fleet.flags and (step.was_marked or mode_of(grants) == "enforced")
         if not marked:
-            changes += [Change(MARK, mark_fields(holder, enforced=False)) for holder in fleet.marks.get(agent, ())]
-        to_mode = mode_of(grants, was_enforced=marked, fallback_ended=fleet.fallback_ended)
+            changes += [
+                Change(ENFORCED_FLAG, flag_fields(holder, enforced=False)) for holder in fleet.flags.get(agent, ())
+            ]
+        to_mode = mode_of(grants, was_enforced=marked, default_ended=fleet.default_ended)
         record = Step(
             step="rollback", agent_sub=agent, from_mode=fleet.mode(agent), to_mode=to_mode, undoes=step.step_id
         )

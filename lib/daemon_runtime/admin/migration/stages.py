@@ -11,7 +11,7 @@ from daemon_runtime.admin.migration.steps import Move, Step, move_agent, take
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.grant import Mode
-from daemon_runtime.store.protocol import FALLBACK_ENDED, SETTING, Change
+from daemon_runtime.store.protocol import DEFAULT_ENDED, SETTING, Change
 
 
 class Enforcement(Struct, frozen=True):
@@ -78,14 +78,14 @@ def dependants(fleet: Fleet, since: str, on_progress: OnProgress | None = None) 
 
 
 def fallback_change(ended_at: str | None, by: str) -> Change:
-    return Change(SETTING, {"setting": FALLBACK_ENDED, "value": ended_at, "changed_by": by})
+    return Change(SETTING, {"setting": DEFAULT_ENDED, "value": ended_at, "changed_by": by})
 
 
 def finish(
     fleet: Fleet, since: str, by: str, *, force: bool = False, on_progress: OnProgress | None = None
 ) -> tuple[list[Dependant], list[Step]]:
     """Takes no step if the fallback has ended already, or if anyone depends on it and `force` is not given."""
-    if fleet.fallback_ended:
+    if fleet.default_ended:
         return [], []
     waiting = dependants(fleet, since, on_progress)
     moves = [Move(Step(step="finish"), [fallback_change(format_time(fleet.now), by)])] if force or not waiting else []

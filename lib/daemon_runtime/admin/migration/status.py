@@ -78,7 +78,7 @@ def _next_step(fleet: Fleet, agent: str | None, tally: Tally, has_tools: bool) -
     if state := fleet.stopped(agent):
         return "none", f"its grant is {state}, so it can call nothing; see `grantgate grant show {name}`"
     if mode == "enforced":
-        if fleet.fallback_ended:
+        if fleet.default_ended:
             return "none", "it is migrated"
         return "finish", "once no agent is permissive, run `grantgate migrate finish`"
     if not has_tools and tally.would_deny:

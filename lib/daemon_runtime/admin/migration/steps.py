@@ -64,7 +64,7 @@ def move_agent(fleet: Fleet, action: str, agent: str, mode: Mode, entries: Mappi
     """Puts the agent into `mode`, and gives its grants new `entries` by id. A grant that it lacks has the id ""."""
     step = Step(
         step=action, agent_sub=agent, from_mode=fleet.mode(agent), to_mode=mode,
-        was_marked=agent in fleet.marks,
+        was_marked=agent in fleet.flags,
     )  # fmt: skip
     if not fleet.grants(agent):
         first = list(entries.get("", []))

@@ -14,7 +14,7 @@ from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.entity_table import holder_of
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.postgres.connection import Connection, NotPermitted, NotSetUp, Rejected, conninfo_of
-from daemon_runtime.store.protocol import GRANT, MARK, RECORD, Entity, Record, RecordQuery, Schema
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, RECORD, Entity, Record, RecordQuery, Schema
 from daemon_runtime.store.record_sql import stream_records
 from daemon_runtime.store.sql_store import POLICY_LOCK, ObservationRow, SqlStore, json_text
 
@@ -66,9 +66,9 @@ class PostgresStore(SqlStore):
     def _with_ids(self, entity_ids: Sequence[str]) -> list[Entity]:
         return self._select("entity_id IN (SELECT json_array_elements_text(?))", json_text(entity_ids))
 
-    def _grants_and_marks(self, holders: Sequence[str]) -> list[Entity]:
+    def _grants_and_flags(self, holders: Sequence[str]) -> list[Entity]:
         where = "entity_type IN (?, ?) AND holder IN (SELECT json_array_elements_text(?))"
-        return self._select(where, GRANT, MARK, json_text(holders))
+        return self._select(where, GRANT, ENFORCED_FLAG, json_text(holders))
 
     def _put(self, entities: Sequence[Entity], observations: Sequence[ObservationRow]) -> None:
         # Rows travel as one JSON array, which is far quicker to encode than arrays of SQL's.
