@@ -226,12 +226,12 @@ def test_a_built_in_is_denied_when_its_hook_fails(bench):
     bench.host.grant("builtin:Read")
     notes = bench.write("notes.txt", "the invoice")
 
-    def without_desk():
+    def without_hook():
         (settings,) = bench.host.home.path.glob("runs/*/settings.json")
         settings.with_name("hook.py").unlink()
         return use("Read", file_path=str(notes))
 
-    result = bench.run(without_desk)
+    result = bench.run(without_hook)
 
     assert "the invoice" not in bench.api.results()[0].text
     assert decisions(result.denied) == [("builtin:Read", "client_refused")]

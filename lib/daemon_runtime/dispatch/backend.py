@@ -33,24 +33,24 @@ _DRAIN_SECONDS = 10
 
 class RunBackend(Protocol):
     claim: Claim
-    standing: LaunchPolicy
+    policy: LaunchPolicy
     """As it was when the run was admitted."""
     consent_seconds: float
     check_seconds: float
     """How often to ask `stop_reason`."""
 
-    def server_entry(self, name: str, desk: str) -> tuple[str, dict[str, Any]]:
+    def server_entry(self, name: str, control_socket: str) -> tuple[str, dict[str, Any]]:
         """A server's key and entry in the config that `claude` gets."""
 
     def hand_over(self, ticket: str) -> Mapping[str, Any] | None:
         """All that the proxy with this ticket needs."""
 
-    def answer(self, event: hook.Event, has_left: Callable[[], bool]) -> Mapping[str, Any] | None: ...
+    def answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any] | None: ...
 
     def ended(self, use_id: str, outcome: Outcome) -> None:
         """A built-in call has returned."""
 
-    def standing_now(self) -> LaunchPolicy: ...
+    def policy_now(self) -> LaunchPolicy: ...
 
     def stop_reason(self) -> str | None:
         """Why the run may not go on."""
@@ -77,26 +77,24 @@ class LocalBackend:
         self._environ = without_identity(environ) | {environment.HOME: str(home.path)}
         self._since = format_time(time.time())
         self.consent_seconds = consent_timeout(environ)
-        self.standing = admit(subject, grant_id, servers, environ)
-        grant_id = self.standing.grant_id
+        self.policy = admit(subject, grant_id, servers, environ)
+        grant_id = self.policy.grant_id
         token = issue_run_token(home, subject, grant_id=grant_id, run_id=run_id, lifetime=lifetime, operator=operator)
         self.claim = Claim(subject=subject, operator=operator, grant_id=grant_id, run_id=run_id, token=token)
         self._literals = identity_variables(self.claim) | {environment.HOME: str(home.path)}
-        self._servers = {
-            name: _checked(servers[name], self._environ | self._literals) for name in self.standing.servers
-        }
+        self._servers = {name: _checked(servers[name], self._environ | self._literals) for name in self.policy.servers}
         self._tickets: dict[str, Server] = {}
         self._running: dict[str, Ticket] = {}
         # It also keeps the home's worker running for as long as the run lasts.
         self._gate = Gate(environ=self._environ, claim=self.claim)
 
-    def server_entry(self, name: str, desk: str) -> tuple[str, dict[str, Any]]:
+    def server_entry(self, name: str, control_socket: str) -> tuple[str, dict[str, Any]]:
         server, ticket = self._servers[name], os.urandom(16).hex()
         self._tickets[ticket] = server
         python, *flags = PROXY_COMMAND
         return server.alias or name, {
             "command": python,
-            "args": [*flags, f"--server-name={name}", f"--desk={desk}"],
+            "args": [*flags, f"--server-name={name}", f"--desk={control_socket}"],
             "env": self._literals | {environment.TICKET: ticket},
             **{key: server.client_options[key] for key in ("timeout", "alwaysLoad") if key in server.client_options},
         }
@@ -109,7 +107,7 @@ class LocalBackend:
             return shared | {"url": server.url, "headers": server.headers}
         return shared | {"command": [server.command, *server.args], "env": server.env}
 
-    def answer(self, event: hook.Event, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
+    def answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
         if (ticket := hook.settle(self._gate, event, has_left)) is None:
             return None
         if ticket.allowed:
@@ -120,7 +118,7 @@ class LocalBackend:
         if ticket := self._running.pop(use_id, None):
             self._gate.finish(ticket, outcome)
 
-    def standing_now(self) -> LaunchPolicy:
+    def policy_now(self) -> LaunchPolicy:
         return LaunchPolicy.of(self._gate.decider(), ())
 
     def stop_reason(self) -> str | None:

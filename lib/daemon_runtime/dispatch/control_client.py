@@ -1,4 +1,4 @@
-"""Puts one question to a run's desk (see desk.py). Run as a script with the desk's path, it is that run's hook.
+"""Puts one question to a run's control socket. Run as a script with the socket's path, it is that run's hook.
 
 It starts once for each built-in call, so it imports next to nothing: `socket` alone would double its time.
 """
@@ -7,11 +7,11 @@ import _socket
 import sys
 
 
-def ask(desk: str, topic: str, body: bytes) -> bytes:
-    """The reply, which is empty if there is none. Raises OSError if the desk is gone."""
+def ask(path: str, topic: str, body: bytes) -> bytes:
+    """The reply, which is empty if there is none. Raises OSError if the dispatcher is gone."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
-        connection.connect(desk)
+        connection.connect(path)
         connection.sendall(f"{topic} {len(body)}\n".encode() + body)
         return b"".join(iter(lambda: connection.recv(1 << 16), b""))
     finally:

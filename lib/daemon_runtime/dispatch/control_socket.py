@@ -18,7 +18,7 @@ from typing import Any
 from daemon_runtime.dispatch.hook import MOST_EVENT_BYTES
 
 # Takes a question's body, and a function that says whether the asker has left.
-Handler = Callable[[bytes, Callable[[], bool]], Mapping[str, Any] | None]
+TopicHandler = Callable[[bytes, Callable[[], bool]], Mapping[str, Any] | None]
 
 # A socket's path holds about 100 bytes.
 _LONGEST_FOLDER = 70
@@ -29,16 +29,16 @@ log = logging.getLogger(__name__)
 
 
 class ControlSocket:
-    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+    def __init__(self, handlers: Mapping[str, TopicHandler]) -> None:
         self._handlers = handlers
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
         self._folder = tempfile.TemporaryDirectory(prefix="grantgate-", dir=None if fits else "/tmp")
-        self.path = os.path.join(self._folder.name, "desk")
+        self.path = os.path.join(self._folder.name, "control")
         self._listener = socket.create_server(self.path, family=socket.AF_UNIX, backlog=128)
         # Closing one end wakes every thread that polls the other.
         self._closed, self._open = socket.socketpair()
         self._threads: list[threading.Thread] = []
-        self._acceptor = threading.Thread(target=self._accept, name="grantgate-desk", daemon=True)
+        self._acceptor = threading.Thread(target=self._accept, name="grantgate-control", daemon=True)
         self._acceptor.start()
 
     def _wait(self, connection: socket.socket, milliseconds: int | None) -> list[int]:
@@ -71,7 +71,7 @@ class ControlSocket:
                 # An asker sends nothing more, so anything to read is its end.
                 reply = handler(body, lambda: bool(self._wait(connection, 0)))
             except Exception:
-                log.exception("the desk could not answer")
+                log.exception("the control socket could not answer")
                 return
             with suppress(OSError):
                 connection.sendall(b"" if reply is None else json.dumps(reply).encode() + b"\n")

@@ -24,14 +24,14 @@ from daemon_runtime.store.token import is_loopback
 
 _REQUEST_SECONDS = 10.0
 
-_Reply = TypeVar("_Reply")
+_Decoded = TypeVar("_Decoded")
 
 
-class _Run(msgspec.Struct):
+class _EndedRun(msgspec.Struct):
     calls: list[Record]
 
 
-class _Failure(msgspec.Struct):
+class _GatewayError(msgspec.Struct):
     error: str
 
 
@@ -51,13 +51,13 @@ class GatewayBackend:
         # The environment's proxies and authorities count, except for a gateway on this host.
         self._client = httpx.Client(headers=self._headers, trust_env=self._url.startswith("https"))
         try:
-            self.standing = self._latest = self._request("GET", "/mcp/servers", LaunchPolicy)
+            self.policy = self._latest = self._request("GET", "/mcp/servers", LaunchPolicy)
         except GrantgateError:
             self._client.close()
             raise
-        self.claim = msgspec.structs.replace(self.claim, grant_id=self.claim.grant_id or self.standing.grant_id)
+        self.claim = msgspec.structs.replace(self.claim, grant_id=self.claim.grant_id or self.policy.grant_id)
 
-    def _request(self, method: str, path: str, reply: type[_Reply], body: bytes | None = None) -> _Reply:
+    def _request(self, method: str, path: str, reply: type[_Decoded], body: bytes | None = None) -> _Decoded:
         timeout = httpx.Timeout(_REQUEST_SECONDS, read=self.consent_seconds if body else _REQUEST_SECONDS)
         headers = {"Content-Type": "application/json"} if body else None
         try:
@@ -70,20 +70,20 @@ class GatewayBackend:
         try:
             if response.is_success:
                 return msgspec.json.decode(response.content, type=reply)
-            reason = msgspec.json.decode(response.content, type=_Failure).error
+            reason = msgspec.json.decode(response.content, type=_GatewayError).error
         except msgspec.DecodeError:
             remedy = "check that `grantgate serve --mcp-config FILE` runs there"
             raise StoreUnavailable(f"{self._url} is no gateway (status {response.status_code}); {remedy}") from None
         raise Refused(reason) if response.status_code in (401, 403) else StoreUnavailable(f"{self._url}: {reason}")
 
-    def server_entry(self, name: str, desk: str) -> tuple[str, dict[str, Any]]:
+    def server_entry(self, name: str, control_socket: str) -> tuple[str, dict[str, Any]]:
         url = f"{self._agent_url}/mcp/servers/{quote(name, safe='')}"
         return name, {"type": "http", "url": url, "headers": self._headers}
 
     def hand_over(self, ticket: str) -> None:
         return None
 
-    def answer(self, event: hook.Event, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
+    def answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
         try:
             return self._request("POST", "/hook", dict[str, Any], exact_json.encode(_with_real_paths(event)))
         except GrantgateError as error:
@@ -92,7 +92,7 @@ class GatewayBackend:
     def ended(self, use_id: str, outcome: Outcome) -> None:
         """A gateway takes no agent's word for an outcome."""
 
-    def standing_now(self) -> LaunchPolicy:
+    def policy_now(self) -> LaunchPolicy:
         return self._latest
 
     def stop_reason(self) -> str | None:
@@ -107,7 +107,7 @@ class GatewayBackend:
     def calls(self) -> list[Record]:
         self._said_goodbye = True
         # It also stops the servers that the gateway started for this run.
-        return self._request("DELETE", "/run", _Run).calls
+        return self._request("DELETE", "/run", _EndedRun).calls
 
     def close(self) -> None:
         if not self._said_goodbye:
@@ -116,7 +116,7 @@ class GatewayBackend:
         self._client.close()
 
 
-def _with_real_paths(event: hook.Event) -> hook.Event:
+def _with_real_paths(event: hook.HookEvent) -> hook.HookEvent:
     """The gateway checks paths against granted folders, but cannot see where this host's links lead."""
     if not isinstance(arguments := event.get("tool_input"), dict):
         return event

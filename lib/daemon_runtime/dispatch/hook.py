@@ -14,7 +14,7 @@ from daemon_runtime.policy.builtins import MCP_PREFIX
 from daemon_runtime.policy.calls import BUILTIN, Call
 from daemon_runtime.policy.decision import Decider
 
-Event = Mapping[str, Any]
+HookEvent = Mapping[str, Any]
 
 # These only send requests to servers, whose proxies decide and record them.
 RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool")
@@ -31,23 +31,23 @@ A PreToolUse hook for Claude Code: reads one event on standard input, decides it
 and records it. Any failure exits with 2, which denies the call."""
 
 
-def answer(gate: Gate, event: Event, has_left: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
+def answer(gate: Gate, event: HookEvent, has_left: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
     """What the hook prints for one PreToolUse event; None is silence. Waits for a person where the grant says to."""
     ticket = settle(gate, event, has_left)
     return None if ticket is None else verdict(gate, ticket)
 
 
-def settle(gate: Gate, event: Event, has_left: Callable[[], bool]) -> Ticket | None:
+def settle(gate: Gate, event: HookEvent, has_left: Callable[[], bool]) -> Ticket | None:
     ticket = _begin(gate, event)
     return None if ticket is None else gate.wait(ticket, has_left)
 
 
-def refused(event: Event, code: str, reason: str, *, server: str | None = None) -> dict[str, Any]:
+def refused(event: HookEvent, code: str, reason: str, *, server: str | None = None) -> dict[str, Any]:
     """The event, marked so that the gate records a denial. With `server`, its `tool_name` is that server's."""
     return {**event, _REFUSAL: {"code": code, "reason": reason, "server": server}}
 
 
-def _begin(gate: Gate, event: Event) -> Ticket | None:
+def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
     """Returns at once. None for a call that a proxy will decide."""
     name, arguments, refusal = event.get("tool_name"), event.get("tool_input"), event.get(_REFUSAL)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
@@ -119,7 +119,7 @@ def _output(decision: str, reason: str) -> dict[str, Any]:
     return {"hookSpecificOutput": fields}
 
 
-def parse_event(data: bytes) -> Event:
+def parse_event(data: bytes) -> HookEvent:
     """An unreadable event reads as an empty one, which is denied and recorded."""
     try:
         event = exact_json.decode(data) if len(data) <= MOST_EVENT_BYTES else None

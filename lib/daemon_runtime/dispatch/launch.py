@@ -62,24 +62,24 @@ class Launch:
         self.hooked: set[str] = set()
         """The ids of the tool uses that have reached the hook."""
         with ExitStack() as stack:
-            self.authority: RunBackend
+            self.backend: RunBackend
             if gateway is None:
-                self.authority = LocalBackend(subject, grant_id, servers, lifetime, environ)
+                self.backend = LocalBackend(subject, grant_id, servers, lifetime, environ)
             else:
                 from daemon_runtime.dispatch.gateway import GatewayBackend  # httpx is slow to import
 
-                self.authority = GatewayBackend(gateway, subject, grant_id, lifetime, environ)
-            stack.callback(self.authority.close)
-            self.standing, self.run_id = self.authority.standing, self.authority.claim.run_id or ""
+                self.backend = GatewayBackend(gateway, subject, grant_id, lifetime, environ)
+            stack.callback(self.backend.close)
+            self.policy, self.run_id = self.backend.policy, self.backend.claim.run_id or ""
             # In the home, where no agent's file tools reach.
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home.folder("runs"))))
             self.config_path, self.settings_path = folder / "mcp.json", folder / "settings.json"
             self._hooks_mark = folder / "hooks-run"
-            desk = stack.enter_context(closing(ControlSocket({"hook": self._answer, "server": self._hand_over})))
-            stack.enter_context(watchdog(self.run_id, str(folder), os.path.dirname(desk.path)))
-            entries = dict(self.authority.server_entry(name, desk.path) for name in self.standing.servers)
+            control = stack.enter_context(closing(ControlSocket({"hook": self._answer, "server": self._hand_over})))
+            stack.enter_context(watchdog(self.run_id, str(folder), os.path.dirname(control.path)))
+            entries = dict(self.backend.server_entry(name, control.path) for name in self.policy.servers)
             self._prefixes = tuple(map(_tool_prefix, entries))
-            self._names = {_tool_prefix(name): name for name in self.standing.servers}
+            self._names = {_tool_prefix(name): name for name in self.policy.servers}
             self._names |= {_tool_prefix(server.alias or name): name for name, server in servers.items()}
             pinned = self._pinned_variables(home, environ)
             self.environ = for_agent(environ, servers.values()) | pinned
@@ -89,18 +89,18 @@ class Launch:
             _write(self.config_path, {SERVERS: entries})
             # A copy, which an agent that may write to our own source still cannot change.
             script = shutil.copyfile(control_client.__file__, folder / "hook.py")
-            _write(self.settings_path, self._settings([sys.executable, "-I", "-S", str(script), desk.path], pinned))
+            _write(self.settings_path, self._settings([sys.executable, "-I", "-S", str(script), control.path], pinned))
             self._stack = stack.pop_all()
 
     def _with_consent(self, milliseconds: float) -> int:
-        return min(ceil(milliseconds + self.authority.consent_seconds * 1000), _LONGEST_MS)
+        return min(ceil(milliseconds + self.backend.consent_seconds * 1000), _LONGEST_MS)
 
     def _pinned_variables(self, home: Home, environ: Mapping[str, str]) -> dict[str, str]:
         """These are also in our settings, which outrank a project's and a user's."""
-        tools, silence_ms = self.standing.tools(), _milliseconds(environ, _IDLE_TIMEOUT)
+        tools, silence_ms = self.policy.tools(), _milliseconds(environ, _IDLE_TIMEOUT)
         may_search = tools is None or "ToolSearch" in tools
         return {
-            **identity_variables(self.authority.claim),
+            **identity_variables(self.backend.claim),
             **_SWITCHES,
             environment.HOME: str(home.path),
             environment.DISPATCHED: self.run_id,
@@ -117,7 +117,7 @@ class Launch:
         # Our servers' tools meet their proxies instead.
         matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes else "*"
         # Built-ins are not among these: should the hook fail in a new way, they stay unapproved.
-        rules = (shell + "(" + re.sub(r"([\\()])", r"\\\1", rule) + ")" for shell, rule in self.standing.shell_rules())
+        rules = (shell + "(" + re.sub(r"([\\()])", r"\\\1", rule) + ")" for shell, rule in self.policy.shell_rules())
         approved = [*(f"{prefix}*" for prefix in self._prefixes), *sorted(rules)]
         return {
             "disableAllHooks": False,
@@ -125,7 +125,7 @@ class Launch:
                 "PreToolUse": [{"matcher": matcher, "hooks": [gate | {"onFailure": "block"}]}],
                 "SessionStart": [{"hooks": [mark]}],
             },
-            "permissions": {"allow": approved if self.standing.enforced else [], "deny": self._files.deny_rules()},
+            "permissions": {"allow": approved if self.policy.enforced else [], "deny": self._files.deny_rules()},
             "env": pinned,
         }
 
@@ -135,7 +135,7 @@ class Launch:
         return self._hooks_mark.exists()
 
     def _hand_over(self, ticket: bytes, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
-        return self.authority.hand_over(ticket.decode(errors="replace"))
+        return self.backend.hand_over(ticket.decode(errors="replace"))
 
     def _answer(self, body: bytes, has_left: Callable[[], bool]) -> Mapping[str, Any]:
         event = hook.parse_event(body)
@@ -149,12 +149,12 @@ class Launch:
             event = hook.refused(event, "protected", reason)
         elif name in SHELLS and self._rules_have_narrowed():
             event = hook.refused(event, "rules_changed", "the shell's rules have narrowed; dispatch the agent again")
-        return self.authority.answer(event, has_left) or {}
+        return self.backend.answer(event, has_left) or {}
 
     def _rules_have_narrowed(self) -> bool:
         """The client checks each part of a command against the rules that it was started with."""
-        now = self.authority.standing_now().shell_rules()
-        return bool(now) and not (self.standing.enforced and self.standing.shell_rules() <= now)
+        now = self.backend.policy_now().shell_rules()
+        return bool(now) and not (self.policy.enforced and self.policy.shell_rules() <= now)
 
     def record_refusal(self, use: Mapping[str, Any], reason: str, cwd: object) -> None:
         """For a tool use that the client turned down before any gate saw it."""
@@ -165,7 +165,7 @@ class Launch:
         event = {"tool_name": name.removeprefix(prefix), "tool_input": use.get("input"), "cwd": cwd}
         protected = None if prefix else self._files.touched_by(event)
         code, reason = ("protected", protected) if protected else ("client_refused", reason)
-        self.authority.answer(hook.refused(event, code, reason, server=self._names.get(prefix)), lambda: False)
+        self.backend.answer(hook.refused(event, code, reason, server=self._names.get(prefix)), lambda: False)
 
     def __enter__(self) -> Self:
         return self

@@ -21,7 +21,7 @@ from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.arguments import checked_arguments
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.dispatch.supervisor import Ending, Supervisor
-from daemon_runtime.dispatch.transcript import Event, Transcript
+from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import Record
 
@@ -69,7 +69,7 @@ class RunResult(Struct, frozen=True, kw_only=True):
 
 
 def run_agent(
-    subject: str, prompt: str, *, on_event: Callable[[Event], object] | None = None,
+    subject: str, prompt: str, *, on_event: Callable[[StreamEvent], object] | None = None,
     cancel: threading.Event | None = None, **options: Unpack[RunOptions],
 ) -> RunResult:  # fmt: skip
     """Raises GrantgateError only before anything has started. No process of the run outlives the call.
@@ -96,7 +96,7 @@ def run_agent(
         tempfile.TemporaryFile() as stdin,
         tempfile.TemporaryFile() as stderr,
     ):
-        extra = checked_arguments(options.get("claude_args", ()), enforced=launch.standing.enforced)
+        extra = checked_arguments(options.get("claude_args", ()), enforced=launch.policy.enforced)
         stdin.write(prompt.encode(errors="replace"))
         stdin.seek(0)
         try:
@@ -115,7 +115,7 @@ def run_agent(
 
 
 async def run_agent_async(
-    subject: str, prompt: str, *, on_event: Callable[[Event], Awaitable[object] | object] | None = None,
+    subject: str, prompt: str, *, on_event: Callable[[StreamEvent], Awaitable[object] | object] | None = None,
     **options: Unpack[RunOptions],
 ) -> RunResult:  # fmt: skip
     """`run_agent` for asyncio. `on_event` runs in the loop, and may be async. Cancelling ends the run first."""
@@ -124,11 +124,11 @@ async def run_agent_async(
 
     loop, cancel = asyncio.get_running_loop(), threading.Event()
 
-    async def deliver(event: Event) -> None:
+    async def deliver(event: StreamEvent) -> None:
         if on_event and not cancel.is_set() and isinstance(returned := on_event(event), Awaitable):
             await returned
 
-    def relay(event: Event) -> None:
+    def relay(event: StreamEvent) -> None:
         delivery = asyncio.run_coroutine_threadsafe(deliver(event), loop)
         while not wait([delivery], _CANCEL_CHECK_SECONDS).done:
             if cancel.is_set():
@@ -160,9 +160,9 @@ def _find_claude(name: str | Path, environ: Mapping[str, str]) -> str:
 def _flags(launch: Launch) -> list[str]:
     flags = ["--print", "--output-format", "stream-json", "--verbose", "--strict-mcp-config"]
     flags += ["--mcp-config", str(launch.config_path), "--settings", str(launch.settings_path)]
-    if launch.standing.enforced:
+    if launch.policy.enforced:
         flags += ["--setting-sources=", "--permission-mode=dontAsk"]
-    if (tools := launch.standing.tools()) is not None:
+    if (tools := launch.policy.tools()) is not None:
         flags.append(f"--tools={','.join([*tools, *hook.RESOURCE_TOOLS])}")
         # A prompt that starts with a slash would run a skill, with the commands and approvals that it holds.
         flags += [] if "Skill" in tools else ["--disable-slash-commands"]
@@ -171,7 +171,7 @@ def _flags(launch: Launch) -> list[str]:
 
 def _variables(launch: Launch, prompt: str) -> dict[str, str]:
     # `@path` in a prompt would read that file with no tool call.
-    if launch.standing.enforced and re.search(r"(?<![A-Za-z0-9])@", prompt):
+    if launch.policy.enforced and re.search(r"(?<![A-Za-z0-9])@", prompt):
         return launch.environ | {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
     return launch.environ
 
@@ -180,7 +180,7 @@ def _result(
     launch: Launch, transcript: Transcript, status: int, ending: Ending, why: str | None, stderr: str
 ) -> RunResult:
     last = transcript.result
-    claim, failed = launch.authority.claim, transcript.failed_servers
+    claim, failed = launch.backend.claim, transcript.failed_servers
     status = status if status >= 0 else 128 - status
     problems = [why] if why else []
     if not why and (status or last.get("is_error")):
@@ -188,7 +188,7 @@ def _result(
         problems.append(f"claude failed with status {status}: {str(said[0])[:300] or 'it gave no reason'}")
     problems += [f"the server `{name}` failed to start; try its command or URL by hand" for name in failed]
     try:
-        calls = launch.authority.calls()
+        calls = launch.backend.calls()
     except GrantgateError as error:
         calls = []
         problems.append(f"the run's calls are recorded but cannot be listed here: {error}")
@@ -196,7 +196,7 @@ def _result(
         run_id=launch.run_id,
         subject=claim.subject or "",
         grant_id=claim.grant_id,
-        mode=launch.standing.mode,
+        mode=launch.policy.mode,
         ending=ending,
         exit_status=status,
         text=str(last.get("result") or ""),

@@ -48,7 +48,7 @@ def sdk_options(
     environ = {**os.environ, **options.pop("env", {})}
     launch = Launch(subject, mcp_config=mcp_config, gateway=gateway, grant_id=grant_id, timeout=None, environ=environ)
     with launch:
-        _check(options, launch.standing.enforced)
+        _check(options, launch.policy.enforced)
         options |= {
             "mcp_servers": str(launch.config_path),
             "strict_mcp_config": True,
@@ -56,7 +56,7 @@ def sdk_options(
             # The SDK lays these over its own environment, so a variable can be emptied but not removed.
             "env": dict.fromkeys(os.environ, "") | launch.environ,
         }
-        if launch.standing.enforced:
+        if launch.policy.enforced:
             # Ungranted built-ins stay on offer: we see no events here, so only the hook can record a try at one.
             options |= {"setting_sources": [], "permission_mode": "dontAsk", "verbatim_prompts": True}
         left = threading.Event()
@@ -82,7 +82,7 @@ def _check(options: Mapping[str, Any], enforced: bool) -> None:
 
 
 def _watch(launch: Launch, left: threading.Event) -> None:
-    while not left.wait(launch.authority.check_seconds):
-        if launch.authority.stop_reason():
+    while not left.wait(launch.backend.check_seconds):
+        if launch.backend.stop_reason():
             end_run(launch.run_id)
             left.wait(1)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Literal
 
 from daemon_runtime.dispatch.launch import Launch
-from daemon_runtime.dispatch.transcript import Event, Transcript
+from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
 
 Ending = Literal["finished", "timeout", "cancelled", "revoked", "ungated"]
 
@@ -21,7 +21,7 @@ class Supervisor:
     """Events are read on one thread and the policy is watched on another, so a slow reader delays no revocation."""
 
     def __init__(
-        self, launch: Launch, process: "subprocess.Popen[bytes]", on_event: Callable[[Event], object] | None
+        self, launch: Launch, process: "subprocess.Popen[bytes]", on_event: Callable[[StreamEvent], object] | None
     ) -> None:
         self._launch, self._process, self._on_event = launch, process, on_event
         self.transcript = Transcript(launch)
@@ -54,7 +54,7 @@ class Supervisor:
     def _fault(self) -> tuple[Ending, str] | None:
         if self.transcript.breach:
             return "ungated", self.transcript.breach
-        reason = self._launch.authority.stop_reason()
+        reason = self._launch.backend.stop_reason()
         return ("revoked", reason) if reason else None
 
     def _watch(self, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str | None]:
@@ -65,7 +65,7 @@ class Supervisor:
                 return "cancelled", "the run was cancelled"
             if timeout and now - started >= timeout:
                 return "timeout", f"the run took more than {timeout:g} s; raise its timeout"
-            if now - checked >= self._launch.authority.check_seconds:
+            if now - checked >= self._launch.backend.check_seconds:
                 checked = now
                 if fault := self._fault():
                     return fault

@@ -8,7 +8,7 @@ from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.policy.builtins import MCP_PREFIX
 
-Event = dict[str, Any]
+StreamEvent = dict[str, Any]
 
 _NO_HOOKS = (
     "claude does not run this dispatch's hooks, so its built-in tools would be outside the gate;"
@@ -25,12 +25,12 @@ class Transcript:
         self._launch = launch
         self._uses: dict[str, Mapping[str, Any]] = {}
         self._cwd: object = None
-        self.result: Event = {}
+        self.result: StreamEvent = {}
         self.failed_servers: list[str] = []
         self.breach: str | None = None
         """Why the gate cannot be relied on in this run."""
 
-    def take(self, event: Event) -> None:
+    def take(self, event: StreamEvent) -> None:
         kind, message = event.get("type"), event.get("message")
         if kind == "system" and event.get("subtype") == "init":
             self._started(event)
@@ -42,7 +42,7 @@ class Transcript:
             elif block.get("type") == "tool_result":
                 self._returned(block, event)
 
-    def _started(self, event: Event) -> None:
+    def _started(self, event: StreamEvent) -> None:
         self._cwd = event.get("cwd")
         failed = [it for it in _objects(event.get("mcp_servers")) if it.get("status") not in ("connected", "pending")]
         self.failed_servers = [str(it.get("name")) for it in (*failed, *_objects(event.get("mcp_server_errors")))]
@@ -53,18 +53,18 @@ class Transcript:
             if not self._launch.hooks_run:
                 self.breach = _NO_HOOKS
 
-    def _returned(self, block: Mapping[str, Any], event: Event) -> None:
+    def _returned(self, block: Mapping[str, Any], event: StreamEvent) -> None:
         use_id, failed = str(block.get("tool_use_id")), block.get("is_error")
         if (use := self._uses.pop(use_id, None)) is None:
             return
         if use_id in self._launch.hooked:
-            self._launch.authority.ended(use_id, "error" if failed else "ok")
+            self._launch.backend.ended(use_id, "error" if failed else "ok")
         elif failed and not _reached_proxy(use, event):
             said = str(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
             self._launch.record_refusal(use, f"claude turned it down by itself: {printable(said[:300])}", self._cwd)
 
 
-def _reached_proxy(use: Mapping[str, Any], event: Event) -> bool:
+def _reached_proxy(use: Mapping[str, Any], event: StreamEvent) -> bool:
     """Goes by the client's own notes on the result, never by its text, which a server may have written."""
     name = str(use.get("name"))
     if not name.startswith(MCP_PREFIX) and name not in hook.RESOURCE_TOOLS:

@@ -20,8 +20,8 @@ def wrap_config(
     """The config at `path`, gated for `subject`. `${VAR}` stays as written, and no value of one is copied in."""
     subject, document = checked_subject(subject), read_document(path)
     servers = servers_of(document, path)
-    standing = admit(subject, grant_id, servers, environ)
-    literals = identity_variables(Claim(subject=subject, operator=operator_name(environ), grant_id=standing.grant_id))
+    policy = admit(subject, grant_id, servers, environ)
+    literals = identity_variables(Claim(subject=subject, operator=operator_name(environ), grant_id=policy.grant_id))
     literals[environment.HOME] = str(Home.from_environment(environ).path)
     if environ.get(environment.STORE, "").strip().lower() == environment.EMBEDDED:
         literals[environment.STORE] = environment.EMBEDDED
