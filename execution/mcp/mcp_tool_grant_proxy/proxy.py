@@ -38,11 +38,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--url-env", metavar="VARIABLE", help="the same, for a URL that holds a secret")
     add("--header-env", action="append", default=[], metavar="HEADER=VARIABLE",
         help="send this header, with the value of that variable")  # fmt: skip
-    add("--desk", help=argparse.SUPPRESS)  # a dispatcher's socket, which hands the server over
+    add("--control-socket", help=argparse.SUPPRESS)  # a dispatcher's socket, which hands the server over
     add("command", nargs=argparse.REMAINDER, help="the server's command, after --")
     options = parser.parse_args(arguments)
     options.command = options.command[options.command[:1] == ["--"] :]
-    if sum(map(bool, (options.command, options.url, options.url_env, options.desk))) != 1:
+    if sum(map(bool, (options.command, options.url, options.url_env, options.control_socket))) != 1:
         parser.error("give the server's command after --, or its --url, and only one of them")
     if options.header_env if options.command else options.pass_env:
         parser.error("--pass-env goes with a command, and --header-env with a URL")
@@ -50,8 +50,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _target(options: argparse.Namespace) -> target.Target:
-    if options.desk:
-        return target.handed_over(options.desk)
+    if options.control_socket:
+        return target.handed_over(options.control_socket)
     if options.command:
         return target.local(options.command, options.pass_env)
     return target.remote(options.url or None, options.url_env, options.header_env)

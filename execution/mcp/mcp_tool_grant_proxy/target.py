@@ -57,14 +57,14 @@ def remote(url: str | None, url_env: str, header_env: Sequence[str]) -> Target:
     return Target((), _required(url_env, "--url-env") if url is None else url, headers)
 
 
-def handed_over(desk: str) -> Target:
+def handed_over(control_socket: str) -> Target:
     """Asked anew at each start, since the client restarts a proxy whose server has crashed."""
     import json
 
     from daemon_runtime.dispatch.control_client import ask
 
     try:
-        entry = json.loads(ask(desk, "server", os.fsencode(os.environ.get(environment.TICKET, ""))))
+        entry = json.loads(ask(control_socket, "server", os.fsencode(os.environ.get(environment.TICKET, ""))))
     except (OSError, ValueError):
         raise InputError("this proxy's dispatcher is gone, or does not know it; dispatch the agent again") from None
     target = Target(entry.get("command", ()), entry.get("url"), entry["headers" if "url" in entry else "env"])

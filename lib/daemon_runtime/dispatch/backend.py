@@ -94,7 +94,7 @@ class LocalBackend:
         python, *flags = PROXY_COMMAND
         return server.alias or name, {
             "command": python,
-            "args": [*flags, f"--server-name={name}", f"--desk={control_socket}"],
+            "args": [*flags, f"--server-name={name}", f"--control-socket={control_socket}"],
             "env": self._literals | {environment.TICKET: ticket},
             **{key: server.client_options[key] for key in ("timeout", "alwaysLoad") if key in server.client_options},
         }
