@@ -30,7 +30,7 @@ _OPENING = re.compile(r"\s*+(?:(?><!--.*?-->)\s*+)*+---[ \t]*\n", re.DOTALL)
 _CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$", re.MULTILINE)
 
 
-class Problem(Struct, frozen=True):
+class Unmapped(Struct, frozen=True):
     """Something that was not turned into a capability."""
 
     source: str
@@ -44,7 +44,7 @@ class Definition(Struct, frozen=True):
     subject: str | None
     entries: list[str] | None = None
     """None where there is no list to go by."""
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[Unmapped, ...] = ()
 
 
 def read_paths(paths: Iterable[str]) -> list[Definition]:
@@ -82,7 +82,7 @@ def _read_file(path: str) -> list[Definition]:
     try:
         return parse_definitions(read_text(path), path)
     except InputError as error:
-        return [Definition(path, None, problems=(Problem(path, str(error).removeprefix(f"{path}: ")),))]
+        return [Definition(path, None, problems=(Unmapped(path, str(error).removeprefix(f"{path}: ")),))]
 
 
 def parse_definitions(text: str, name: str) -> list[Definition]:
@@ -164,11 +164,11 @@ def _definition(fields: Mapping[str, Any], source: str) -> Definition:
         entries = split_list(fields[keys[0]])
         denied = {entry for key in _keys(fields, [_DENY_KEY]) for entry in split_list(fields[key])}
     except InputError as error:
-        return Definition(source, subject, problems=(Problem(source, str(error)),))
+        return Definition(source, subject, problems=(Unmapped(source, str(error)),))
     problems = [
-        *(Problem(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:]),
+        *(Unmapped(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:]),
         *(
-            Problem(source, "a grant only allows, and this is disallowed; deny it with `grantgate acl add`", entry)
+            Unmapped(source, "a grant only allows, and this is disallowed; deny it with `grantgate acl add`", entry)
             for entry in sorted(denied)
         ),
     ]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from daemon_runtime.admin.migration.definitions import Definition, Problem, read_mapping
+from daemon_runtime.admin.migration.definitions import Definition, Unmapped, read_mapping
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.merge import combined
+from daemon_runtime.admin.migration.merge import one_per_op
 from daemon_runtime.admin.migration.plans import Plan, plan_for
 from daemon_runtime.admin.migration.tool_lists import Entry, ToolNames
 from daemon_runtime.base.errors import GrantgateError, InputError
@@ -18,7 +18,7 @@ class Derived(Struct, frozen=True):
     sources: list[str]
     plan: Plan | None
     """None for a file that names no agent."""
-    unmapped: list[Problem]
+    unmapped: list[Unmapped]
 
 
 def tool_names(config: str | None, mapping: str | None, environ: Mapping[str, str]) -> tuple[ToolNames, list[Derived]]:
@@ -38,7 +38,7 @@ def _ask_servers(config: str, environ: Mapping[str, str]) -> tuple[ToolNames, li
     for name, listed in list_tools(servers, environ).items():
         if isinstance(listed, GrantgateError):
             tools[name] = None
-            failures.append(Derived([config], None, [Problem(config, str(listed))]))
+            failures.append(Derived([config], None, [Unmapped(config, str(listed))]))
         else:
             tools[name] = [tool["name"] for tool in listed]
     return ToolNames(tools, {name: server.alias or name for name, server in servers.items()}), failures
@@ -63,9 +63,9 @@ def _derive_one(fleet: Fleet, agent: str, definitions: list[Definition], names: 
             try:
                 wanted += names.resolve(entry)
             except InputError as error:
-                unmapped.append(Problem(definition.source, str(error), entry))
+                unmapped.append(Unmapped(definition.source, str(error), entry))
     if wanted or any(definition.entries == [] for definition in definitions):
-        plan = plan_for(fleet, "derive", agent, combined(wanted), tighten=tighten)
+        plan = plan_for(fleet, "derive", agent, one_per_op(wanted), tighten=tighten)
     else:
         # Nothing is known of what it needs, which is not the same as its needing nothing.
         plan = Plan(agent, fleet.mode(agent), fleet.mode(agent))

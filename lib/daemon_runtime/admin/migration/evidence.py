@@ -69,7 +69,7 @@ class Evidence:
         self._is_shell = call.kind == "builtin" and call.name in SHELLS
         self._held_rules = held_rules
         self._rules: set[str] = set()
-        self._unruled = 0
+        self._without_rule = 0
 
     def add(self, summaries: list[Summary], *, failed: bool = False, ungranted: bool = False) -> None:
         """With `ungranted`, the calls ran only because the agent was in shadow."""
@@ -96,7 +96,7 @@ class Evidence:
             shown = command if complete or not hides(command) else visible_start(command).rpartition(" ")[0]
             rules = set(map(self._rule_for, command_parts(shown))) or {None}
             if None in rules or (len(self._rules) >= _MOST_RULES and not rules <= self._rules):
-                self._unruled += calls
+                self._without_rule += calls
             else:
                 self._rules.update(filter(None, rules))
 
@@ -147,7 +147,7 @@ class Evidence:
         found = {
             "too few calls to suggest limits": self.calls < ENOUGH_CALLS and bool(self._arguments),
             f"the records hide {', '.join(hidden) or 'arguments'} in {self.incomplete:,} of them": self.incomplete,
-            f"no rule could be made for {self._unruled:,} of them": self._unruled,
+            f"no rule could be made for {self._without_rule:,} of them": self._without_rule,
             f"{self.ungranted:,} ran in shadow against the grant": self.ungranted,
             "every one failed": self.failed == self.calls,
         }

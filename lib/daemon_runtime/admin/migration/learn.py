@@ -18,9 +18,10 @@ from daemon_runtime.store.protocol import Record
 
 _MOST_OPS = 2000
 _GROUPED = 20_000
+_GROUP_FIELDS = ("agent_sub", "result", "outcome", "decision", "kind", "mcp_server", "tool_name")
 
 
-class Observed(Struct, frozen=True):
+class ObservedOp(Struct, frozen=True):
     op: str
     calls: int
     doubts: list[str]
@@ -29,7 +30,7 @@ class Observed(Struct, frozen=True):
 class Learned(Struct, frozen=True):
     capabilities: list[Entry]
     """The smallest grant that covers the calls, by itself."""
-    evidence: list[Observed]
+    evidence: list[ObservedOp]
     plan: Plan
 
 
@@ -38,7 +39,7 @@ class Traffic:
 
     def __init__(self) -> None:
         self.by_op: dict[str, Evidence] = {}
-        self.untaught: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
         """Calls that teach nothing, by cause."""
 
 
@@ -53,7 +54,7 @@ def read_traffic(
             if not subject:
                 continue
             if result != "allowed":
-                traffic[subject].untaught["were denied"] += len(summaries)
+                traffic[subject].skipped["were denied"] += len(summaries)
             elif evidence := _evidence_for(fleet, subject, traffic[subject], fleet.call_to(*target), len(summaries)):
                 evidence.add(summaries, failed=outcome == "error", ungranted=decision == "shadow_deny")
     return dict(sorted(traffic.items()))
@@ -63,28 +64,18 @@ def _grouped(records: Iterable[Record]) -> dict[tuple[Any, ...], list[Summary]]:
     """Calls of one tool are weighed a column at a time, which is several times as quick."""
     groups = defaultdict(list)
     for record in records:
-        get = record.get
-        key = (
-            get("agent_sub"),
-            get("result"),
-            get("outcome"),
-            get("decision"),
-            get("kind"),
-            get("mcp_server"),
-            get("tool_name"),
-        )
-        groups[key].append(read_arguments(record))
+        groups[tuple(map(record.get, _GROUP_FIELDS))].append(read_arguments(record))
     return groups
 
 
 def _evidence_for(fleet: Fleet, agent: str, traffic: Traffic, call: Call, calls: int) -> Evidence | None:
-    """None, with the calls counted as untaught, where no capability can come of them."""
+    """None, with the calls counted as skipped, where no capability can come of them."""
     if (evidence := traffic.by_op.get(call.op)) is None:
         if len(traffic.by_op) >= _MOST_OPS:
-            traffic.untaught[f"went beyond {_MOST_OPS:,} tools and resources, which need a glob"] += calls
+            traffic.skipped[f"went beyond {_MOST_OPS:,} tools and resources, which need a glob"] += calls
             return None
         if not _names_one_thing(call.op):
-            traffic.untaught["had a name that is hidden, or that no capability can hold"] += calls
+            traffic.skipped["had a name that is hidden, or that no capability can hold"] += calls
             return None
         held = (it for stored in fleet.editable(agent) for it in stored.grant.capabilities if it.op == call.op)
         rules = [rule for capability in held for rule in capability.rules or ()] if call.kind == "builtin" else []
@@ -109,5 +100,5 @@ def learn(fleet: Fleet, agent: str, traffic: Traffic, *, tighten: bool, with_ter
         plan = plan_for(fleet, "learn", agent, wanted, tighten=tighten, narrow=mode != "enforced")
     else:
         plan = Plan(agent, mode, mode, notes=["it has no call to learn from; let it run, or give an earlier --since"])
-    plan.notes.extend(f"calls that {cause} teach nothing: {count:,}" for cause, count in traffic.untaught.items())
-    return Learned(wanted, [Observed(it.call.op, it.calls, it.doubts()) for it in seen], plan)
+    plan.notes.extend(f"calls that {cause} teach nothing: {count:,}" for cause, count in traffic.skipped.items())
+    return Learned(wanted, [ObservedOp(it.call.op, it.calls, it.doubts()) for it in seen], plan)

@@ -1,6 +1,6 @@
 """Adds wanted capabilities to an agent's grants without lifting any term that they have. Pure."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from daemon_runtime.admin.migration.commands import is_covered
@@ -13,8 +13,8 @@ _CONSTRAINTS = "param_constraints"
 _TOOLS = ("tool", "builtin")
 
 
-def combined(entries: Iterable[Entry]) -> list[Entry]:
-    """One entry for each op. Rules add up, and a shell listed without any has none."""
+def one_per_op(entries: Iterable[Entry]) -> list[Entry]:
+    """Rules add up, and a shell listed without any has none."""
     by_op: dict[str, Entry] = {}
     for entry in entries:
         known = by_op.setdefault(entry["op"], dict(entry))
@@ -25,8 +25,8 @@ def combined(entries: Iterable[Entry]) -> list[Entry]:
     return list(by_op.values())
 
 
-class Merge:
-    """`entries` ends up with each grant's capabilities, in the order of `grants`. New ones go to the first.
+class GrantMerge:
+    """Works out each grant's new capabilities, and notes for the operator on what was left alone.
 
     With `tighten`, a wildcard gives way to the wanted entries that it covers, and they take over its terms.
     With `narrow`, an entry that is there already takes on wanted constraints for arguments that it leaves free.
@@ -34,83 +34,89 @@ class Merge:
 
     def __init__(self, grants: Sequence[AgentGrant], wanted: Sequence[Entry], *, tighten: bool, narrow: bool) -> None:
         self.notes: list[str] = []
-        self._tighten, self._narrow = tighten, narrow
+        self._grants = grants
+        self._tighten, self._narrow = tighten, tighten or narrow
         self._decider = decider_over(list(grants), "agent")
-        self._homes = {id(it): index for index, grant in enumerate(grants) for it in grant.capabilities}
-        self._slots: list[dict[int, Mapping[str, Any]]] = [
-            {id(it): it.entry for it in grant.capabilities} for grant in grants
-        ]
+        self._amended: dict[str, Entry] = {}
         self._added: list[list[Entry]] = [[] for _ in grants]
         capabilities = [parse_capability(entry) for entry in wanted]
-        self._listed = {it.op for it in capabilities}
-        held = [it for grant in grants for it in grant.capabilities if it.kind and "*" in it.name]
-        self._leaving = self._wildcards_to_drop(held, capabilities) if tighten else set()
+        self._wanted_ops = {it.op for it in capabilities}
+        self._dropped_ops = self._wildcards_to_drop(capabilities) if tighten else set()
         for capability in capabilities:
             self._add(capability)
-        for capability in held:
-            if capability.op in self._leaving:
-                del self._slots[self._homes[id(capability)]][id(capability)]
-        self.entries = [[*slots.values(), *added] for slots, added in zip(self._slots, self._added, strict=True)]
-        self.notes = list(dict.fromkeys(self.notes))
 
-    def _wildcards_to_drop(self, held: list[Capability], wanted: list[Capability]) -> set[str]:
+    def entries(self) -> Iterator[list[Mapping[str, Any]]]:
+        """The capabilities of each grant in turn."""
+        for grant, added in zip(self._grants, self._added, strict=True):
+            kept = [it for it in grant.capabilities if it.op not in self._dropped_ops]
+            yield [*(self._amended.get(it.op, it.entry) for it in kept), *added]
+
+    def _wildcards_to_drop(self, wanted: list[Capability]) -> set[str]:
+        """The wildcards over the servers of the wanted entries, where dropping them lifts no term."""
+        wildcards = [it for grant in self._grants for it in grant.capabilities if it.kind in _TOOLS and "*" in it.name]
         servers = {(it.kind, it.server) for it in wanted}
-        wildcards = [it for it in held if it.kind in _TOOLS and it.op not in self._listed]
-        leaving = {it.op for it in wildcards if (it.kind, it.server) in servers}
-        if any(kind != "builtin" for kind, _ in servers):
-            leaving |= {it.op for it in wildcards if it.op == "tool:*"}
-        for capability in wildcards:
-            if capability.op in leaving and (capability.limits or capability.problem):
-                cause = "it is malformed" if capability.problem else "its tools share its limits"
-                self.notes.append(f"{capability.op} is not tightened, since {cause}; edit it by hand")
-                leaving.remove(capability.op)
-        # Without its own wildcard, a server would fall to the terms of `tool:*`.
-        if "tool:*" in self._listed or any(it.op == "tool:*" and it.op not in leaving for it in held):
-            leaving = {op for op in leaving if not op.startswith("tool:")}
-        if any(it.kind == "tool" and it.is_bare and it.op in leaving for it in held):
+        if any(it.kind != "builtin" for it in wanted):
+            servers.add(("tool", "*"))
+        dropped = {it.op for it in wildcards if (it.kind, it.server) in servers} - self._wanted_ops
+        for wildcard in wildcards:
+            if wildcard.op in dropped and (wildcard.limits or wildcard.problem):
+                cause = "it is malformed" if wildcard.problem else "its tools share its limits"
+                self.notes.append(f"{wildcard.op} is not tightened, since {cause}; edit it by hand")
+                dropped.remove(wildcard.op)
+        remaining = self._wanted_ops | ({it.op for it in wildcards} - dropped)
+        if "tool:*" in remaining:
+            # Without its own wildcard, a server would fall to the terms of `tool:*`.
+            dropped = {op for op in dropped if not op.startswith("tool:")}
+        if any(it.kind == "tool" and it.is_bare and it.op in dropped for it in wildcards):
             self.notes.append("a wildcard also opened resources and prompts; `grantgate migrate learn` finds those")
-        return leaving
+        return dropped
 
     def _add(self, wanted: Capability) -> None:
         assert wanted.kind
         covering = [it.capability for it in self._decider.route(wanted.kind, wanted.server, wanted.name).entries]
         if not covering:
             self._added[0].append(dict(wanted.entry))
-        elif covering[0].op in self._leaving:
+            return
+        held = covering[0]
+        if held.op in self._dropped_ops:
             for wildcard in covering:
-                inherited = {**wildcard.entry, "op": wanted.op} if wildcard.kind == wanted.kind else {"op": wanted.op}
-                self._added[self._homes[id(wildcard)]].append(_narrowed(inherited, wildcard, wanted))
-        elif covering[0].op != wanted.op:
-            if not self._tighten and wanted.kind == covering[0].kind in _TOOLS and covering[0].op not in self._listed:
-                self.notes.append(f"{covering[0].op} covers more than is needed; --tighten replaces it")
-        elif len(covering) == 1 and not covering[0].problem:
-            self._amend(covering[0], wanted)
-        else:
+                self._replace(wildcard, wanted)
+        elif held.op != wanted.op:
+            is_tool_wildcard = held.kind in _TOOLS and held.kind == wanted.kind
+            if is_tool_wildcard and not self._tighten and held.op not in self._wanted_ops:
+                self.notes.append(f"{held.op} covers more than is needed; --tighten replaces it")
+        elif len(covering) > 1 or held.problem:
             cause = "has several entries" if len(covering) > 1 else "is malformed"
             self.notes.append(f"{wanted.op} {cause}, and is left as it is")
+        else:
+            self._amend(held, wanted)
+
+    def _replace(self, wildcard: Capability, wanted: Capability) -> None:
+        """The new entry goes into the wildcard's own grant, so that it ends when that grant does."""
+        terms = wildcard.entry if wildcard.kind == wanted.kind else {}
+        for grant, added in zip(self._grants, self._added, strict=True):
+            if any(it is wildcard for it in grant.capabilities):
+                added.append(_narrowed({**terms, "op": wanted.op}, wildcard, wanted))
 
     def _amend(self, held: Capability, wanted: Capability) -> None:
         entry = dict(held.entry)
-        if held.rules is not None and wanted.rules is None:
+        if held.rules is None:
+            if (wanted.rules is not None or wanted.constraints.checks) and not self._narrow:
+                self.notes.append(f"{held.op} allows more than is needed; --tighten narrows it")
+        elif wanted.rules is None:
             self.notes.append(f"{held.op} keeps its rules, though it is listed without any")
-        elif held.rules is not None:
-            missing = [it for it in wanted.rules or () if it not in held.rules and not is_covered(it, held.rules)]
+        else:
+            missing = [it for it in wanted.rules if it not in held.rules and not is_covered(it, held.rules)]
             entry["rules"] = [*entry["rules"], *missing]
-        elif (wanted.rules is not None or wanted.constraints.checks) and not (self._tighten or self._narrow):
-            self.notes.append(f"{held.op} allows more than is needed; --tighten narrows it")
-        if self._tighten or self._narrow:
-            entry = _narrowed(entry, held, wanted)
-        self._slots[self._homes[id(held)]][id(held)] = entry
+        self._amended[held.op] = _narrowed(entry, held, wanted) if self._narrow else entry
 
 
 def _narrowed(entry: Entry, held: Capability, wanted: Capability) -> Entry:
     """`entry` with those of the wanted terms that concern arguments which `held` leaves free."""
-    bound = {field.name for check in held.constraints.checks for field in check.fields}
-    new = {
-        check.key: wanted.entry[_CONSTRAINTS][check.key]
-        for check in wanted.constraints.checks
-        if bound.isdisjoint(field.name for field in check.fields)
-    }
-    constraints = {_CONSTRAINTS: {**new, **(entry.get(_CONSTRAINTS) or {})}} if new else {}
-    rules = {"rules": list(wanted.rules)} if wanted.rules is not None and held.rules is None else {}
-    return entry | constraints | rules
+    constrained = {field.name for check in held.constraints.checks for field in check.fields}
+    keys = [it.key for it in wanted.constraints.checks if constrained.isdisjoint(field.name for field in it.fields)]
+    if new := {key: wanted.entry[_CONSTRAINTS][key] for key in keys}:
+        entry = entry | {_CONSTRAINTS: {**new, **(entry.get(_CONSTRAINTS) or {})}}
+    if wanted.rules is not None and held.rules is None:
+        entry = entry | {"rules": list(wanted.rules)}
+    return entry

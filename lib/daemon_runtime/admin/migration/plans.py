@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.merge import Merge
+from daemon_runtime.admin.migration.merge import GrantMerge
 from daemon_runtime.admin.migration.steps import Entries, Move, move_agent, take
 from daemon_runtime.admin.migration.tool_lists import Entry
 from daemon_runtime.base.exact_json import canonical
@@ -34,16 +34,16 @@ def plan_for(
     if state and not grants:
         return Plan(agent, mode, mode, notes=[f"its grant is {state}, and is left as it is"])
     grants = grants or [AgentGrant("")]
-    merge = Merge(grants, wanted, tighten=tighten, narrow=narrow)
+    merge = GrantMerge(grants, wanted, tighten=tighten, narrow=narrow)
     added, removed, changed = [], [], {}
-    for grant, after in zip(grants, merge.entries, strict=True):
+    for grant, after in zip(grants, merge.entries(), strict=True):
         before = [capability.entry for capability in grant.capabilities]
         added += _without(after, before)
         removed += _without(before, after)
         if after != before:
             changed[grant.grant_id] = after
     new_mode: Mode = "shadow" if mode == "permissive" else mode
-    notes = [*merge.notes, *([f"its grant is {state}, and stays so"] if state else [])]
+    notes = [*dict.fromkeys(merge.notes), *([f"its grant is {state}, and stays so"] if state else [])]
     if changed and mode == "enforced":
         notes.append("it is enforced, so this binds its very next call")
     move = move_agent(fleet, action, agent, new_mode, changed) if changed or new_mode != mode else None

@@ -16,8 +16,8 @@ def rollback(fleet: Fleet, name: str | None, by: str, *, force: bool = False) ->
 
     Refuses to overwrite what someone has changed since, unless forced.
     """
-    undoings = [_Undoing(fleet, step, by) for step in _chosen(standing(read_steps(fleet.store)), name)]
-    drifted = [undoing for undoing in undoings if undoing.drift]
+    undos = [_Undo(fleet, step, by) for step in _chosen(standing(read_steps(fleet.store)), name)]
+    drifted = [undo for undo in undos if undo.drift]
     if drifted and not force:
         step = drifted[0].step
         raise InputError(
@@ -25,9 +25,9 @@ def rollback(fleet: Fleet, name: str | None, by: str, *, force: bool = False) ->
             " lose that; see `grantgate grant show`, and add --force to go on"
         )
     # Deleting cannot be part of the write. It comes first, so that after a failure the step is still there to undo.
-    for grant_id in (grant_id for undoing in undoings for grant_id in undoing.created):
+    for grant_id in (grant_id for undo in undos for grant_id in undo.created):
         fleet.store.delete(grant_id)
-    return take(fleet, [undoing.move for undoing in undoings], by, for_all=name is None, forced=bool(drifted))
+    return take(fleet, [undo.move for undo in undos], by, for_all=name is None, forced=bool(drifted))
 
 
 def _chosen(steps: list[Step], name: str | None) -> list[Step]:
@@ -45,7 +45,7 @@ def _chosen(steps: list[Step], name: str | None) -> list[Step]:
     return [step for step in latest.values() if step.sequence > finished]
 
 
-class _Undoing:
+class _Undo:
     def __init__(self, fleet: Fleet, step: Step, by: str) -> None:
         self.step = step
         self.drift = ""
@@ -60,7 +60,7 @@ class _Undoing:
                 f"{agent} was permissive, which nobody is after `finish`;"
                 " undo that first with `grantgate migrate rollback --all`"
             )
-        changes = [change for edit in step.edits if (change := self._undo(agent, edit))]
+        changes = [change for edit in step.edits if (change := self._restore(agent, edit))]
         if fleet.mode(agent) not in (step.to_mode, step.from_mode):
             self.drift = "the mode"
         grants = self._grants_after(agent, changes)
@@ -75,7 +75,7 @@ class _Undoing:
         )
         self.move = Move(record, changes)
 
-    def _undo(self, agent: str, edit: Edit) -> Change | None:
+    def _restore(self, agent: str, edit: Edit) -> Change | None:
         stored = self._grant_of(agent, edit)
         if stored is None:
             if edit.grant_id:
