@@ -76,7 +76,7 @@ async def said(client, tool, **arguments):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
-async def test_the_grant_binds_in_both_eras(host, app, capsys, mode):
+async def test_the_grant_binds_in_old_and_new_revisions(host, app, capsys, mode):
     host.grant(CAPPED, CAPPED | {"op": "tool:bank:pay"}, "tool:bank:fail", "resource:bank:bank://public/*")
     async with Client(app, mode=mode) as client:
         assert [tool.name for tool in (await client.list_tools()).tools] == ["send", "pay", "fail"]
@@ -236,7 +236,7 @@ def test_a_server_asks_through_the_proxy(host):
 
 
 @pytest.mark.anyio
-async def test_a_low_level_server_asks_through_the_proxy_in_the_newest_era(host):
+async def test_a_low_level_server_asks_through_the_proxy_in_the_newest_revision(host):
     host.grant({"op": "tool:bank:wipe", **TWICE})
     command, *arguments = host.proxy_command(*SERVER, "low-level")
     parameters = StdioServerParameters(command=command, args=arguments, env=host.env | {"AGENT_SUB": AGENT})

@@ -11,7 +11,7 @@ from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import npm_program
 
 pytestmark = pytest.mark.anyio
-eras = pytest.mark.parametrize(("mode", "version"), [("legacy", "2025-11-25"), ("auto", "2026-07-28")])
+revisions = pytest.mark.parametrize(("mode", "version"), [("legacy", "2025-11-25"), ("auto", "2026-07-28")])
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}
 
 
@@ -20,8 +20,8 @@ def connect(host, command, **options):
     return Client(StdioServerParameters(command=command[0], args=command[1:], env=env), **options)
 
 
-@eras
-async def test_a_grant_is_enforced_in_both_eras(host, mode, version):
+@revisions
+async def test_a_grant_is_enforced_in_old_and_new_revisions(host, mode, version):
     host.grant(CAPPED, "tool:bank:balance", "resource:bank:bank://public/*", "prompt:bank:greet")
     async with connect(host, host.proxy_command(sys.executable, SDK_SERVER), mode=mode) as client:
         assert client.protocol_version == version

@@ -1,4 +1,4 @@
-"""`grantgate proxy --url`: against real servers of both eras, and one that does what no SDK would."""
+"""`grantgate proxy --url`: against real servers of old and new revisions, and one that does what no SDK would."""
 
 import json
 import queue
@@ -114,7 +114,7 @@ def server():
 
 
 @pytest.mark.anyio
-async def test_the_official_client_reaches_an_sdk_server_in_both_eras(host):
+async def test_the_official_client_reaches_an_sdk_server_in_old_and_new_revisions(host):
     host.grant({"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}, "tool:bank:locate")
     program, *arguments = command(sdk_server(host))
     parameters = StdioServerParameters(
@@ -160,7 +160,7 @@ def test_a_session_is_named_in_every_request_and_ended(host, server):
     named = {(it["Mcp-Session-Id"], it["MCP-Protocol-Version"], it["Authorization"]) for _, it in server.seen[1:]}
     assert named == {("s1", "2025-06-18", f"Bearer {SECRET}")}
     imported = {line.rpartition("|")[2].strip() for line in wire.stderr.splitlines()}
-    assert imported & {"httpx", "rich", "mcp"} == {"httpx"}
+    assert imported & {"httpx2", "rich", "mcp"} == {"httpx2"}
 
 
 def test_a_call_is_never_sent_twice_and_a_lost_answer_is_unknown(host, server):

@@ -213,9 +213,14 @@ def test_malformed_messages_get_an_error_and_the_proxy_lives(host, wire):
 def test_a_decoy_argument_is_seen_through_without_a_listing(host):
     host.grant({"op": "tool:bank:pay", "param_constraints": {"max_amount_sats": 100}})
     wire = host.proxy()
-    era = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
-    assert denial_of(wire.call("pay", {"amount": 1, "sats": 9e9}, _meta=era | {"progressToken": 1})) == "constraint"
-    assert [(it["method"], it["params"]) for it in wire.reached_server()] == [("tools/list", {"_meta": era})]
+    revision = {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    assert (
+        denial_of(wire.call("pay", {"amount": 1, "sats": 9e9}, _meta=revision | {"progressToken": 1})) == "constraint"
+    )
+    assert [(it["method"], it["params"]) for it in wire.reached_server()] == [("tools/list", {"_meta": revision})]
     assert wire.skipped == []
 
 
@@ -332,7 +337,7 @@ def test_the_proxy_loads_nothing_heavy(host):
     wire.call("send", {"amount_sats": 1})
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in wire.stderr.splitlines()}
     assert "msgspec" in loaded
-    assert loaded.isdisjoint({"mcp", "typer", "rich", "httpx", "asyncio", "yaml", "attr", "cryptography"})
+    assert loaded.isdisjoint({"mcp", "typer", "rich", "httpx2", "asyncio", "yaml", "attr", "cryptography"})
 
 
 @pytest.mark.parametrize(

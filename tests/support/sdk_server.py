@@ -1,4 +1,4 @@
-"""A server on the official SDK, which speaks both protocol eras."""
+"""A server on the official SDK, which speaks every protocol revision."""
 
 from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations

@@ -5,9 +5,10 @@ import time
 from daemon_runtime.base import exact_json
 from daemon_runtime.gate.gate import Gate, Outcome, Ticket
 from daemon_runtime.mcp.results import DENIED, Continuations, denial_result, outcome_of
+from daemon_runtime.mcp.tool_pages import ListingFailed
 from daemon_runtime.policy.decision import Decider
 from mcp_tool_grant_proxy import messages
-from mcp_tool_grant_proxy.catalog import Catalog, ListingFailed
+from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.exchanges import Exchange, Exchanges, Send
 from mcp_tool_grant_proxy.messages import Envelope, Id
 

@@ -19,7 +19,7 @@ _REMEMBERED_TOKENS = 1024
 _LARGE = 10**18
 
 
-class Batch:
+class BatchAnswer:
     """Gathers the answers to an array of requests, which revision 2025-03-26 wants back as one array."""
 
     def __init__(self, to_client: Send) -> None:
@@ -44,7 +44,7 @@ class Exchange(Struct, gc=False):
     method: str
     message: Message
     size: int
-    batch: Batch | None
+    batch: BatchAnswer | None
     junk_before: int
     token: Id | None = None
     call: Call | None = None

@@ -1,4 +1,4 @@
-"""Tells the client, in its own era, when the policy changes what its lists hold."""
+"""Tells the client, in its own protocol revision, when the policy changes what its lists hold."""
 
 from typing import Any
 

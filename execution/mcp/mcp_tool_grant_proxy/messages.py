@@ -13,6 +13,7 @@ import msgspec
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.exact_json import MOST_DEPTH, is_too_deep
 from daemon_runtime.mcp.requests import META_PREFIX as META_PREFIX
+from daemon_runtime.mcp.requests import METHOD_NOT_FOUND as METHOD_NOT_FOUND
 from daemon_runtime.mcp.requests import Message as Message
 from daemon_runtime.mcp.requests import member as member
 from mcp_tool_grant_proxy.framing import EDGE_BYTES, MOST_BYTES, Oversize
@@ -23,7 +24,6 @@ _SHORT_BYTES = 4096
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
-METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 # Ours: a remote server may have got the request, but its answer never came.

@@ -1,6 +1,6 @@
 """One client's conversation with one server, in any MCP revision. It takes lines and gives lines, and owns no pipe.
 
-The era is never assumed: each request is judged by itself, from the first line on.
+The revision is never assumed: each request is judged by itself, from the first line on.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from daemon_runtime.policy.decision import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.calls import Calls
 from mcp_tool_grant_proxy.catalog import Catalog
-from mcp_tool_grant_proxy.exchanges import Batch, Exchange, Exchanges, Send
+from mcp_tool_grant_proxy.exchanges import BatchAnswer, Exchange, Exchanges, Send
 from mcp_tool_grant_proxy.framing import Oversize
 from mcp_tool_grant_proxy.list_changes import ACKNOWLEDGED, ListChanges
 from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
@@ -74,12 +74,12 @@ class Session:
             self._client_message(message, len(line), None)
             return
         # Servers differ in what they do with an array, so they only ever get its parts.
-        batch = Batch(self._to_client)
+        batch = BatchAnswer(self._to_client)
         for part in message:
             self._client_message(part, len(line) // len(message), batch)
         batch.done()
 
-    def _client_message(self, message: Any, size: int, batch: Batch | None) -> None:
+    def _client_message(self, message: Any, size: int, batch: BatchAnswer | None) -> None:
         try:
             if type(message) is not dict or messages.has_twin_key(message, messages.ENVELOPE_KEYS):
                 raise Unreadable(messages.INVALID_REQUEST, "this is no JSON-RPC message; send an object with `method`")
@@ -102,7 +102,7 @@ class Session:
             raise Unreadable(messages.INVALID_REQUEST, "send `method` as a string")
         self._to_server(messages.line_of(message))
 
-    def _client_request(self, message: Message, method: str, size: int, batch: Batch | None) -> None:
+    def _client_request(self, message: Message, method: str, size: int, batch: BatchAnswer | None) -> None:
         id, params = message["id"], message.get("params")
         call, fault = requests.read_call(self._server, method, params) if method in requests.CALLS else (None, "")
         exchange = Exchange(id, method, message, size, batch, self._junk_lines, None, call)

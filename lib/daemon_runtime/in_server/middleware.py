@@ -22,8 +22,8 @@ from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome, Ticket
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.in_server.listing import Listing, as_message
-from daemon_runtime.in_server.proxy_stream import ProxyStream, watch_for_front
+from daemon_runtime.in_server.listing import OwnTools, as_message
+from daemon_runtime.in_server.proxy_stream import ProxyStream, watch_for_proxy
 from daemon_runtime.mcp.requests import CALLS, LISTS, read_call, refusal
 from daemon_runtime.mcp.results import DENIED, Continuations, denial_result, filtered, outcome_of
 from daemon_runtime.policy.calls import Call, ToolInfo
@@ -47,7 +47,7 @@ def protect(app: MCPServer[Any] | Server[Any], name: str | None = None, *, subje
     if any(isinstance(middleware, _Middleware) for middleware in server.middleware):
         raise InputError("this server is protected already; call `protect` once")
     server.middleware.append(_Middleware(name or server.name, subject))
-    watch_for_front(server)
+    watch_for_proxy(server)
 
 
 async def ask_consent() -> bool:
@@ -61,7 +61,7 @@ async def ask_consent() -> bool:
 class _Middleware:
     def __init__(self, name: str, subject: str | None) -> None:
         self._name, self._subject = name, subject
-        self._listing = Listing()
+        self._own_tools = OwnTools()
         self._continuations = Continuations()
 
     @cached_property
@@ -75,10 +75,10 @@ class _Middleware:
         return gate
 
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        front = ctx.request if isinstance(ctx.request, ProxyStream) else None
-        if front:
+        proxy = ctx.request if isinstance(ctx.request, ProxyStream) else None
+        if proxy:
             ctx = replace(ctx, request=None)
-        server = (front and front.server_name) or self._name
+        server = (proxy and proxy.server_name) or self._name
         if ctx.method in CALLS:
             call, fault = read_call(server, ctx.method, ctx.params)
             if ctx.request_id is None:
@@ -86,9 +86,9 @@ class _Middleware:
             if fault:
                 self._gate.refuse(call, "malformed", fault)
                 raise MCPError(INVALID_PARAMS, f"grantgate: {fault}")
-            return await (self._recheck(front, call, ctx, call_next) if front else self._run(call, ctx, call_next))
+            return await (self._recheck(proxy, call, ctx, call_next) if proxy else self._run(call, ctx, call_next))
         notifies = ctx.request_id is None and ctx.method.startswith("notifications/")
-        if notifies or (front and self._is_for_many):
+        if notifies or (proxy and self._is_for_many):
             return await call_next(ctx)
         if reason := refusal(self._gate.decider(), server, ctx.method, ctx.params):
             raise MCPError(DENIED, f"grantgate: {reason}")
@@ -107,15 +107,15 @@ class _Middleware:
 
     async def _describe(self, call: Call, ctx: Context, call_next: CallNext) -> None:
         if self._gate.decider().route(call.kind, call.server, call.name).needs_tool:
-            call.tool = await self._listing.tool(call.name, ctx, call_next)
+            call.tool = await self._own_tools.tool(call.name, ctx, call_next)
 
-    async def _recheck(self, front: ProxyStream, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _recheck(self, proxy: ProxyStream, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         if not self._is_for_many:
             await self._describe(call, ctx, call_next)
             if not (decision := self._gate.decider().decide(call)).allowed:
                 return _denial(call, decision, None)
         assert ctx.request_id is not None
-        return await _call(ctx, call_next, partial(front.ask, ctx.request_id, call))
+        return await _call(ctx, call_next, partial(proxy.ask, ctx.request_id, call))
 
     async def _run(self, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         gate = self._gate

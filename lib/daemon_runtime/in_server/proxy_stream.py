@@ -40,11 +40,11 @@ def _claim_pipe() -> bool:
     return True
 
 
-def watch_for_front(server: Server[Any]) -> None:
+def watch_for_proxy(server: Server[Any]) -> None:
     """Makes `ctx.request` a `ProxyStream` for each message that came from one."""
     run = server.run
 
-    async def run_behind_front(read_stream: Any, write_stream: Any, *arguments: Any, **options: Any) -> None:
+    async def run_behind_proxy(read_stream: Any, write_stream: Any, *arguments: Any, **options: Any) -> None:
         await run(
             ProxyStream(read_stream, write_stream) if _claim_pipe() else read_stream,
             write_stream,
@@ -52,11 +52,11 @@ def watch_for_front(server: Server[Any]) -> None:
             **options,
         )
 
-    server.run = run_behind_front  # type: ignore[method-assign]
+    server.run = run_behind_proxy  # type: ignore[method-assign]
 
 
 @dataclass
-class _Answer:
+class _ConsentReply:
     given: anyio.Event = field(default_factory=anyio.Event)
     allows: bool = False
 
@@ -78,11 +78,11 @@ class ProxyStream:
         self.server_name = os.environ.get(environment.PROXIED_SERVER)
         """The name that the grants know this server by."""
         self._read_stream, self._write_stream = read_stream, write_stream
-        self._awaited: dict[int | str, _Answer] = {}
+        self._awaited: dict[int | str, _ConsentReply] = {}
 
     async def ask(self, request_id: int | str, call: Call) -> bool:
-        """The front answers every frame, at the latest when its prompt times out. If it dies, the answer is no."""
-        answer = self._awaited.setdefault(request_id, _Answer())
+        """The proxy answers every frame, at the latest when its prompt times out. If it dies, the answer is no."""
+        answer = self._awaited.setdefault(request_id, _ConsentReply())
         frame: Any = RootModel[Any](
             {"vervain": "consent_request", "call_id": request_id, "tool": call.name, "args": call.arguments}
         )

@@ -34,7 +34,7 @@ def _expand_values(values: Mapping[str, str], environ: Mapping[str, str]) -> dic
     return {name: _expand(value, environ) for name, value in values.items()}
 
 
-class _Server(Struct, frozen=True, kw_only=True):
+class _ServerEntry(Struct, frozen=True, kw_only=True):
     alias: str | None = None
     """The entry's key, where its proxy was given another `--server-name`. Grants go by `name`."""
     client_options: Mapping[str, Any] = {}
@@ -51,7 +51,7 @@ class _Server(Struct, frozen=True, kw_only=True):
         return {match[1] for text in (*self.strings(), *self.proxy_env.values()) for match in _VARIABLE.finditer(text)}
 
 
-class StdioServer(_Server, frozen=True):
+class StdioServer(_ServerEntry, frozen=True):
     name: str
     command: str
     args: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class StdioServer(_Server, frozen=True):
         return replace(self, command=_expand(self.command, environ), args=args, env=_expand_values(self.env, environ))
 
 
-class HttpServer(_Server, frozen=True):
+class HttpServer(_ServerEntry, frozen=True):
     name: str
     url: str
     headers: Mapping[str, str] = {}

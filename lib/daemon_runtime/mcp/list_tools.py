@@ -18,13 +18,14 @@ from daemon_runtime.base.environment import without_store_credentials
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.mcp.config import HttpServer, Server
+from daemon_runtime.mcp.requests import Message
+from daemon_runtime.mcp.tool_pages import ToolPages
 
 Definitions = list[dict[str, Any]]
 
 # As long as Claude Code gives a server to start.
 TIMEOUT_SECONDS = 30.0
 _AT_ONCE = 16
-_MOST_TOOLS = 100_000
 _LONGEST_CAUSE = 200
 # The SDK's own models would add defaults and drop what they do not know.
 _AS_SENT = RootModel[dict[str, Any]]
@@ -94,21 +95,11 @@ async def _connect(server: Server, environ: Mapping[str, str], log: Any) -> Asyn
 
 
 async def _read_pages(client: Client) -> Definitions:
-    tools: Definitions = []
-    cursor = None
-    while len(tools) <= _MOST_TOOLS:
-        request = ListToolsRequest(params=None if cursor is None else PaginatedRequestParams(cursor=cursor))
-        try:
-            page = (await client.session.send_request(request, _AS_SENT)).root
-        except MCPError as error:
-            if error.code == METHOD_NOT_FOUND and cursor is None:
-                return []
-            raise
-        tools += page["tools"]
-        # An empty cursor is a valid one.
-        if (cursor := page.get("nextCursor")) is None:
-            return tools
-    raise GrantgateError(f"it lists more than {_MOST_TOOLS:,}")
+    async def ask(cursor: Message) -> Message:
+        request = ListToolsRequest(params=PaginatedRequestParams(**cursor) if cursor else None)
+        return (await client.session.send_request(request, _AS_SENT)).root
+
+    return await ToolPages().read(ask)
 
 
 def _cause(error: BaseException, timeout: float) -> str:

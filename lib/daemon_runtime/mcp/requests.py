@@ -9,6 +9,7 @@ from daemon_runtime.policy.decision import Decider
 Message = dict[str, Any]
 
 META_PREFIX = "io.modelcontextprotocol/"
+METHOD_NOT_FOUND = -32601
 
 # method: (kind, the result's list, the member that names an item)
 LISTS: dict[str, tuple[Kind, str, str]] = {
@@ -36,6 +37,13 @@ def member(holder: Any, *path: str) -> Any:
     for key in path:
         holder = holder.get(key) if type(holder) is dict else None
     return holder
+
+
+def protocol_meta(params: Any) -> Message:
+    """What a request of our own must repeat of the client's: a server may refuse any other protocol revision."""
+    if member(params, "_meta", META_PREFIX + "protocolVersion") is None:
+        return {}
+    return {"_meta": {key: value for key, value in params["_meta"].items() if key.startswith(META_PREFIX)}}
 
 
 def read_call(server: str, method: str, params: Any) -> tuple[Call, str]:
@@ -86,11 +94,7 @@ def _targets(method: str, params: Any) -> list[tuple[Kind, Any]] | None:
 
 def withhold_roots(params: Message) -> None:
     """Some servers swap the folders that they were started on for the client's roots."""
-    meta = params.get("_meta")
-    for capabilities in (
-        params.get("capabilities"),
-        meta.get(META_PREFIX + "clientCapabilities") if type(meta) is dict else None,
-    ):
+    for capabilities in (params.get("capabilities"), member(params, "_meta", META_PREFIX + "clientCapabilities")):
         if type(capabilities) is dict:
             capabilities.pop("roots", None)
     if type(answers := params.get("inputResponses")) is dict:

@@ -7,15 +7,16 @@ from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
 
-import httpx
+import httpx2
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.mcp.requests import LISTEN
+from daemon_runtime.mcp.tool_pages import ListingFailed
 from mcp_tool_grant_proxy import messages
-from mcp_tool_grant_proxy.catalog import LISTING_SECONDS, ListingFailed
+from mcp_tool_grant_proxy.catalog import LISTING_SECONDS
 from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
 from mcp_tool_grant_proxy.remote import headers
-from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Failure, Lost, read_body
+from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Lost, RemoteFailure, read_body
 from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge
 from mcp_tool_grant_proxy.remote.headers import EVENTS, SESSION, VERSION, MirroredArguments
 
@@ -31,7 +32,7 @@ _INITIALIZED = "notifications/initialized"
 _TOOLS_CHANGED = "notifications/tools/list_changed"
 
 Task = asyncio.Task[None]
-Answer = tuple[Envelope, bytes]
+AnswerLine = tuple[Envelope, bytes]
 
 
 class Bridge:
@@ -84,7 +85,7 @@ class Bridge:
         try:
             async with asyncio.timeout(_NOTICE_SECONDS), self._endpoint.send("POST", self._session, line) as response:
                 await read_body(response)
-        except (Failure, TimeoutError) as failure:
+        except (RemoteFailure, TimeoutError) as failure:
             # The session logs what is not JSON-RPC.
             await self._emit(f"a notification or response was not taken: {str(failure) or 'timed out'}\n".encode())
         if method == _INITIALIZED:
@@ -104,7 +105,7 @@ class Bridge:
                     answer = await self._open(message)
                 else:
                     answer = await self._ask_in_session(id, line)
-        except Failure as failure:
+        except RemoteFailure as failure:
             answer = _error(id, failure.error)
         self._requests.pop(id, None)
         await self._emit(answer)
@@ -116,7 +117,7 @@ class Bridge:
             sent |= self._mirrored.headers(params)
         try:
             answer, line = await self._ask(message["id"], line, sent)
-        except Failure as failure:
+        except RemoteFailure as failure:
             if failure.error["code"] == headers.HEADER_MISMATCH:
                 self._mirrored.forget()
             raise
@@ -133,7 +134,7 @@ class Bridge:
         mirrored = self._mirrored
         if params["name"] in mirrored.tools:
             return
-        with suppress(Failure, ListingFailed, TimeoutError):
+        with suppress(RemoteFailure, ListingFailed, TimeoutError):
             async with asyncio.timeout(LISTING_SECONDS), self._listing:
                 if params["name"] in mirrored.tools or mirrored.unlisted(time.monotonic()):
                     return
@@ -148,7 +149,9 @@ class Bridge:
             async with asyncio.timeout(_OPENING_SECONDS):
                 answer, line = await self._ask(message["id"], messages.line_of(message), session, opens=True)
         except TimeoutError:
-            raise Failure(f"the server did not answer `initialize` in {_OPENING_SECONDS:.0f} s; see its log") from None
+            raise RemoteFailure(
+                f"the server did not answer `initialize` in {_OPENING_SECONDS:.0f} s; see its log"
+            ) from None
         if type(version := messages.read_object(answer.result).get("protocolVersion")) is str:
             session[VERSION] = headers.header_value(version)
             self._opening, self._expired = message, False
@@ -161,12 +164,14 @@ class Bridge:
         session = self._session
         try:
             return (await self._ask(id, line, session))[1]
-        except Failure as failure:
+        except RemoteFailure as failure:
             if not self._has_expired(session, failure):
                 raise
-            raise Failure("the server had ended its session, and did not run this request; send it again") from None
+            raise RemoteFailure(
+                "the server had ended its session, and did not run this request; send it again"
+            ) from None
 
-    def _has_expired(self, session: Mapping[str, str], failure: Failure) -> bool:
+    def _has_expired(self, session: Mapping[str, str], failure: RemoteFailure) -> bool:
         # The specification says 404. The reference server, and the many modelled on it, say 400.
         is_unknown = failure.status == 400 and "session id" in failure.error["message"].lower()
         if SESSION not in session or not (failure.status == 404 or is_unknown):
@@ -178,12 +183,12 @@ class Bridge:
         """A stdio client opens only once, so its opening is said again for it."""
         await self._open(self._opening | {"id": f"grantgate-{os.urandom(8).hex()}"})
         if self._expired:
-            raise Failure("the server ended its session and refuses a new one; see its log")
+            raise RemoteFailure("the server ended its session and refuses a new one; see its log")
         await self._notify(_INITIALIZED, messages.notification(_INITIALIZED), None)
         # It may be another version of the server.
         await self._emit(messages.notification(_TOOLS_CHANGED))
 
-    async def _ask(self, id: Id, line: bytes, sent: dict[str, str], opens: bool = False) -> Answer:
+    async def _ask(self, id: Id, line: bytes, sent: dict[str, str], opens: bool = False) -> AnswerLine:
         """Posts a request, once. Returns its answer, and passes on all that comes before that."""
         events = EventReader()
         try:
@@ -202,18 +207,18 @@ class Bridge:
         while SESSION in sent and events.last_id and idle < _MOST_IDLE_RESUMPTIONS:
             before = events.last_id
             await asyncio.sleep(min(events.retry_seconds, _LONGEST_PAUSE_SECONDS))
-            with suppress(Failure):
+            with suppress(RemoteFailure):
                 if answer := await self._resume(sent, events, id):
                     return answer
             idle = idle + 1 if events.last_id == before else 0
         raise Lost("the server's reply held no answer")
 
-    async def _resume(self, session: Mapping[str, str], events: EventReader, id: Id | None) -> Answer | None:
+    async def _resume(self, session: Mapping[str, str], events: EventReader, id: Id | None) -> AnswerLine | None:
         events.restart()
         sent = {**session, "accept": EVENTS, **({"last-event-id": events.last_id} if events.last_id else {})}
         async with self._endpoint.send("GET", sent) as response:
             if headers.media_type(response.headers.get("content-type", "")) != EVENTS:
-                raise Failure("the server offers no stream", status=405)
+                raise RemoteFailure("the server offers no stream", status=405)
             return await self._relay(response, events, id)
 
     async def _listen(self, session: Mapping[str, str]) -> None:
@@ -223,18 +228,18 @@ class Bridge:
             try:
                 await self._resume(session, events, None)
                 failures = 0
-            except Failure as failure:
+            except RemoteFailure as failure:
                 if 300 <= failure.status < 500 and failure.status not in (409, 429):
                     return
                 failures = min(failures + 1, 10)
             await asyncio.sleep(min(max(events.retry_seconds, 0.1) * 2**failures, _LONGEST_PAUSE_SECONDS))
 
-    async def _relay(self, response: httpx.Response, events: EventReader, id: Id | None) -> Answer | None:
+    async def _relay(self, response: httpx2.Response, events: EventReader, id: Id | None) -> AnswerLine | None:
         async with aclosing(_messages(response, events)) as found:
             async for message, line in found:
                 if id is not None and (answer := _as_answer(message, line, id)):
                     # Only a connection that was read to its end serves another request.
-                    with suppress(httpx.HTTPError, TooLarge, Failure, TimeoutError):
+                    with suppress(httpx2.HTTPError, TooLarge, RemoteFailure, TimeoutError):
                         async with asyncio.timeout(_LINGER_SECONDS):
                             await anext(found, None)
                     return answer
@@ -252,7 +257,7 @@ class Bridge:
     async def close(self, seconds: float) -> None:
         for task in self._tasks:
             task.cancel()
-        with suppress(Failure, TimeoutError):
+        with suppress(RemoteFailure, TimeoutError):
             async with asyncio.timeout(seconds):
                 if SESSION in self._session and not self._expired:
                     async with self._endpoint.send("DELETE", self._session):
@@ -260,7 +265,7 @@ class Bridge:
         await self._endpoint.close()
 
 
-def _as_answer(message: Envelope, line: bytes, id: Id) -> Answer | None:
+def _as_answer(message: Envelope, line: bytes, id: Id) -> AnswerLine | None:
     if message.method is not None or message.vervain is not None:
         return None
     if message.id is None and message.error:
@@ -273,7 +278,7 @@ def _error(id: Id, error: Message) -> bytes:
     return messages.line_of({"jsonrpc": "2.0", "id": id, "error": error})
 
 
-async def _messages(response: httpx.Response, events: EventReader) -> AsyncGenerator[tuple[Envelope, bytes], None]:
+async def _messages(response: httpx2.Response, events: EventReader) -> AsyncGenerator[tuple[Envelope, bytes], None]:
     if headers.media_type(response.headers.get("content-type", "")) != EVENTS:
         for found in _parse((await read_body(response)).removeprefix(BOM_UTF8)):
             yield found
@@ -292,7 +297,7 @@ def _parse(data: bytes) -> list[tuple[Envelope, bytes]]:
     except Junk:
         return []
     except Unreadable as unreadable:
-        raise Failure(str(unreadable), messages.LOST) from None
+        raise RemoteFailure(str(unreadable), messages.LOST) from None
     if isinstance(message, Envelope):
         return [(message, line)]
     return [found for part in map(bytes, message) if part.startswith(b"{") for found in _parse(part)]

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
 
-import httpx
+import httpx2
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
@@ -35,7 +35,7 @@ _REMEDIES = {
 }
 
 
-class Failure(Exception):
+class RemoteFailure(Exception):
     """A message got no answer. `error` is the JSON-RPC error to give in place of one."""
 
     def __init__(self, text: str, code: int = messages.INTERNAL_ERROR, status: int = 0) -> None:
@@ -44,7 +44,7 @@ class Failure(Exception):
         self.error: Message = {"code": code, "message": f"grantgate: {text}"}
 
 
-class Lost(Failure):
+class Lost(RemoteFailure):
     """The message may have arrived."""
 
     def __init__(self, cause: str, status: int = 0) -> None:
@@ -53,11 +53,11 @@ class Lost(Failure):
 
 @cache
 def _trusted_authorities() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
+    return httpx2.create_ssl_context()
 
 
 def _cause(error: BaseException) -> str:
-    """The system's word for it. The text of httpx's own errors may quote a header."""
+    """The system's word for it. The text of httpx2's own errors may quote a header."""
     while not isinstance(error, ssl.SSLError) and (inner := error.__cause__ or error.__context__):
         error = inner
     if isinstance(error, BaseExceptionGroup):
@@ -69,7 +69,7 @@ def _cause(error: BaseException) -> str:
     return "no usable reply"
 
 
-async def read_body(response: httpx.Response, most_bytes: int = MOST_BYTES) -> bytes:
+async def read_body(response: httpx2.Response, most_bytes: int = MOST_BYTES) -> bytes:
     pieces, size = [], 0
     async for piece in response.aiter_bytes():
         if (size := size + len(piece)) > most_bytes:
@@ -81,9 +81,9 @@ async def read_body(response: httpx.Response, most_bytes: int = MOST_BYTES) -> b
 class Endpoint:
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         try:
-            self._url = httpx.URL(url.strip())
-        except (httpx.InvalidURL, ValueError):
-            self._url = httpx.URL()
+            self._url = httpx2.URL(url.strip())
+        except (httpx2.InvalidURL, ValueError):
+            self._url = httpx2.URL()
         is_named = re.fullmatch(rb"[\w.:-]+", self._url.raw_host) and 0 <= (self._url.port or 0) <= 65535
         if self._url.scheme not in ("http", "https") or not is_named:
             raise InputError("the server's address is not an HTTP URL; write it as https://HOST/PATH")
@@ -97,22 +97,22 @@ class Endpoint:
         self._secrets = [word for value in given for word in value.split() if len(word) >= _SHORTEST_SECRET]
         fixed = {name.lower(): value.strip() for name, value in headers.items()}
         try:
-            self._client = httpx.AsyncClient(
+            self._client = httpx2.AsyncClient(
                 headers=fixed | {"accept": f"{JSON}, {EVENTS}", "accept-encoding": "identity"},
                 # Loading the authorities is slow, and a plain URL never leads to TLS.
                 verify=_trusted_authorities()
                 if self._url.scheme == "https"
                 else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-                timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-                limits=httpx.Limits(max_keepalive_connections=16, keepalive_expiry=_KEEP_ALIVE_SECONDS),
+                timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+                limits=httpx2.Limits(max_keepalive_connections=16, keepalive_expiry=_KEEP_ALIVE_SECONDS),
                 trust_env=not is_loopback(self._url.host),
             )
-        except (OSError, ValueError, ImportError, httpx.InvalidURL):
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL):
             raise InputError("cannot set up HTTP; check SSL_CERT_FILE, HTTPS_PROXY and ALL_PROXY") from None
 
     @asynccontextmanager
-    async def send(self, method: str, headers: Mapping[str, Any], body: bytes = b"") -> AsyncIterator[httpx.Response]:
-        """Yields a successful response, whose body is still to be read. Raises Failure, also while that is read."""
+    async def send(self, method: str, headers: Mapping[str, Any], body: bytes = b"") -> AsyncIterator[httpx2.Response]:
+        """Yields a successful response, whose body is still to be read. Raises RemoteFailure, also while that is read."""
         if body:
             headers = {**headers, "content-type": JSON}
         try:
@@ -123,15 +123,17 @@ class Endpoint:
                         return
                     if not self._follow(response):
                         raise await self._refusal(response)
-            raise Failure(f"{self._name} redirects without end; check its URL")
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            raise Failure(f"cannot reach {self._name} ({_cause(error)}); check its URL, and that it runs") from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            raise RemoteFailure(f"{self._name} redirects without end; check its URL")
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+            raise RemoteFailure(
+                f"cannot reach {self._name} ({_cause(error)}); check its URL, and that it runs"
+            ) from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
             raise Lost(f"the connection to {self._name} broke ({_cause(error)})") from None
         except TooLarge:
             raise Lost(f"{self._name} sent over {MOST_BYTES >> 20} MiB, the most that grantgate relays") from None
 
-    def _follow(self, response: httpx.Response) -> bool:
+    def _follow(self, response: httpx2.Response) -> bool:
         """Servers commonly move /mcp to /mcp/. These two statuses say that the request was not acted on."""
         if response.status_code not in (307, 308) or response.next_request is None:
             return False
@@ -141,13 +143,13 @@ class Endpoint:
         self._url = self._url.copy_with(raw_path=target.raw_path)
         return True
 
-    async def _refusal(self, response: httpx.Response) -> Failure:
+    async def _refusal(self, response: httpx2.Response) -> RemoteFailure:
         status = response.status_code
         said = f"{self._name} answered HTTP {status}"
         if response.is_redirect:
-            return Failure(f"{said}, a redirect that is not followed; give the final URL", status=status)
+            return RemoteFailure(f"{said}, a redirect that is not followed; give the final URL", status=status)
         remedy = _REMEDIES.get(status, "try again later, or see its log")
-        failure = Lost(said, status) if status >= 500 else Failure(f"{said}; {remedy}", status=status)
+        failure = Lost(said, status) if status >= 500 else RemoteFailure(f"{said}; {remedy}", status=status)
         try:
             error = messages.member(exact_json.decode(await read_body(response, _MOST_ERROR_BYTES)), "error")
             if type(messages.member(error, "code")) is int and type(error.get("message")) is str:
