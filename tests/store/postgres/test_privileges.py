@@ -13,9 +13,9 @@ from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.limits import Charge
 from daemon_runtime.policy.subject import Identity
+from daemon_runtime.store.contract import record
 from daemon_runtime.store.postgres.setup import admit_agent_host
 from daemon_runtime.store.protocol import RecordQuery
-from tests.store.contract import record
 from tests.support.host import AGENT
 from tests.support.postgres import PASSWORD
 

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daemon_runtime.base.errors import InputError, StoreError, StoreUnavailable
+from daemon_runtime.store.contract import StoreContract, record, rule
 from daemon_runtime.store.protocol import ACL, GRANT, RECORD, Change, RecordQuery
 from daemon_runtime.store.schemas import register_schemas
-from tests.store.contract import StoreContract, record, rule
+from tests.store.grant_commands import GrantCommands
 from tests.support.host import AGENT, Host
 from tests.support.postgres import PASSWORD
 from tests.support.wire import eventually
@@ -24,7 +25,7 @@ def store(postgres, tmp_path_factory):
         yield store
 
 
-class TestPostgres(StoreContract):
+class TestPostgres(StoreContract, GrantCommands):
     pass
 
 
