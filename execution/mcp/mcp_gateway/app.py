@@ -24,9 +24,9 @@ from mcp_gateway.agents import Gateway
 from mcp_gateway.api import acl, agents, audit, consent, session
 from mcp_gateway.api.routing import ApiCall, explain, reply, route
 from mcp_gateway.feed import Feed
-from mcp_gateway.guard import Guard
 from mcp_gateway.metrics import Metrics
 from mcp_gateway.migration_report import MigrationReport
+from mcp_gateway.origin_check import OriginCheck
 from mcp_gateway.services import Services
 from mcp_gateway.webhook import Webhook
 
@@ -37,10 +37,10 @@ _UPKEEP_SECONDS = 1.0
 async def _keep_worker(location: StoreLocation) -> None:
     """A remote store's copy stays fresh while the server runs, also with no agent about."""
     if location.is_remote:
-        with closing(WorkerKeepAlive(location)) as presence:
+        with closing(WorkerKeepAlive(location)) as keep_alive:
             while True:
                 with suppress(OSError, GrantgateError):
-                    presence.ensure_worker()
+                    keep_alive.ensure_worker()
                 await asyncio.sleep(_UPKEEP_SECONDS)
 
 
@@ -92,7 +92,7 @@ def create_app(
             Route("/", lambda request: FileResponse(_CONSOLE / "index.html")),
             Mount("/console", StaticFiles(directory=_CONSOLE)),
         ],
-        middleware=[Middleware(Guard, url)],
+        middleware=[Middleware(OriginCheck, url)],
         exception_handlers=dict.fromkeys([GrantgateError, HTTPException, ClientDisconnect], explain),
         lifespan=lifespan,
     )

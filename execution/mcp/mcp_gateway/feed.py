@@ -12,18 +12,18 @@ from mcp_gateway.services import Services
 _HEARTBEAT_SECONDS = 1.0
 
 # The pending prompts, or why they cannot be read.
-State = tuple[list[Prompt], str | None]
+FeedState = tuple[list[Prompt], str | None]
 
 
 class Feed:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._state: State | None = None
+        self._state: FeedState | None = None
         self._followers: set[asyncio.Event] = set()
         self._wanted = asyncio.Event()
         self._closed = False
 
-    def _read(self) -> State:
+    def _read(self) -> FeedState:
         try:
             return self._services.broker.pending(), None
         except GrantgateError as error:
@@ -45,7 +45,7 @@ class Feed:
         for changed in self._followers:
             changed.set()
 
-    async def follow(self) -> AsyncGenerator[State, None]:
+    async def follow(self) -> AsyncGenerator[FeedState, None]:
         """The state now, at each change, and once a second. A slow follower skips to the newest."""
         changed = asyncio.Event()
         self._followers.add(changed)

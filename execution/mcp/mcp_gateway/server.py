@@ -48,7 +48,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(app: Starlette, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in flight are answered."""
 
-    class Server(uvicorn.Server):
+    class DrainingServer(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
@@ -71,7 +71,7 @@ def serve(app: Starlette, listener: socket.socket, on_ready: Callable[[], None])
         server_header=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    server = Server(config)
+    server = DrainingServer(config)
     # uvicorn raises the signal again once it has stopped. With its own handler in place, the exit is a clean one.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

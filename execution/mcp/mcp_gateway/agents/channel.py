@@ -15,7 +15,7 @@ from daemon_runtime.gate.gate import Gate
 from mcp_gateway.agents.limits import Refusal
 from mcp_gateway.agents.pump import Pump, log
 from mcp_gateway.agents.routing import Part, Router
-from mcp_gateway.agents.servers import Server
+from mcp_gateway.agents.servers import ConfiguredServer
 from mcp_gateway.agents.streams import Backlog, Stream
 from mcp_tool_grant_proxy import messages
 
@@ -23,22 +23,22 @@ from mcp_tool_grant_proxy import messages
 class Channel:
     """Used from the web server's loop."""
 
-    def __init__(self, open_gate: Callable[[], Gate], server: Server, router: Router) -> None:
+    def __init__(self, open_gate: Callable[[], Gate], server: ConfiguredServer, router: Router) -> None:
         self._name = server.name
         self.used_at = time.monotonic()
-        self.is_wanted = False
+        self.is_established = False
         """Its opening succeeded, or its client did without one."""
         self._router, self._backlog = router, Backlog()
         self._streams: set[Stream] = set()
-        self._home_loop = asyncio.get_running_loop()
+        self._web_loop = asyncio.get_running_loop()
         self._started = asyncio.Event()
         self._pump: Pump | None = None
         self.closing = False
-        self.closed: asyncio.Future[None] = self._home_loop.create_future()
+        self.closed: asyncio.Future[None] = self._web_loop.create_future()
         self._ending: Callable[[Pump], None] | None = None
         threading.Thread(target=self._run, args=[open_gate, server], name="grantgate-session", daemon=True).start()
 
-    def _run(self, open_gate: Callable[[], Gate], server: Server) -> None:
+    def _run(self, open_gate: Callable[[], Gate], server: ConfiguredServer) -> None:
         try:
             with ExitStack() as cleanup:
                 uvloop.run(self._serve(cleanup.enter_context(open_gate()), server, cleanup))
@@ -47,17 +47,17 @@ class Channel:
             log.error("[%s] %s", server.name, printable(str(error)))
         finally:
             with suppress(RuntimeError):
-                self._home_loop.call_soon_threadsafe(self._on_closed)
+                self._web_loop.call_soon_threadsafe(self._on_closed)
 
-    async def _serve(self, gate: Gate, server: Server, cleanup: ExitStack) -> None:
+    async def _serve(self, gate: Gate, server: ConfiguredServer, cleanup: ExitStack) -> None:
         gate.guard = server.guard()
         pump = Pump(gate, server.name, self._router, self._backlog)
         await pump.connect(server, cleanup)
-        self._home_loop.call_soon_threadsafe(self._on_started, pump, asyncio.get_running_loop())
+        self._web_loop.call_soon_threadsafe(self._on_started, pump, asyncio.get_running_loop())
         try:
             await pump.run()
         finally:
-            self._home_loop.call_soon_threadsafe(self._on_stopped)
+            self._web_loop.call_soon_threadsafe(self._on_stopped)
 
     def _on_started(self, pump: Pump, loop: asyncio.AbstractEventLoop) -> None:
         self._pump, self._loop = pump, loop

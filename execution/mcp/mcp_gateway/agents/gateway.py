@@ -14,7 +14,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from daemon_runtime.audit.trail import read_journals, read_trail
-from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.dispatch import hook
@@ -25,17 +24,17 @@ from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import RecordQuery
 from mcp_gateway.agents.limits import Limits, Refusal
 from mcp_gateway.agents.responses import on_disconnect
-from mcp_gateway.agents.runs import Run, Runs, as_http, refusal_of
+from mcp_gateway.agents.runs import Runs, VerifiedRun, as_http, refusal_of
 from mcp_gateway.agents.servers import read_servers
 from mcp_gateway.agents.sessions import Sessions
 from mcp_gateway.agents.transport import Transport
-from mcp_tool_grant_proxy.remote.headers import JSON
+from mcp_gateway.api.routing import AGENT, reply
 
 _SWEEP_SECONDS = 0.5
 # Pipes, an event loop, databases and connections.
 _DESCRIPTORS_PER_SESSION = 32
 
-Reply = dict[str, Any]
+JsonReply = dict[str, Any]
 
 
 class Gateway:
@@ -45,14 +44,12 @@ class Gateway:
         self._limits = Limits.from_environment(location.environ)
         self._servers = read_servers(mcp_config, location) if mcp_config else {}
         self._runs, self._sessions = Runs(location), Sessions(self._limits)
-        # A subject may be a URL, and a server's name may hold a slash.
-        agent = "/agents/{agent_id:path}"
         transport = Transport(self._servers, self._runs, self._sessions)
         self.routes = [
-            Route(agent + "/mcp/servers/{server:path}", transport, methods=["GET", "POST", "DELETE"]),
-            Route(agent + "/mcp/servers", self._route(self._list_servers)),
-            Route(agent + "/hook", self._route(self._hook), methods=["POST"]),
-            Route(agent + "/run", self._route(self._run), methods=["GET", "DELETE"]),
+            Route(AGENT + "/mcp/servers/{server:path}", transport, methods=["GET", "POST", "DELETE"]),
+            Route(AGENT + "/mcp/servers", self._route(self._list_servers)),
+            Route(AGENT + "/hook", self._route(self._hook), methods=["POST"]),
+            Route(AGENT + "/run", self._route(self._run), methods=["GET", "DELETE"]),
         ]
 
     @property
@@ -85,40 +82,42 @@ class Gateway:
             self._sessions.expire()
             await self._runs.expire()
 
-    def _route(self, serve: Callable[[Request, Run], Awaitable[Reply]]) -> Callable[[Request], Awaitable[Response]]:
+    def _route(
+        self, serve: Callable[[Request, VerifiedRun], Awaitable[JsonReply]]
+    ) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             try:
                 async with self._runs.serving(request) as run:
-                    return Response(exact_json.encode(await serve(request, run)), media_type=JSON)
+                    return reply(await serve(request, run))
             except Refusal as refusal:
-                return Response(exact_json.encode({"error": str(refusal)}), refusal.status, refusal.headers, JSON)
+                return reply({"error": str(refusal)}, refusal.status, refusal.headers)
             except ClientDisconnect:
                 return Response(status_code=400)
 
         return endpoint
 
-    async def _list_servers(self, request: Request, run: Run) -> Reply:
+    async def _list_servers(self, request: Request, run: VerifiedRun) -> JsonReply:
         decider = await run.at_gate(Gate.decider)
         if denial := refusal_of(decider):
             raise as_http(denial, decider)
         return asdict(LaunchPolicy.of(decider, self._servers))
 
-    async def _hook(self, request: Request, run: Run) -> Reply:
+    async def _hook(self, request: Request, run: VerifiedRun) -> JsonReply:
         body, gone = await self._runs.read_body(request, run), threading.Event()
 
-        def answer(gate: Gate) -> Reply | None:
+        def answer(gate: Gate) -> JsonReply | None:
             return hook.answer(gate, hook.parse_event(body), lambda: gone.is_set() or self._runs.stopping)
 
         with on_disconnect(request.receive, gone.set):
             return await run.at_gate(answer) or {}
 
-    async def _run(self, request: Request, run: Run) -> Reply:
+    async def _run(self, request: Request, run: VerifiedRun) -> JsonReply:
         if request.method == "DELETE":
             await self._sessions.close("the run ended", run)
         return {"calls": await run.at_gate(partial(_calls, run))}
 
 
-def _calls(run: Run, gate: Gate) -> list[Any]:
+def _calls(run: VerifiedRun, gate: Gate) -> list[Any]:
     decider, claims, location = gate.decider(), run.claims, gate.location
     if decider.blocked and decider.policy.identity.refusal:
         raise as_http(decider.blocked, decider)

@@ -20,6 +20,9 @@ MOST_AGENT_REQUESTS = 1024
 MOST_AGENT_BYTES = 256 << 20
 MOST_BATCH = 1000
 
+_RETRY = {"retry-after": "1"}
+_HEADERS = {401: {"www-authenticate": 'Bearer realm="grantgate"'}, 405: {"allow": "POST"}, 429: _RETRY, 503: _RETRY}
+
 
 class Refusal(Exception):
     """An HTTP request that is not served. The text ends in the remedy; `code` is for those who speak JSON-RPC."""
@@ -30,9 +33,7 @@ class Refusal(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        if self.status == 401:
-            return {"www-authenticate": 'Bearer realm="grantgate"'}
-        return {"retry-after": "1"} if self.status in (429, 503) else {}
+        return _HEADERS.get(self.status, {})
 
 
 def _count(environ: Mapping[str, str], name: str, default: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.gate.gate import Gate
 from mcp_gateway.agents.routing import Router
-from mcp_gateway.agents.servers import Server
+from mcp_gateway.agents.servers import ConfiguredServer
 from mcp_gateway.agents.streams import Backlog
 from mcp_tool_grant_proxy.framing import MOST_BYTES, LineSplitter
 from mcp_tool_grant_proxy.session import Session
@@ -33,22 +33,22 @@ class Pump(asyncio.Protocol):
         self._timer: asyncio.Handle | None = None
         self._draining: tuple[str, float] | None = None
 
-    async def connect(self, server: Server, cleanup: ExitStack) -> None:
+    async def connect(self, server: ConfiguredServer, cleanup: ExitStack) -> None:
         self._upstream = server.start()
         cleanup.callback(self._upstream.stop)
         output = cleanup.enter_context(os.fdopen(self._upstream.read_fd, "rb", 0))
         input = cleanup.enter_context(os.fdopen(self._upstream.write_fd, "wb", 0))
-        self._outlet, _ = await self._loop.connect_write_pipe(asyncio.Protocol, input)
-        self._inlet, _ = await self._loop.connect_read_pipe(lambda: self, output)
+        self._writer, _ = await self._loop.connect_write_pipe(asyncio.Protocol, input)
+        self._reader, _ = await self._loop.connect_read_pipe(lambda: self, output)
 
     async def run(self) -> None:
         self._loop.set_exception_handler(self._failed)
         self._tick()
         cause = await self._over
-        self._inlet.close()
+        self._reader.close()
         self.session.close(f"{cause} before an answer came, so the outcome is unknown; check before you retry")
-        if not self._outlet.is_closing():
-            self._outlet.abort()
+        if not self._writer.is_closing():
+            self._writer.abort()
         await asyncio.sleep(0)  # The transports close their pipes on the next turn.
 
     def _failed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -71,14 +71,14 @@ class Pump(asyncio.Protocol):
 
     @property
     def is_congested(self) -> bool:
-        return self._outlet.get_write_buffer_size() > MOST_BYTES
+        return self._writer.get_write_buffer_size() > MOST_BYTES
 
     def _log(self, text: str) -> None:
         log.warning("[%s] %s", self._name, printable(text))
 
     def _to_server(self, line: bytes) -> None:
-        if not self._outlet.is_closing():
-            self._outlet.write(line)
+        if not self._writer.is_closing():
+            self._writer.write(line)
 
     def data_received(self, data: bytes) -> None:
         self._is_silent_since_exit = False
@@ -87,11 +87,11 @@ class Pump(asyncio.Protocol):
         self._plan_tick()
         # The server is read only while both it and the clients keep up, which bounds our memory.
         if self._is_behind:
-            self._inlet.pause_reading()
+            self._reader.pause_reading()
 
     @property
     def _is_behind(self) -> bool:
-        return self._backlog.size > MOST_BYTES or self._outlet.get_write_buffer_size() > 5 * MOST_BYTES
+        return self._backlog.size > MOST_BYTES or self._writer.get_write_buffer_size() > 5 * MOST_BYTES
 
     def connection_lost(self, error: Exception | None) -> None:
         if not self._over.done():
@@ -121,7 +121,7 @@ class Pump(asyncio.Protocol):
         elif self._draining and (not self.session.owes_answers or time.monotonic() > self._draining[1]):
             self.stop(self._draining[0])
         elif not self._is_behind:
-            self._inlet.resume_reading()
+            self._reader.resume_reading()
             # A child of the server may keep the pipe open after the server itself is gone.
             if self._is_silent_since_exit:
                 self.stop(_SERVER_STOPPED)

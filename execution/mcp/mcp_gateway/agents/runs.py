@@ -25,6 +25,7 @@ from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.sync.keep_alive import WorkerKeepAlive
 from mcp_gateway.agents.limits import MOST_AGENT_BYTES, MOST_AGENT_REQUESTS, MOST_AGENT_RUNS, Refusal
 from mcp_gateway.agents.pump import log
+from mcp_gateway.api.routing import bearer
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ _CLOCK_SLACK_SECONDS = 60
 _TOO_LARGE = f"the request is larger than {MOST_BYTES >> 20} MiB, the most that grantgate relays; send less at once"
 
 
-class Run:
+class VerifiedRun:
     def __init__(self, token: RunToken, open_gate: Callable[[], Gate]) -> None:
         # Not the whole token: its bearer can write the signature in more than one way.
         self.key, self.claims, self.open_gate = token.message, token.claims, open_gate
@@ -67,7 +68,7 @@ class Runs:
     def __init__(self, location: StoreLocation) -> None:
         self._location, self._operator = location, operator_name(location.environ)
         self._recorder: Recorder | None = None
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, VerifiedRun] = {}
         self._verifiers = CapacityLimiter(_VERIFIERS)
         self._requests: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
@@ -81,11 +82,10 @@ class Runs:
             raise Refusal(503, "the gateway is stopping; try again when it is back")
 
     @asynccontextmanager
-    async def serving(self, request: Request) -> AsyncIterator[Run]:
+    async def serving(self, request: Request) -> AsyncIterator[VerifiedRun]:
         """Raises Refusal unless the request bears a good token of the agent in its path."""
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        token, subject = token.strip(), request.path_params["agent_id"]
-        if scheme.lower() != "bearer" or not token:
+        token, subject = bearer(request), request.path_params["agent_id"]
+        if not token:
             raise Refusal(401, "this route needs a run token; send it as `Authorization: Bearer TOKEN`")
         run = self._runs.get(token) or await self._admit(token, subject)
         _check(run.claims, subject)
@@ -102,7 +102,7 @@ class Runs:
             self._requests[subject] -= 1
             self._bytes[subject] -= request.state.body_bytes
 
-    async def read_body(self, request: Request, run: Run) -> bytes:
+    async def read_body(self, request: Request, run: VerifiedRun) -> bytes:
         """It counts against the agent until the request ends."""
         if int(request.headers.get("content-length", 0)) > MOST_BYTES:
             raise Refusal(413, _TOO_LARGE)
@@ -117,7 +117,7 @@ class Runs:
             pieces.append(piece)
         return b"".join(pieces)
 
-    async def _admit(self, token: str, subject: str) -> Run:
+    async def _admit(self, token: str, subject: str) -> VerifiedRun:
         """Until the signature holds, this opens no gate, starts nothing and keeps nothing."""
         parsed = RunToken.parse(token)
         if parsed is None:
@@ -135,7 +135,7 @@ class Runs:
             open_gate = partial(
                 Gate, environ=self._location.environ, claim=claim, location=self._location, recorder=self._recorder
             )
-            self._runs[token] = Run(parsed, open_gate)
+            self._runs[token] = VerifiedRun(parsed, open_gate)
         return self._runs[token]
 
     def _identify(self, claim: Claim) -> Identity:

@@ -18,7 +18,7 @@ from mcp_tool_grant_proxy.server_process import ServerProcess
 _INHERITED = ("HOME", "LOGNAME", "USER", "SHELL", "PATH", "TERM", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
 
 
-class Server:
+class ConfiguredServer:
     """Raises InputError for an entry that could never start."""
 
     def __init__(self, entry: config.Server, location: StoreLocation) -> None:
@@ -49,11 +49,11 @@ class Server:
         return ServerProcess([entry.command, *entry.args], inherited | own | {environment.PROXIED_SERVER: self.name})
 
 
-def read_servers(path: str, location: StoreLocation) -> dict[str, Server]:
+def read_servers(path: str, location: StoreLocation) -> dict[str, ConfiguredServer]:
     servers = {}
     for name, entry in config.read_config(path).items():
         try:
-            servers[name] = Server(entry, location)
+            servers[name] = ConfiguredServer(entry, location)
         except InputError as error:
             raise InputError(f"{path}: server `{name}`: {error}") from None
     return servers

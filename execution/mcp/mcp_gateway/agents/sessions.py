@@ -8,8 +8,8 @@ from mcp_gateway.agents import limits
 from mcp_gateway.agents.channel import Channel
 from mcp_gateway.agents.limits import Limits, Refusal
 from mcp_gateway.agents.routing import SessionRouter, StatelessRouter
-from mcp_gateway.agents.runs import Run
-from mcp_gateway.agents.servers import Server
+from mcp_gateway.agents.runs import VerifiedRun
+from mcp_gateway.agents.servers import ConfiguredServer
 
 # In place of an id, for the one session that all of a run's stateless requests to a server share.
 STATELESS = None
@@ -20,16 +20,16 @@ class Sessions:
         self._limits = limits
         self._by_key: dict[tuple[bytes, str, str | None], Channel] = {}
         # Those that are closing too, as their servers still run.
-        self._owners: dict[Channel, Run] = {}
+        self._owners: dict[Channel, VerifiedRun] = {}
 
     def __len__(self) -> int:
         return len(self._owners)
 
-    def find(self, run: Run, server: str, session_id: str | None) -> Channel | None:
+    def find(self, run: VerifiedRun, server: str, session_id: str | None) -> Channel | None:
         channel = self._by_key.get((run.key, server, session_id))
         return channel if channel and not channel.closing else None
 
-    def open(self, run: Run, server: Server, *, stateless: bool) -> tuple[str | None, Channel]:
+    def open(self, run: VerifiedRun, server: ConfiguredServer, *, stateless: bool) -> tuple[str | None, Channel]:
         if stateless and (channel := self.find(run, server.name, STATELESS)):
             return STATELESS, channel
         self._make_room(run)
@@ -46,10 +46,10 @@ class Sessions:
         channel.closed.add_done_callback(forget)
         return session_id, channel
 
-    def _of(self, run: Run | None) -> list[Channel]:
+    def _of(self, run: VerifiedRun | None) -> list[Channel]:
         return [channel for channel, owner in self._owners.items() if run is None or owner.key == run.key]
 
-    def _make_room(self, run: Run) -> None:
+    def _make_room(self, run: VerifiedRun) -> None:
         """Many clients never end a session, so a run's oldest idle one makes way. No run ends another's."""
         most, subject = self._limits, run.claims.sub
         if len(self._owners) >= most.sessions:
@@ -69,7 +69,7 @@ class Sessions:
             if channel.is_idle and channel.used_at < horizon and not channel.closing:
                 channel.close("the session expired")
 
-    async def close(self, cause: str, run: Run | None = None, drain_seconds: float = 0) -> None:
+    async def close(self, cause: str, run: VerifiedRun | None = None, drain_seconds: float = 0) -> None:
         """All of them, or one run's. Returns once their servers have stopped."""
         channels = self._of(run)
         for channel in channels:

@@ -14,8 +14,8 @@ from mcp_gateway.agents import responses
 from mcp_gateway.agents.channel import Channel
 from mcp_gateway.agents.limits import MOST_BATCH, Refusal
 from mcp_gateway.agents.routing import Part, request_id
-from mcp_gateway.agents.runs import Run, Runs, as_http, refusal_of
-from mcp_gateway.agents.servers import Server
+from mcp_gateway.agents.runs import Runs, VerifiedRun, as_http, refusal_of
+from mcp_gateway.agents.servers import ConfiguredServer
 from mcp_gateway.agents.sessions import STATELESS, Sessions
 from mcp_gateway.agents.streams import Stream
 from mcp_tool_grant_proxy import messages
@@ -63,7 +63,7 @@ def _check_reach(server: str, message: messages.Message, gate: Gate) -> None:
 class Transport:
     """An ASGI app, since a response may change from JSON to a stream while it waits."""
 
-    def __init__(self, servers: dict[str, Server], runs: Runs, sessions: Sessions) -> None:
+    def __init__(self, servers: dict[str, ConfiguredServer], runs: Runs, sessions: Sessions) -> None:
         self._servers, self._runs, self._sessions = servers, runs, sessions
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -92,7 +92,7 @@ class Transport:
         except ClientDisconnect:
             await responses.send_json(send, 400, b"", {})
 
-    def _session(self, request: Request, run: Run, server: Server) -> Channel:
+    def _session(self, request: Request, run: VerifiedRun, server: ConfiguredServer) -> Channel:
         if SESSION not in request.headers:
             text = f"send `initialize` and then its `Mcp-Session-Id`, or `{headers.VERSION_KEY}` in each `_meta`"
             raise Refusal(400, f"the request names no session and no revision; {text}")
@@ -102,11 +102,9 @@ class Transport:
             return channel
         raise Refusal(404, "this run has no such session, or it has ended; send `initialize` again")
 
-    async def _without_body(self, request: Request, send: Send, run: Run, server: Server) -> None:
+    async def _without_body(self, request: Request, send: Send, run: VerifiedRun, server: ConfiguredServer) -> None:
         if SESSION not in request.headers or request.method == "HEAD":
-            error = messages.error(None, messages.INVALID_REQUEST, "outside a session there is only POST; send that")
-            await responses.send_json(send, 405, error, {"allow": "POST"})
-            return
+            raise Refusal(405, "outside a session there is only POST; send that")
         channel = self._session(request, run, server)
         if request.method == "DELETE":
             channel.close("the client ended the session")
@@ -119,7 +117,7 @@ class Transport:
                 await responses.send_events(send, stream, {})
 
     async def _post(
-        self, request: Request, send: Send, run: Run, server: Server, message: Any, parts: list[Part]
+        self, request: Request, send: Send, run: VerifiedRun, server: ConfiguredServer, message: Any, parts: list[Part]
     ) -> None:
         method, session_id = member(message, "method"), None
         stateless = type(method) is str and headers.is_stateless(message) and method != "initialize"
@@ -137,14 +135,14 @@ class Transport:
             await run.at_gate(partial(_check_reach, server.name, message))
             self._runs.check_running()
             session_id, channel = self._sessions.open(run, server, stateless=stateless)
-        channel.is_wanted |= not (opens or method == "server/discover")
+        channel.is_established |= not (opens or method == "server/discover")
         try:
             async with channel.stream(_accepts(request, EVENTS), parts) as stream:
                 await _reply(request, send, stream, {SESSION: session_id} if session_id else {}, message, stateless)
-                channel.is_wanted |= stream.error_code is None and not stream.abandoned
+                channel.is_established |= stream.error_code is None and not stream.abandoned
         finally:
             # A client whose probe fails goes on to `initialize`, and would leave this server running.
-            if not channel.is_wanted and channel.is_idle:
+            if not channel.is_established and channel.is_idle:
                 channel.close("the session failed to open")
 
 

@@ -5,16 +5,16 @@ from starlette.responses import Response
 from daemon_runtime.admin.acl import NoSuchRow, StoredRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.acl import is_glob, matches
-from mcp_gateway.api.routing import AGENT, ApiCall, Strict, not_admin, reply, route
+from mcp_gateway.api.routing import AGENT, ApiCall, RequestModel, not_admin, reply, route
 
 
-class _NewRow(Strict, frozen=True):
+class _NewRow(RequestModel, frozen=True):
     operator: str
     tool: str
     effect: str
 
 
-class _Which(Strict, frozen=True):
+class _RowId(RequestModel, frozen=True):
     id: str = ""
 
 
@@ -48,7 +48,7 @@ def add(call: ApiCall) -> Response:
 
 
 def remove(call: ApiCall) -> Response:
-    row_id = call.request.path_params.get("row_id") or (call.body(_Which) if call.content else call.query(_Which)).id
+    row_id = call.request.path_params.get("row_id") or (call.body(_RowId) if call.content else call.query(_RowId)).id
     if not row_id:
         raise InputError("no row is named; add ?id= and the id of one row")
     with call.services.store() as store:

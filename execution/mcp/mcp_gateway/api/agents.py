@@ -18,17 +18,17 @@ from daemon_runtime.base.errors import StoreError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.grant import Status
-from mcp_gateway.api.routing import AGENT, ApiCall, Strict, not_admin, reply, route
+from mcp_gateway.api.routing import AGENT, ApiCall, RequestModel, not_admin, reply, route
 from mcp_gateway.migration_report import MigrationReport
 
 
-class _Page(Strict, frozen=True):
+class _AgentPageQuery(RequestModel, frozen=True):
     q: str = ""
     offset: Annotated[int, Meta(ge=0)] = 0
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
 
 
-class _NewStatus(Strict, frozen=True):
+class _NewStatus(RequestModel, frozen=True):
     status: Status
     reason: Annotated[str, Meta(max_length=1000)] = ""
 
@@ -77,7 +77,7 @@ def _agents(call: ApiCall, agents: list[list[StoredGrant]]) -> list[dict[str, An
 
 
 def page(call: ApiCall) -> Response:
-    wanted = call.query(_Page)
+    wanted = call.query(_AgentPageQuery)
     sought = wanted.q.casefold()
     found = [
         grants

@@ -15,7 +15,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import format_time, parse_moment, parse_time
 from daemon_runtime.policy.acl import is_glob
 from daemon_runtime.store.protocol import Record, RecordQuery, position
-from mcp_gateway.api.routing import AGENT, ApiCall, Strict, reply, route
+from mcp_gateway.api.routing import AGENT, ApiCall, RequestModel, reply, route
 
 _SIFTED_FOR_A_PAGE = 4000
 _SIFTED_FOR_A_CHART = 20_000
@@ -23,7 +23,7 @@ _BUCKETS = 48
 _SEARCHED = ("agent_sub", "operator", "decision", "reason", "outcome", "args_summary", "call_id", "run_id")
 
 
-class _Filter(Strict, frozen=True):
+class _AuditFilter(RequestModel, frozen=True):
     operator: str | None = None
     since: str | None = None
     until: str | None = None
@@ -31,12 +31,12 @@ class _Filter(Strict, frozen=True):
     q: Annotated[str, Meta(max_length=200)] = ""
 
 
-class _Page(_Filter, frozen=True):
+class _AuditPageQuery(_AuditFilter, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     cursor: str | None = None
 
 
-def _selection(call: ApiCall, wanted: _Filter) -> tuple[RecordQuery, Callable[[Record], bool]]:
+def _selection(call: ApiCall, wanted: _AuditFilter) -> tuple[RecordQuery, Callable[[Record], bool]]:
     """What the store is asked for, and the test that each record must then pass."""
     since, until = (text and parse_moment(text, time.time()) for text in (wanted.since, wanted.until))
     agent = None if is_glob(call.agent) else call.agent
@@ -68,7 +68,7 @@ def _position(cursor: str) -> tuple[str, str]:
 
 
 def page(call: ApiCall) -> Response:
-    wanted = call.query(_Page)
+    wanted = call.query(_AuditPageQuery)
     query, passes = _selection(call, wanted)
     store_selects = query.agent is not None or (call.agent == "*" and "*" in call.operator.admin_of)
     most = wanted.limit if store_selects and not (wanted.q or wanted.result) else _SIFTED_FOR_A_PAGE
@@ -88,7 +88,7 @@ def page(call: ApiCall) -> Response:
 
 
 def summary(call: ApiCall) -> Response:
-    query, passes = _selection(call, call.query(_Filter))
+    query, passes = _selection(call, call.query(_AuditFilter))
     end = parse_time(query.until) if query.until else time.time()
     calls, oldest, complete = [], format_time(end), True
     with call.services.store() as store:

@@ -15,18 +15,18 @@ from daemon_runtime.admin.prompts.display import arguments_of, prompt_fields, sh
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.consent.broker import AlreadyAnswered, NoSuchPrompt, Prompt
-from mcp_gateway.api.routing import AGENT, ApiCall, Strict, bearer, reply, route
+from mcp_gateway.api.routing import AGENT, ApiCall, RequestModel, bearer, reply, route
 from mcp_gateway.feed import Feed
 
 # In a path, for a caller that has no subject.
 _NO_AGENT = "-"
 
 
-class _Decision(Strict, frozen=True):
+class _AnswerBody(RequestModel, frozen=True):
     decision: str
 
 
-class _Form(Strict, frozen=True):
+class _FormatQuery(RequestModel, frozen=True):
     format: Literal["json", "text"] = "json"
 
 
@@ -81,7 +81,7 @@ def _prompt(call: ApiCall) -> Prompt:
 
 
 def show(call: ApiCall) -> Response:
-    as_text, prompt = call.query(_Form).format == "text", _prompt(call)
+    as_text, prompt = call.query(_FormatQuery).format == "text", _prompt(call)
     arguments = arguments_of(call.services.broker, prompt)
     if arguments is None:
         raise NoSuchPrompt
@@ -89,7 +89,7 @@ def show(call: ApiCall) -> Response:
 
 
 def answer(call: ApiCall) -> Response:
-    choice, prompt = parse_choice(call.body(_Decision).decision), _prompt(call)
+    choice, prompt = parse_choice(call.body(_AnswerBody).decision), _prompt(call)
     row = answer_prompt(call.services.broker, call.services.location, prompt, choice, call.operator.name)
     return reply({"consent_id": prompt.consent_id, "decision": choice, "by": call.operator.name, "acl_row": row})
 

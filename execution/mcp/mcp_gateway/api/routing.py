@@ -1,6 +1,6 @@
 """Turns plain functions into routes. No route is made here without a check of who calls it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal, TypeVar
 
 import msgspec
@@ -25,11 +25,11 @@ _MOST_BODY_BYTES = 64 * 1024
 _LONGEST_AGENT = 1024
 _STATUSES = {NoSuchPrompt: 404, NoSuchRow: 404, AlreadyAnswered: 409, InputError: 400}
 
-_Reply = Response | Awaitable[Response]
+_HandlerResult = Response | Awaitable[Response]
 _Model = TypeVar("_Model", bound=Struct)
 
 
-class Strict(Struct, frozen=True, forbid_unknown_fields=True):
+class RequestModel(Struct, frozen=True, forbid_unknown_fields=True):
     """A misspelt filter must not quietly select everything."""
 
 
@@ -72,15 +72,13 @@ def _misfit(part: str, error: BaseException, wanted: str) -> InputError:
     return InputError(f"the {part} does not fit ({str(error)[:200]}); send {wanted}")
 
 
-def reply(value: object, status: int = 200) -> Response:
-    return Response(exact_json.encode(value), status, media_type="application/json")
+def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(exact_json.encode(value), status, headers, "application/json")
 
 
 def explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = reply({"error": error.detail}, error.status_code)
-        response.headers.update(error.headers or {})
-        return response
+        return reply({"error": error.detail}, error.status_code, error.headers)
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
     return reply({"error": str(error)}, status)
 
@@ -108,10 +106,12 @@ async def _content(request: Request) -> bytes:
     return content
 
 
-def route(method: str, path: str, handler: Callable[[ApiCall], _Reply], who: Literal["operator", "admin"]) -> Route:
+def route(
+    method: str, path: str, handler: Callable[[ApiCall], _HandlerResult], who: Literal["operator", "admin"]
+) -> Route:
     """A `handler` that is not async runs on a thread. Given a glob, it must keep an admin to its own agents."""
 
-    def run(request: Request, content: bytes) -> _Reply:
+    def run(request: Request, content: bytes) -> _HandlerResult:
         services: Services = request.app.state.services
         operator = services.operators.authenticate(bearer(request))
         if operator is None:

@@ -8,7 +8,7 @@ from daemon_runtime.store.postgres.connection import Connection, conninfo_of
 from daemon_runtime.store.postgres.store import PostgresStore
 
 # Budgets and prompts are on the path of a call, and a proxy's relay waits for them.
-_CALL_PATIENCE_SECONDS = 2.0
+_CALL_TIMEOUT_SECONDS = 2.0
 
 
 def open_store(location: StoreLocation) -> PostgresStore:
@@ -22,4 +22,4 @@ def open_shared(location: StoreLocation) -> Database:
 @cache
 def _shared(url: str, conninfo: str) -> Connection:
     """One for the process, however many gates it has: a server allows few connections."""
-    return Connection(url, conninfo, _CALL_PATIENCE_SECONDS)
+    return Connection(url, conninfo, _CALL_TIMEOUT_SECONDS)

@@ -53,17 +53,17 @@ class Rejected(StoreError):
     """PostgreSQL will never take these values."""
 
 
-class _Silence(psycopg.OperationalError):
+class _NoAnswer(psycopg.OperationalError):
     pass
 
 
-class _Link(psycopg.Connection[Any]):
+class _DeadlineConnection(psycopg.Connection[Any]):
     """TCP's own timeouts miss a server that is frozen while its kernel still answers."""
 
-    patience = math.inf
+    timeout = math.inf
 
     def wait(self, gen: PQGen[RV], *arguments: Any, **options: Any) -> RV:
-        return super().wait(self._until(gen, time.monotonic() + self.patience), *arguments, **options)
+        return super().wait(self._until(gen, time.monotonic() + self.timeout), *arguments, **options)
 
     def _until(self, steps: PQGen[RV], deadline: float) -> PQGen[RV]:
         try:
@@ -71,7 +71,7 @@ class _Link(psycopg.Connection[Any]):
             while True:
                 if not (ready := (yield wanted)) and time.monotonic() > deadline:
                     self.close()
-                    raise _Silence(f"no answer within {self.patience:g} s")
+                    raise _NoAnswer(f"no answer within {self.timeout:g} s")
                 wanted = steps.send(ready)
         except StopIteration as done:
             result: RV = done.value
@@ -102,11 +102,11 @@ def _numbered(sql: str) -> str:
 class Connection:
     """Connects on first use, and again after `close`. JSON comes back as text. Safe to share between threads."""
 
-    def __init__(self, url: str, conninfo: str, patience: float) -> None:
-        """`patience` is the seconds that one statement may take."""
-        self.url, self._conninfo, self._patience = url, conninfo, patience
+    def __init__(self, url: str, conninfo: str, timeout: float) -> None:
+        """`timeout` is the seconds that one statement may take."""
+        self.url, self._conninfo, self._timeout = url, conninfo, timeout
         self._lock = threading.RLock()
-        self._link: _Link | None = None
+        self._link: _DeadlineConnection | None = None
         self._pid = 0
         self._in_transaction = False
         self._resting_until, self._last_failure = 0.0, ""
@@ -118,7 +118,7 @@ class Connection:
             try:
                 return self._run(sql, parameters)
             except psycopg.Error as error:
-                if self._in_transaction or self._is_open() or not was_open or isinstance(error, _Silence):
+                if self._in_transaction or self._is_open() or not was_open or isinstance(error, _NoAnswer):
                     raise
             return self._run(sql, parameters)
 
@@ -165,20 +165,20 @@ class Connection:
             except psycopg.Error:
                 self._link.close()
 
-    def _connected(self) -> _Link:
+    def _connected(self) -> _DeadlineConnection:
         if self._link and self._is_open():
             return self._link
         if self._in_transaction:
             raise psycopg.OperationalError("the connection was lost in the middle of a transaction")
-        timeout = {} if "connect_timeout" in self._conninfo else {"connect_timeout": int(min(self._patience, 5))}
-        link = _Link.connect(
-            make_conninfo(self._conninfo, **timeout), autocommit=True, cursor_factory=psycopg.RawCursor
+        limit = {} if "connect_timeout" in self._conninfo else {"connect_timeout": int(min(self._timeout, 5))}
+        link = _DeadlineConnection.connect(
+            make_conninfo(self._conninfo, **limit), autocommit=True, cursor_factory=psycopg.RawCursor
         )
-        link.patience = self._patience + _GRACE_SECONDS
+        link.timeout = self._timeout + _GRACE_SECONDS
         for json_type in ("json", "jsonb"):
             link.adapters.register_loader(json_type, TextLoader)
         try:
-            link.execute(_SESSION.format(schema=SCHEMA, timeout=int(self._patience * 1000)))
+            link.execute(_SESSION.format(schema=SCHEMA, timeout=int(self._timeout * 1000)))
             self._check_format(link)
         except BaseException:
             link.close()
@@ -186,7 +186,7 @@ class Connection:
         self._link, self._pid = link, os.getpid()
         return link
 
-    def _check_format(self, link: _Link) -> None:
+    def _check_format(self, link: _DeadlineConnection) -> None:
         try:
             [(found,)] = link.execute(f"SELECT format FROM {SCHEMA}.state").fetchall()
         except errors.UndefinedTable:

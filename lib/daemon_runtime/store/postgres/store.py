@@ -18,7 +18,7 @@ from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, RECORD, Entity, 
 from daemon_runtime.store.record_sql import stream_records
 from daemon_runtime.store.sql_store import POLICY_LOCK, ObservationRow, SqlStore, json_text
 
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _WATCH_SECONDS = 0.25
 # A connection that only listens would never learn that the other end is gone.
 _PROBE_SECONDS = 3.0
@@ -50,7 +50,7 @@ class PostgresStore(SqlStore):
     def __init__(self, location: StoreLocation) -> None:
         self.location = location
         self._conninfo = conninfo_of(location)
-        self.connection = Connection(location.url, self._conninfo, _PATIENCE_SECONDS)
+        self.connection = Connection(location.url, self._conninfo, _TIMEOUT_SECONDS)
         super().__init__(self.connection)
 
     def _select(self, where: str, *parameters: object) -> list[Entity]:

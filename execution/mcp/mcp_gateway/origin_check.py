@@ -21,7 +21,7 @@ _WRONG_HOST = "this server does not answer to that host name; start it with --pu
 _WRONG_ORIGIN = "requests from another site's pages are refused; use the console at this server's own URL"
 
 
-class Guard:
+class OriginCheck:
     def __init__(self, app: ASGIApp, url: str) -> None:
         """`url` is the origin at which people reach the server."""
         self._app = app
