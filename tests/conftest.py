@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support", "tests.store.contract")
+pytest.register_assert_rewrite("tests.support", "tests.store.grant_commands", "daemon_runtime.store.contract")
 
 from tests.support.host import Host  # noqa: E402
 

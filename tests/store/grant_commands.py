@@ -7,7 +7,7 @@ from daemon_runtime.store.protocol import ENFORCED_FLAG
 
 
 class GrantCommands:
-    def test_a_grant_keeps_its_meaning(self, store, name):
+    def test_an_applied_grant_keeps_its_meaning(self, store, name):
         fields = {"match_sub": name, "capabilities": [{"op": "retrieve", "entity_types": ["*"]}, CAPPED]}
         [applied] = apply_grants(store, [fields | {"expires_at": "2099-01-01", "enforcement": "shadow"}])
         grant = AgentGrant.from_entity(store.get(applied.stored.grant.grant_id))
