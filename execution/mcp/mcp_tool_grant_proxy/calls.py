@@ -1,5 +1,6 @@
 """Takes each call through the gate without ever blocking: it waits for a schema or a person while others flow."""
 
+import re
 import time
 
 from daemon_runtime.base import exact_json
@@ -109,11 +110,7 @@ class Calls:
 
     def _in_flight(self, call_id: Id | None) -> Exchange | None:
         # Servers often hand on the request's id as text.
-        as_number = (
-            int(call_id)
-            if type(call_id) is str and call_id.isascii() and call_id.isdigit() and len(call_id) < 30
-            else None
-        )
+        as_number = int(call_id) if type(call_id) is str and re.fullmatch("[0-9]{1,29}", call_id) else None
         found = (self._exchanges.open.get(id) for id in (call_id, as_number) if id is not None)
         return next((exchange for exchange in found if exchange and exchange.forwarded), None)
 

@@ -1,16 +1,13 @@
 """What the server says of its tools: learned from the client's listings, or from one of our own."""
 
-import os
 from typing import Any
 
 from daemon_runtime.mcp.requests import protocol_meta
-from daemon_runtime.mcp.tool_pages import MOST_TOOLS, ToolPages
+from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, MOST_TOOLS, ToolPages
 from daemon_runtime.policy.calls import ToolInfo
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.messages import Envelope, Message
 
-# Servers under `npx` are slow to start, and a call may be the first thing that they are sent.
-LISTING_SECONDS = 30.0
 # For this long after a whole listing, a tool that was not in it is taken to have no schema.
 _UNLISTED_SECONDS = 5.0
 
@@ -45,7 +42,7 @@ class Catalog:
         return self._page({})
 
     def _page(self, cursor: Message) -> bytes:
-        self.request_id = f"grantgate-{os.urandom(8).hex()}"
+        self.request_id = messages.own_id()
         return messages.request(self.request_id, "tools/list", self._params | cursor)
 
     def continue_listing(self, answer: Envelope, now: float) -> bytes | None:

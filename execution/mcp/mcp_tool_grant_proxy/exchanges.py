@@ -15,8 +15,11 @@ Send = Callable[[bytes], None]
 MOST_OPEN = 100_000
 MOST_OPEN_BYTES = 256 << 20
 _REMEMBERED_TOKENS = 1024
-# Adding to a number beyond this could overflow a Decimal.
-_LARGE = 10**18
+
+
+def _bounded(value: object) -> Number | None:
+    """Adding to a larger number could overflow a Decimal."""
+    return number if (number := as_number(value)) is not None and -(10**18) < number < 10**18 else None
 
 
 class BatchAnswer:
@@ -115,15 +118,12 @@ class Exchanges:
         if not messages.is_id(token) or token in self._silenced:
             return
         # A task's progress goes on after its request was answered.
-        exchange, progress = self._by_token.get(token), as_number(params.get("progress"))  # type: ignore[arg-type]
-        if exchange and progress is not None and -_LARGE < progress < _LARGE:
+        exchange, progress = self._by_token.get(token), _bounded(params.get("progress"))  # type: ignore[arg-type]
+        if exchange and progress is not None:
             exchange.last_progress = progress + exchange.own_progress
             if exchange.own_progress:
-                total = as_number(params.get("total"))
-                raised = (
-                    {"total": total + exchange.own_progress} if total is not None and -_LARGE < total < _LARGE else {}
-                )
-                line = messages.notification(
-                    "notifications/progress", params | raised | {"progress": exchange.last_progress}
-                )
+                raised = {"progress": exchange.last_progress}
+                if (total := _bounded(params.get("total"))) is not None:
+                    raised["total"] = total + exchange.own_progress
+                line = messages.notification("notifications/progress", params | raised)
         self._to_client(line)

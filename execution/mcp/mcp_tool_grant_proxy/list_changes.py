@@ -55,13 +55,7 @@ class ListChanges:
         before, self._outline = self._outline, decider.outline(self._server)
         if before is None or before == self._outline:
             return []
-        legacy = [(family, None) for family in self._offered if self._initialized]
-        modern = [
-            (it, {"_meta": {messages.SUBSCRIPTION_ID: id}})
-            for id, families in self._listeners.items()
-            for it in families
-        ]
-        return [
-            messages.notification(f"notifications/{family}/list_changed", params)
-            for family, params in (*legacy, *modern)
-        ]
+        targets: list[tuple[str, Message | None]] = [(it, None) for it in self._offered if self._initialized]
+        for id, families in self._listeners.items():
+            targets += [(it, {"_meta": {messages.SUBSCRIPTION_ID: id}}) for it in families]
+        return [messages.notification(f"notifications/{family}/list_changed", params) for family, params in targets]

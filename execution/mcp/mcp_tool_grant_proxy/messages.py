@@ -4,6 +4,7 @@ A client's message is parsed whole, since a fresh serialisation of what was chec
 server's message only the envelope is parsed, and its own bytes go on.
 """
 
+import os
 import re
 from collections.abc import Set
 from typing import Any
@@ -146,6 +147,10 @@ def read_object(raw: msgspec.Raw) -> Message:
 
 def is_id(value: object) -> bool:
     return type(value) is int or type(value) is str
+
+
+def own_id() -> str:
+    return f"grantgate-{os.urandom(8).hex()}"
 
 
 def line_of(message: Message) -> bytes:

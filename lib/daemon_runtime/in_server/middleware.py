@@ -94,10 +94,8 @@ class _Middleware:
             raise MCPError(DENIED, f"grantgate: {reason}")
         result = await call_next(ctx)
         if ctx.method in LISTS:
-            return (
-                filtered(ctx.method, as_message(result), self._gate.decider(), server, ToolInfo.from_definition)
-                or result
-            )
+            page = filtered(ctx.method, as_message(result), self._gate.decider(), server, ToolInfo.from_definition)
+            return page or result
         return result
 
     @cached_property

@@ -45,12 +45,8 @@ def watch_for_proxy(server: Server[Any]) -> None:
     run = server.run
 
     async def run_behind_proxy(read_stream: Any, write_stream: Any, *arguments: Any, **options: Any) -> None:
-        await run(
-            ProxyStream(read_stream, write_stream) if _claim_pipe() else read_stream,
-            write_stream,
-            *arguments,
-            **options,
-        )
+        stream = ProxyStream(read_stream, write_stream) if _claim_pipe() else read_stream
+        await run(stream, write_stream, *arguments, **options)
 
     server.run = run_behind_proxy  # type: ignore[method-assign]
 

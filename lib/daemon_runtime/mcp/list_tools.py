@@ -19,12 +19,10 @@ from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.mcp.config import HttpServer, Server
 from daemon_runtime.mcp.requests import Message
-from daemon_runtime.mcp.tool_pages import ToolPages
+from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolPages
 
-Definitions = list[dict[str, Any]]
+Definitions = list[Message]
 
-# As long as Claude Code gives a server to start.
-TIMEOUT_SECONDS = 30.0
 _AT_ONCE = 16
 _LONGEST_CAUSE = 200
 # The SDK's own models would add defaults and drop what they do not know.
@@ -35,7 +33,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 def list_tools(
-    servers: Mapping[str, Server], environ: Mapping[str, str], timeout: float = TIMEOUT_SECONDS
+    servers: Mapping[str, Server], environ: Mapping[str, str], timeout: float = LISTING_SECONDS
 ) -> dict[str, Definitions | GrantgateError]:
     """Each server's definitions as it sent them, or why it sent none. Takes the entries as `read_config` gives them."""
     found: dict[str, Definitions | GrantgateError] = {}

@@ -6,10 +6,17 @@ from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.mcp.requests import METHOD_NOT_FOUND, Message, member
 
 MOST_TOOLS = 100_000
+# As long as Claude Code gives a server to start, which a call may have to wait for.
+LISTING_SECONDS = 30.0
 
 
 class ListingFailed(GrantgateError):
     pass
+
+
+def named_tools(page: Message) -> list[Message]:
+    tools = page.get("tools")
+    return [tool for tool in tools if type(member(tool, "name")) is str] if type(tools) is list else []
 
 
 class ToolPages:
@@ -20,10 +27,9 @@ class ToolPages:
 
     def add(self, page: Message, error_code: object = None) -> None:
         # A server without `tools/list` has no tools to describe.
-        tools = [] if error_code == METHOD_NOT_FOUND and not self.next_params else page.get("tools")
-        if type(tools) is not list:
+        if type(page.get("tools")) is not list and (error_code != METHOD_NOT_FOUND or self.next_params):
             raise ListingFailed("its answer holds no list of tools")
-        self.definitions += [tool for tool in tools if type(member(tool, "name")) is str]
+        self.definitions += named_tools(page)
         if len(self.definitions) > MOST_TOOLS:
             raise ListingFailed(f"it lists more than {MOST_TOOLS:,}")
         # An empty cursor is a valid one.

@@ -1,8 +1,6 @@
 """Turns each line for a server into an HTTP request, and what comes back into lines. Every request gets an answer."""
 
 import asyncio
-import os
-import time
 from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
@@ -10,15 +8,14 @@ from contextlib import aclosing, suppress
 import httpx2
 
 from daemon_runtime.base import exact_json
-from daemon_runtime.mcp.requests import LISTEN
-from daemon_runtime.mcp.tool_pages import ListingFailed
+from daemon_runtime.mcp.requests import LISTEN, protocol_meta
+from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ListingFailed, ToolPages, named_tools
 from mcp_tool_grant_proxy import messages
-from mcp_tool_grant_proxy.catalog import LISTING_SECONDS
 from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
 from mcp_tool_grant_proxy.remote import headers
 from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Lost, RemoteFailure, read_body
 from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge
-from mcp_tool_grant_proxy.remote.headers import EVENTS, SESSION, VERSION, MirroredArguments
+from mcp_tool_grant_proxy.remote.headers import EVENTS, SESSION, VERSION
 
 # Each takes a connection. Further requests wait their turn.
 MOST_IN_FLIGHT = 128
@@ -44,7 +41,8 @@ class Bridge:
         self._barrier: Task | None = None
         self._turns, self._notices = asyncio.Semaphore(MOST_IN_FLIGHT), asyncio.Semaphore(_MOST_NOTICES)
         self._stateless = False
-        self._mirrored, self._listing = MirroredArguments(), asyncio.Lock()
+        self._mirrors: dict[str, list[headers.Mirror]] = {}
+        self._listing = asyncio.Lock()
         # Of the older revisions' session.
         self._session: dict[str, str] = {}
         self._opening: Message = {}
@@ -113,35 +111,31 @@ class Bridge:
     async def _ask_stateless(self, message: Message, line: bytes) -> bytes:
         sent, params = headers.routing_headers(message), message["params"]
         if message["method"] == "tools/call":
-            await self._learn_schema(params, sent.get(VERSION, ""))
-            sent |= self._mirrored.headers(params)
+            await self._learn_mirrors(params, sent.get(VERSION, ""))
+            sent |= headers.mirror_headers(params, self._mirrors.get(params["name"], []))
         try:
             answer, line = await self._ask(message["id"], line, sent)
         except RemoteFailure as failure:
             if failure.error["code"] == headers.HEADER_MISMATCH:
-                self._mirrored.forget()
+                self._mirrors.clear()
             raise
-        if (
-            message["method"] == "tools/list"
-            and type(tools := messages.read_object(answer.result).get("tools")) is list
-        ):
-            for definition in tools:
-                self._mirrored.learn(definition)
+        if message["method"] == "tools/list":
+            self._mirrors |= _mirrors_of(named_tools(messages.read_object(answer.result)))
         return line
 
-    async def _learn_schema(self, params: Message, version: str) -> None:
-        """Without it the call is sent all the same: a server that misses a header refuses it, and says so."""
-        mirrored = self._mirrored
-        if params["name"] in mirrored.tools:
-            return
-        with suppress(RemoteFailure, ListingFailed, TimeoutError):
-            async with asyncio.timeout(LISTING_SECONDS), self._listing:
-                if params["name"] in mirrored.tools or mirrored.unlisted(time.monotonic()):
-                    return
-                page: bytes | None = mirrored.start_listing(params, time.monotonic())
-                while page and (id := mirrored.request_id):
-                    answer, _ = await self._ask(id, page, {VERSION: version, headers.METHOD: "tools/list"})
-                    page = mirrored.continue_listing(answer, time.monotonic())
+    async def _learn_mirrors(self, params: Message, version: str) -> None:
+        """Without them the call is sent all the same: a server that misses a header refuses it, and says so."""
+
+        async def ask(cursor: Message) -> Message:
+            line = messages.request(id := messages.own_id(), "tools/list", protocol_meta(params) | cursor)
+            answer, _ = await self._ask(id, line, {VERSION: version, headers.METHOD: "tools/list"})
+            return messages.read_object(answer.result)
+
+        if (name := params["name"]) not in self._mirrors:
+            with suppress(RemoteFailure, ListingFailed, TimeoutError):
+                async with asyncio.timeout(LISTING_SECONDS), self._listing:
+                    if name not in self._mirrors:
+                        self._mirrors = {name: []} | _mirrors_of(await ToolPages().read(ask))
 
     async def _open(self, message: Message) -> bytes:
         session: dict[str, str] = {}
@@ -181,7 +175,7 @@ class Bridge:
 
     async def _reopen(self) -> None:
         """A stdio client opens only once, so its opening is said again for it."""
-        await self._open(self._opening | {"id": f"grantgate-{os.urandom(8).hex()}"})
+        await self._open(self._opening | {"id": messages.own_id()})
         if self._expired:
             raise RemoteFailure("the server ended its session and refuses a new one; see its log")
         await self._notify(_INITIALIZED, messages.notification(_INITIALIZED), None)
@@ -244,7 +238,7 @@ class Bridge:
                             await anext(found, None)
                     return answer
                 if message.method == _TOOLS_CHANGED:
-                    self._mirrored.forget()
+                    self._mirrors.clear()
                 await self._emit(line)
         return None
 
@@ -263,6 +257,10 @@ class Bridge:
                     async with self._endpoint.send("DELETE", self._session):
                         pass
         await self._endpoint.close()
+
+
+def _mirrors_of(tools: list[Message]) -> dict[str, list[headers.Mirror]]:
+    return {tool["name"]: headers.mirrors(tool.get("inputSchema")) for tool in tools}
 
 
 def _as_answer(message: Envelope, line: bytes, id: Id) -> AnswerLine | None:

@@ -6,8 +6,6 @@ from decimal import Decimal
 from typing import Any
 
 from daemon_runtime.mcp.requests import CALLS
-from daemon_runtime.policy.calls import ToolInfo
-from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.messages import META_PREFIX, Message, member
 
 SESSION = "mcp-session-id"
@@ -62,34 +60,19 @@ def routing_headers(message: Message) -> dict[str, str]:
     return {name: header_value(value) for name, value in values.items() if type(value) is str}
 
 
-def _mirrors(schema: Any, path: tuple[str, ...] = ()) -> list[Mirror]:
+def mirrors(schema: Any, path: tuple[str, ...] = ()) -> list[Mirror]:
+    """The arguments that a schema wants repeated in headers, so that a load balancer can route by them."""
     name, properties = member(schema, "x-mcp-header"), member(schema, "properties")
     found = [(path, f"mcp-param-{name.lower()}")] if path and type(name) is str and TOKEN.fullmatch(name) else []
     for key, inner in properties.items() if type(properties) is dict else ():
-        found += _mirrors(inner, (*path, key))
+        found += mirrors(inner, (*path, key))
     return found
 
 
-class MirroredArguments(Catalog):
-    """The arguments that each tool's schema wants repeated in headers, so that a load balancer can route by them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._mirrors: dict[str, list[Mirror]] = {}
-
-    def learn(self, definition: Any) -> ToolInfo | None:
-        if tool := super().learn(definition):
-            self._mirrors[definition["name"]] = _mirrors(definition.get("inputSchema"))
-        return tool
-
-    def forget(self) -> None:
-        super().forget()
-        self._mirrors.clear()
-
-    def headers(self, params: Message) -> dict[str, str]:
-        values = {name: member(params, "arguments", *path) for path, name in self._mirrors.get(params["name"], ())}
-        return {
-            name: str(value).lower() if type(value) is bool else header_value(str(value))
-            for name, value in values.items()
-            if isinstance(value, str | int | Decimal)
-        }
+def mirror_headers(params: Message, wanted: list[Mirror]) -> dict[str, str]:
+    values = {name: member(params, "arguments", *path) for path, name in wanted}
+    return {
+        name: str(value).lower() if type(value) is bool else header_value(str(value))
+        for name, value in values.items()
+        if isinstance(value, str | int | Decimal)
+    }
