@@ -25,8 +25,8 @@ SESSION_SECONDS = 12 * 3600
 _LONGEST_NAME = 256
 
 # A token is for programs and lasts. A link's code is traded once for a session, which a browser keeps.
-Kind = Literal["token", "link", "session"]
-_LIFETIMES: dict[Kind, float] = {"token": inf, "link": LINK_SECONDS, "session": SESSION_SECONDS}
+SecretKind = Literal["token", "link", "session"]
+_LIFETIMES: dict[SecretKind, float] = {"token": inf, "link": LINK_SECONDS, "session": SESSION_SECONDS}
 _TABLES = """
 CREATE TABLE operators (name TEXT PRIMARY KEY, admin_of TEXT NOT NULL, created_at TEXT NOT NULL, revoked_at TEXT);
 CREATE TABLE secrets (digest TEXT PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, expires_at REAL NOT NULL)
@@ -78,7 +78,7 @@ def _put(execute: Execute, conflict: str, name: str, admin_of: Sequence[str]) ->
     execute(f"INSERT OR {conflict} INTO operators VALUES (?, ?, ?, NULL)", row)
 
 
-def _mint(execute: Execute, name: str, kind: Kind) -> str:
+def _mint(execute: Execute, name: str, kind: SecretKind) -> str:
     secret, now = f"gg_{kind}_{secrets.token_urlsafe(32)}", time.time()
     execute("DELETE FROM secrets WHERE expires_at <= ?", (now,))
     execute("INSERT INTO secrets VALUES (?, ?, ?, ?)", (_digest(secret), name, kind, now + _LIFETIMES[kind]))
@@ -141,13 +141,13 @@ class Operators:
             self.end(secret, "link")
             return _mint(execute, operator.name, "session") if operator else None
 
-    def end(self, secret: str, kind: Kind) -> None:
+    def end(self, secret: str, kind: SecretKind) -> None:
         self._database.query("DELETE FROM secrets WHERE digest = ? AND kind = ?", (_digest(secret), kind))
 
     def authenticate(self, secret: str) -> Operator | None:
         return self._holder(secret, "token", "session")
 
-    def _holder(self, secret: str, *kinds: Kind) -> Operator | None:
+    def _holder(self, secret: str, *kinds: SecretKind) -> Operator | None:
         rows = self._database.query(
             "SELECT operators.*, kind FROM secrets JOIN operators USING (name) WHERE digest = ? AND expires_at > ?",
             (_digest(secret), time.time()),

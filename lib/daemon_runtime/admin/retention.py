@@ -4,7 +4,7 @@ from contextlib import closing
 
 from msgspec import Struct
 
-from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines, time_prefix
+from daemon_runtime.audit.chain import journal_ids, journal_path, read_journal, time_prefix
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.home import Home
@@ -40,5 +40,4 @@ def prune(store: EntityStore, before: str, operator: str) -> Pruned:
 
 
 def _ends_before(home: Home, chain_id: str, before: str) -> bool:
-    with journal_path(home, chain_id, shipped=True).open("rb") as file:
-        return all(position(line.record)[0] < before for line in read_lines(file, chain_id) if line.record)
+    return all(position(line.record)[0] < before for line in read_journal(home, chain_id) if line.record)

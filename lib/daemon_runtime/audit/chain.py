@@ -61,6 +61,11 @@ def journal_ids(home: Home, *, shipped: bool = False) -> list[str]:
     return sorted(name.removesuffix(SUFFIX) for name in os.listdir(folder) if name.endswith(SUFFIX))
 
 
+def all_journal_ids(home: Home) -> list[str]:
+    """Shipped or not, oldest first."""
+    return sorted({*journal_ids(home), *journal_ids(home, shipped=True)})
+
+
 def journal_path(home: Home, chain_id: str, *, shipped: bool = False) -> Path:
     return home.path.joinpath(JOURNALS, SHIPPED if shipped else "", chain_id + SUFFIX)
 
@@ -73,6 +78,13 @@ def open_journal(home: Home, chain_id: str) -> BinaryIO | None:
         except FileNotFoundError:
             continue
     return None
+
+
+def read_journal(home: Home, chain_id: str, offset: int = 0, number: int = 0) -> Iterator[Line]:
+    """Nothing, if it was pruned meanwhile."""
+    if file := open_journal(home, chain_id):
+        with file:
+            yield from read_lines(file, chain_id, offset, number)
 
 
 def read_lines(file: BinaryIO, chain_id: str, offset: int = 0, number: int = 0) -> Iterator[Line]:

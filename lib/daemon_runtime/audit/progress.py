@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from daemon_runtime.database import LocalDatabase
 from daemon_runtime.home import Home
@@ -51,16 +52,10 @@ class Progress:
 
     def advance(self, cursors: Iterable[Cursor], set_aside: Iterable[SetAside]) -> None:
         with self._database.transaction() as execute:
-            for at in cursors:
-                execute(
-                    "INSERT OR REPLACE INTO cursors VALUES (?, ?, ?, ?, ?)",
-                    (at.chain_id, at.offset, at.lines, at.hash, at.store),
-                )
+            for cursor in cursors:
+                execute("INSERT OR REPLACE INTO cursors VALUES (?, ?, ?, ?, ?)", astuple(cursor))
             for row in set_aside:
-                execute(
-                    "INSERT OR REPLACE INTO set_aside VALUES (?, ?, ?, ?)",
-                    (row.chain_id, row.line, row.call_id, row.reason),
-                )
+                execute("INSERT OR REPLACE INTO set_aside VALUES (?, ?, ?, ?)", astuple(row))
 
     def settle(self, offered: Iterable[str], refused: Mapping[str, str]) -> None:
         """After calls that were set aside were offered again."""

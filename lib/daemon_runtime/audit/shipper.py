@@ -10,7 +10,16 @@ from contextlib import closing
 from itertools import islice
 from typing import BinaryIO
 
-from daemon_runtime.audit.chain import JOURNALS, SHIPPED, Line, journal_ids, journal_path, open_journal, read_lines
+from daemon_runtime.audit.chain import (
+    JOURNALS,
+    SHIPPED,
+    Line,
+    all_journal_ids,
+    journal_ids,
+    journal_path,
+    read_journal,
+    read_lines,
+)
 from daemon_runtime.audit.progress import Cursor, Progress, SetAside
 from daemon_runtime.home import REFRESH_LOCK, Home, try_lock
 from daemon_runtime.store.protocol import RECORD, EntityStore, Record
@@ -53,12 +62,10 @@ def retry_set_aside(store: EntityStore) -> int:
 def _whole_records(home: Home, call_ids: set[str]) -> list[Record]:
     """A call's lines may lie in several journals, and on both sides of the one that was refused."""
     records: dict[str, Record] = {}
-    for chain_id in sorted({*journal_ids(home), *journal_ids(home, shipped=True)}) if call_ids else ():
-        if file := open_journal(home, chain_id):
-            with file:
-                for line in read_lines(file, chain_id):
-                    if line.record and line.record["call_id"] in call_ids:
-                        records.setdefault(line.record["call_id"], {}).update(line.record)
+    for chain_id in all_journal_ids(home) if call_ids else ():
+        for line in read_journal(home, chain_id):
+            if line.record and line.record["call_id"] in call_ids:
+                records.setdefault(line.record["call_id"], {}).update(line.record)
     return list(records.values())
 
 
@@ -66,9 +73,7 @@ def unshipped_lines(home: Home) -> Iterator[Line]:
     with closing(Progress(home)) as progress:
         cursors = [progress.cursor(chain_id) for chain_id in journal_ids(home)]
     for cursor in cursors:
-        if file := open_journal(home, cursor.chain_id):
-            with file:
-                yield from read_lines(file, cursor.chain_id, cursor.offset, cursor.lines)
+        yield from read_journal(home, cursor.chain_id, cursor.offset, cursor.lines)
 
 
 def backlog(home: Home) -> int:

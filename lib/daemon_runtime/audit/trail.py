@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines, time_prefix
+from daemon_runtime.audit.chain import all_journal_ids, read_journal, time_prefix
 from daemon_runtime.audit.shipper import ship, unshipped_lines
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.home import Home
@@ -41,11 +41,10 @@ def read_journals(home: Home, query: RecordQuery, *, new_only: bool = False) -> 
     """This home's records alone. With `new_only`, only those of writers that began at or after `query.since`."""
     first = time_prefix(query.since or "") if new_only else ""
     records: dict[str, Record] = {}
-    for chain_id in sorted({*journal_ids(home), *journal_ids(home, shipped=True)}):
-        if chain_id >= first and (file := open_journal(home, chain_id)):
-            with file:
-                for line in read_lines(file, chain_id):
-                    _gather(line.record, query, records)
+    for chain_id in all_journal_ids(home):
+        if chain_id >= first:
+            for line in read_journal(home, chain_id):
+                _gather(line.record, query, records)
     return islice(sorted(records.values(), key=position, reverse=query.newest_first), query.limit)
 
 

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from msgspec import Struct
 
-from daemon_runtime.audit.chain import journal_ids, open_journal, read_lines
+from daemon_runtime.audit.chain import all_journal_ids, open_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress
 from daemon_runtime.base.exact_json import canonical
 from daemon_runtime.home import Home
@@ -17,38 +17,38 @@ from daemon_runtime.store.schemas import our_schemas
 _MOST_PROBLEMS = 1000
 
 
-class Problem(Struct, frozen=True):
+class TrailProblem(Struct, frozen=True):
     chain_id: str
     line: int | None
     """From 1, as an editor counts."""
     problem: str
 
 
-class Report(Struct):
+class VerifyReport(Struct):
     journals: int = 0
     records: int = 0
-    problems: list[Problem] = []
+    problems: list[TrailProblem] = []
 
     def add(self, chain_id: str, number: int | None, problem: str) -> None:
         if len(self.problems) < _MOST_PROBLEMS:
-            self.problems.append(Problem(chain_id, None if number is None else number + 1, problem))
+            self.problems.append(TrailProblem(chain_id, None if number is None else number + 1, problem))
 
 
-def verify(home: Home, store: EntityStore | None) -> Report:
+def verify(home: Home, store: EntityStore | None) -> VerifyReport:
     """Without a store, only the journals are checked. Shipping waits meanwhile; calls do not."""
-    report = Report()
+    report = VerifyReport()
     # A temporary database holds each call's possible states, so memory does not grow with the trail.
     with home.locked("shipping"), closing(Progress(home)) as progress, closing(sqlite3.connect("")) as states:
         states.execute("CREATE TABLE states (call_id, digest, chain_id, line, observed_at, shipped, seen)")
         cursors = progress.cursors()
-        chain_ids = sorted({*journal_ids(home), *journal_ids(home, shipped=True), *cursors})
-        open_calls: dict[str, Record] = {}
+        chain_ids = sorted({*all_journal_ids(home), *cursors})
+        running: dict[str, Record] = {}
         for chain_id in chain_ids:
             cursor = cursors.get(chain_id, Cursor(chain_id))
             in_store = cursor.lines if store and cursor.store == store.location.url else 0
             rows = (
                 (record["call_id"], _digest(record), chain_id, number, position(record)[0], number < in_store)
-                for number, record in _states(home, cursor, open_calls, report)
+                for number, record in _states(home, cursor, running, report)
             )
             states.executemany("INSERT INTO states VALUES (?, ?, ?, ?, ?, ?, 0)", rows)
         if store:
@@ -65,7 +65,9 @@ def _digest(record: Record) -> bytes:
     return sha256(canonical(fields)).digest()[:16]
 
 
-def _states(home: Home, cursor: Cursor, open_calls: dict[str, Record], report: Report) -> Iterator[tuple[int, Record]]:
+def _states(
+    home: Home, cursor: Cursor, running: dict[str, Record], report: VerifyReport
+) -> Iterator[tuple[int, Record]]:
     """Checks one chain, and yields each call as it stands after each of its lines."""
     chain_id = cursor.chain_id
     file = open_journal(home, chain_id)
@@ -84,16 +86,16 @@ def _states(home: Home, cursor: Cursor, open_calls: dict[str, Record], report: R
                 continue
             call_id = line.record["call_id"]
             report.records += "result" in line.record
-            record = {**open_calls.pop(call_id, {}), **line.record}
+            record = {**running.pop(call_id, {}), **line.record}
             if record.get("outcome") == "unknown" and "latency_ms" not in record:
-                open_calls[call_id] = record
+                running[call_id] = record
             if "result" in record:
                 yield line.number, record
     if not reached_cursor:
         report.add(chain_id, cursor.lines - 1, "the journal was cut short or rewritten after this line was shipped")
 
 
-def _compare(store: EntityStore, states: sqlite3.Connection, chain_ids: set[str], report: Report) -> None:
+def _compare(store: EntityStore, states: sqlite3.Connection, chain_ids: set[str], report: VerifyReport) -> None:
     since = setting_of(store.entities(SETTING), PRUNED_BEFORE)
     home_id = f"-{store.location.home.id}-"
     for record in store.records(RecordQuery(since=since)):

@@ -9,7 +9,7 @@ import msgspec
 from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, Entity, Record, RecordQuery
+from daemon_runtime.store.protocol import Entity, Record, RecordQuery
 from daemon_runtime.store.record_sql import stream_records
 from daemon_runtime.store.sql_store import ObservationRow, SqlStore, json_text
 
@@ -32,12 +32,7 @@ class EmbeddedStore(SqlStore):
         return [*filter(None, map(self._table.get, entity_ids))]
 
     def _grants_and_flags(self, holders: Sequence[str]) -> list[Entity]:
-        return [
-            entity
-            for holder in holders
-            for kind in (GRANT, ENFORCED_FLAG)
-            for entity in self._table.held_by(kind, holder)
-        ]
+        return [entity for holder in holders for entity in self._table.grants_and_flags(holder)]
 
     def _put(self, entities: Sequence[Entity], observations: Sequence[ObservationRow]) -> None:
         for entity in entities:
@@ -53,19 +48,10 @@ class EmbeddedStore(SqlStore):
         return msgspec.json.decode(rows[0][0]) if rows else None
 
     def deliver(self, records: Sequence[Record]) -> dict[str, str]:
-        rows = [
-            (
-                record["call_id"],
-                record.get("observed_at", ""),
-                record.get("agent_sub"),
-                record.get("operator"),
-                json_text(record),
-            )
-            for record in records
-        ]
         refused = {}
         with self._file.transaction():
-            for row in rows:
+            for record in records:
+                indexed = record.get("observed_at", ""), record.get("agent_sub"), record.get("operator")
                 try:
                     self._file.connection.execute(
                         "INSERT INTO records VALUES (?, ?, ?, ?, ?) ON CONFLICT (call_id) DO UPDATE SET"
@@ -73,10 +59,10 @@ class EmbeddedStore(SqlStore):
                         " agent_sub = coalesce(excluded.agent_sub, agent_sub),"
                         " operator = coalesce(excluded.operator, operator),"
                         " snapshot = json_patch(snapshot, excluded.snapshot)",
-                        row,
+                        (record["call_id"], *indexed, json_text(record)),
                     )
                 except (sqlite3.ProgrammingError, sqlite3.IntegrityError, OverflowError) as error:
-                    refused[row[0]] = f"a field has the wrong type ({error})"
+                    refused[record["call_id"]] = f"a field has the wrong type ({error})"
         return refused
 
     def records(self, query: RecordQuery) -> Iterator[Record]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -52,12 +53,12 @@ def flag_fields(holder: str, enforced: bool = True) -> dict[str, Any]:
 
 
 def is_raised_flag(entity: Entity) -> bool:
-    """Only an explicit `false` lifts a mark."""
+    """Only an explicit `false` lifts an enforced-once flag."""
     return entity.entity_type == ENFORCED_FLAG and entity.snapshot.get("enforced") is not False
 
 
 def lacks_flag(held: Sequence[Entity]) -> bool:
-    """Of one holder's grants and marks: whether the grants enforce it, and no mark says so yet."""
+    """Of one holder's grants and flags: whether the grants enforce it, and no enforced-once flag says so yet."""
     grants = (AgentGrant.from_entity(entity) for entity in held if entity.entity_type == GRANT)
     return not any(map(is_raised_flag, held)) and mode_of(grants) == "enforced"
 
@@ -80,8 +81,9 @@ class EntityTable:
     def state(self) -> dict[str, Any]:
         return dict(self.database.query("SELECT name, value FROM state"))
 
-    def set_state(self, name: str, value: object) -> None:
-        self.database.query("INSERT OR REPLACE INTO state VALUES (?, ?)", (name, value))
+    def set_state(self, **values: object) -> None:
+        rows = ", ".join(["(?, ?)"] * len(values))
+        self.database.query(f"INSERT OR REPLACE INTO state VALUES {rows}", [*chain(*values.items())])
 
     def touch(self) -> None:
         """Makes every gate in the home read its policy again before its next call."""
@@ -113,15 +115,11 @@ class EntityTable:
         return sha256("\n".join(texts).encode()).hexdigest() if texts else None
 
     def put(self, entity: Entity) -> None:
+        holder, text = holder_of(entity.entity_type, entity.snapshot), msgspec.json.encode(entity.snapshot).decode()
         self.database.query(
             "INSERT INTO entities VALUES (?, ?, ?, ?)"
             " ON CONFLICT (entity_id) DO UPDATE SET holder = excluded.holder, snapshot = excluded.snapshot",
-            (
-                entity.entity_id,
-                entity.entity_type,
-                holder_of(entity.entity_type, entity.snapshot),
-                msgspec.json.encode(entity.snapshot).decode(),
-            ),
+            (entity.entity_id, entity.entity_type, holder, text),
         )
         if entity.entity_type in POLICY_TYPES:
             self.touch()
@@ -134,12 +132,11 @@ class EntityTable:
         return any(map(is_raised_flag, self.held_by(ENFORCED_FLAG, *holders)))
 
     def lacking_flags(self, holders: Iterable[str]) -> list[str]:
-        """Those of `holders` whom their grants enforce, and no mark says so yet."""
-        return [
-            holder
-            for holder in dict.fromkeys(holders)
-            if lacks_flag([*self.held_by(GRANT, holder), *self.held_by(ENFORCED_FLAG, holder)])
-        ]
+        """Those of `holders` whom their grants enforce, and no enforced-once flag says so yet."""
+        return [holder for holder in dict.fromkeys(holders) if lacks_flag(self.grants_and_flags(holder))]
+
+    def grants_and_flags(self, holder: str) -> list[Entity]:
+        return [*self.held_by(GRANT, holder), *self.held_by(ENFORCED_FLAG, holder)]
 
     def close(self) -> None:
         self.database.close()

@@ -1,7 +1,7 @@
 """Brings the home's copy of a remote store's policy up to date."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from daemon_runtime.base.errors import StoreError
@@ -11,7 +11,7 @@ from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_o
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, POLICY_TYPES, Change, Entity, EntityStore
 
-# The id of a mark that this host made and the store does not hold yet.
+# Starts the id of an enforced-once flag that this host made and the store does not hold yet.
 _UNSENT = "unsent:"
 
 
@@ -27,79 +27,86 @@ def commit(store: EntityStore, changes: Sequence[Change]) -> list[Entity]:
     return written
 
 
-def follow_up(store: EntityStore, unmarked: Sequence[str]) -> None:
+def follow_up(store: EntityStore, unsent_flags: Sequence[str]) -> None:
     """What comes after an update of the copy, and may be too slow to keep the next one waiting."""
-    if unmarked:
-        # An agent's host may have no right to write policy. Its own copy is marked either way.
+    if unsent_flags:
+        # An agent's host may have no right to write policy. Its own copy holds the flags either way.
         with suppress(StoreError):
-            store.write([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in unmarked])
+            store.write([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in unsent_flags])
     with closing(EntityTable(store.location)) as table:
         absorb(store.location.home, table)
 
 
 def note_failure(location: StoreLocation, error: Exception) -> None:
     """Lets gates stop waiting for the refresh, and say why they deny."""
-    with closing(EntityTable(location)) as table, table.database.transaction():
-        table.set_state("attempted_at", time.time())
-        table.set_state("error", str(error))
+    with closing(EntityTable(location)) as table:
+        table.set_state(attempted_at=time.time(), error=str(error))
 
 
 class PolicyRefresher:
-    """One that is kept remembers what it wrote, and so need not read a large copy again to see what has changed."""
+    """Makes the copy equal to the store's policy. Keep one, and it need not read a large copy at each refresh."""
 
     def __init__(self, store: EntityStore) -> None:
         self._store = store
-        self._held: dict[str, Entity] = {}
-        self._written: object = None
+        # What the copy held when its `refreshed_at` was `_cached_at`. Any other writer changes that time.
+        self._cache: dict[str, Entity] = {}
+        self._cached_at: float | None = None
 
     def update(self) -> list[str]:
-        """Returns the enforced agents whose marks the store lacks."""
-        store, location = self._store, self._store.location
+        """Returns the agents whose enforced-once flags the store lacks."""
+        location = self._store.location
         if not location.is_remote:
             return []
         with closing(EntityTable(location)) as table, location.home.locked(REFRESH_LOCK):
-            started, fetched = time.time(), None
+            started = time.time()
             try:
-                stamp = store.policy_stamp()
-                if stamp is None or stamp != table.state().get("stamp"):
-                    fetched = {entity.entity_id: entity for kind in POLICY_TYPES for entity in store.entities(kind)}
+                stamp = self._store.policy_stamp()
+                is_unchanged = stamp is not None and stamp == table.state().get("stamp")
+                fetched = None if is_unchanged else _policy_by_id(self._store.entities)
             except StoreError as error:
                 note_failure(location, error)
                 raise
-            with table.database.transaction():
-                # Forgotten until the transaction has held. Another writer changes `refreshed_at`.
-                is_current, self._written = self._written == table.state().get("refreshed_at", ""), None
-                if fetched is not None and not is_current:
-                    self._held = {entity.entity_id: entity for kind in POLICY_TYPES for entity in table.of_type(kind)}
-                unmarked = [] if fetched is None else self._replace(table, fetched)
-                state = {"refreshed_at": started, "attempted_at": time.time(), "stamp": stamp, "error": None}
-                for name, value in state.items():
-                    table.set_state(name, value)
-            self._written = started if is_current or fetched is not None else None
-        return unmarked
 
-    def _replace(self, table: EntityTable, fetched: dict[str, Entity]) -> list[str]:
-        changed = [entity for entity_id, entity in fetched.items() if self._held.get(entity_id) != entity]
-        gone = [entity for entity_id, entity in self._held.items() if entity_id not in fetched]
-        for entity in changed:
-            table.put(entity)
-        marked = (
-            {holder_of(ENFORCED_FLAG, it.snapshot) for it in fetched.values() if it.entity_type == ENFORCED_FLAG}
-            if gone
-            else set()
-        )
-        unmarked = set()
-        for entity in gone:
-            # A mark that the store lost is kept, and sent again: only an explicit `false` lifts one.
-            if is_raised_flag(entity) and (holder := holder_of(ENFORCED_FLAG, entity.snapshot)) not in marked:
-                unmarked.add(holder)
-                fetched[entity.entity_id] = entity
-            else:
-                table.remove(entity.entity_id)
-        touched = (holder_of(it.entity_type, it.snapshot) for it in changed if it.entity_type in (GRANT, ENFORCED_FLAG))
-        for holder in table.lacking_flags(touched):
-            fetched[_UNSENT + holder] = Entity(_UNSENT + holder, ENFORCED_FLAG, flag_fields(holder))
-            table.put(fetched[_UNSENT + holder])
-            unmarked.add(holder)
-        self._held = fetched
-        return sorted(unmarked)
+            unsent_flags = []
+            with table.database.transaction():
+                cache_is_valid = self._cached_at is not None and self._cached_at == table.state().get("refreshed_at")
+                self._cached_at = None  # In case the transaction fails.
+                if fetched is not None:
+                    held = self._cache if cache_is_valid else _policy_by_id(table.of_type)
+                    self._cache, unsent_flags = _replace_policy(table, held, fetched)
+                    cache_is_valid = True
+                table.set_state(refreshed_at=started, attempted_at=time.time(), stamp=stamp, error=None)
+            if cache_is_valid:
+                self._cached_at = started
+        return unsent_flags
+
+
+def _policy_by_id(entities_of_type: Callable[[str], list[Entity]]) -> dict[str, Entity]:
+    return {entity.entity_id: entity for kind in POLICY_TYPES for entity in entities_of_type(kind)}
+
+
+def _replace_policy(
+    table: EntityTable, held: dict[str, Entity], fetched: dict[str, Entity]
+) -> tuple[dict[str, Entity], list[str]]:
+    """Writes what differs. Returns what the copy now holds, and the agents whose flags only the copy has."""
+    # Only an explicit `false` lifts an enforced-once flag, so one that the store has lost is kept, and sent again.
+    flags = {}
+    flagged = {holder_of(ENFORCED_FLAG, it.snapshot) for it in fetched.values() if it.entity_type == ENFORCED_FLAG}
+    for entity_id in held.keys() - fetched.keys():
+        entity = held[entity_id]
+        if is_raised_flag(entity) and holder_of(ENFORCED_FLAG, entity.snapshot) not in flagged:
+            flags[entity_id] = entity
+        else:
+            table.remove(entity_id)
+
+    changed = [entity for entity_id, entity in fetched.items() if held.get(entity_id) != entity]
+    for entity in changed:
+        table.put(entity)
+
+    # Another program may have written an enforcing grant without its flag.
+    holders = (holder_of(it.entity_type, it.snapshot) for it in changed if it.entity_type in (GRANT, ENFORCED_FLAG))
+    for holder in table.lacking_flags(holders):
+        flag = Entity(_UNSENT + holder, ENFORCED_FLAG, flag_fields(holder))
+        table.put(flag)
+        flags[flag.entity_id] = flag
+    return fetched | flags, sorted({holder_of(ENFORCED_FLAG, flag.snapshot) for flag in flags.values()})

@@ -1,6 +1,6 @@
 """The one process in a home that talks to the store: it refreshes the copy and ships the journals.
 
-Gates start it (see launch.py). It holds the worker lock as its standard input, and ends when no gate is left and the
+Gates start it (keep_alive.py). It holds the worker lock as its standard input, and ends when no gate is left and the
 journals are shipped.
 """
 
@@ -41,7 +41,7 @@ _OUTAGE_SECONDS = 300.0
 _OVERDUE_SECONDS = 1.5
 _LATELY_SECONDS = 60.0
 # A long write holds up the store, and with it the next revocation. The next refresh names the rest.
-_MOST_MARKS = 200
+_MOST_FLAGS = 200
 _LOG_BYTES = 1 << 20
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Worker:
         self._location, self._home, self._lock = location, location.home, lock
         self._stop, self._changed, self._drain = threading.Event(), threading.Event(), threading.Event()
         self._refreshed = threading.Event()
-        self._unmarked: list[str] = []
+        self._unsent_flags: list[str] = []
         self._is_following_up = False
         self._recovery = threading.Condition()
         """Ends the other tasks' pauses when the store answers again."""
@@ -83,7 +83,7 @@ class Worker:
 
     def _repeat(self, task: _Task, longest_pause: float) -> None:
         pause = _SHIP_SECONDS
-        while not self._stop.is_set() and not self._has_lost_home():
+        while self._is_running():
             try:
                 with closing(open_location(self._location)) as store:
                     task(store)
@@ -102,12 +102,12 @@ class Worker:
                 note_failure(self._location, error)
 
     def _keep_fresh(self, store: EntityStore) -> None:
-        copy = PolicyRefresher(store)
-        while not self._stop.is_set() and not self._has_lost_home():
+        refresher = PolicyRefresher(store)
+        while self._is_running():
             self._changed.clear()
             self._refreshing_since = time.monotonic()
             try:
-                self._unmarked = copy.update()
+                self._unsent_flags = refresher.update()
             finally:
                 self._refreshing_since = None
             self._refreshed.set()
@@ -117,11 +117,11 @@ class Worker:
             self._changed.wait(POLL_SECONDS if self._location.is_remote else None)
 
     def _follow_up(self, store: EntityStore) -> None:
-        while self._refreshed.wait() and not self._stop.is_set() and not self._has_lost_home():
+        while self._refreshed.wait() and self._is_running():
             self._refreshed.clear()
             self._is_following_up = True
             try:
-                follow_up(store, self._unmarked[:_MOST_MARKS])
+                follow_up(store, self._unsent_flags[:_MOST_FLAGS])
             finally:
                 self._is_following_up = False
 
@@ -131,7 +131,7 @@ class Worker:
             self._changed.set()
 
     def _ship(self, store: EntityStore) -> None:
-        while not self._stop.is_set() and not self._has_lost_home():
+        while self._is_running():
             self._drain.clear()
             began = time.monotonic()
             sweep_local_prompts(self._home)
@@ -140,6 +140,9 @@ class Worker:
             self._errors.pop(self._ship, None)
             self._shipped_from = began
             self._drain.wait(_SHIP_SECONDS)
+
+    def _is_running(self) -> bool:
+        return not self._stop.is_set() and not self._has_lost_home()
 
     def _has_lost_home(self) -> bool:
         return not self._home.path.exists() or (self._lock is not None and not os.fstat(self._lock).st_nlink)
@@ -158,7 +161,7 @@ class Worker:
             with closing(EntityTable(self._location)) as table:
                 state, now = table.state(), time.time()
                 if now - state.get("refreshed_at", 0) < max_age and now - state["attempted_at"] < _LATELY_SECONDS:
-                    table.set_state("attempted_at", now)
+                    table.set_state(attempted_at=now)
 
     def _leave(self) -> bool:
         """A gate that arrives meanwhile waits for the users' lock, and then finds the worker's free."""

@@ -10,14 +10,14 @@ from daemon_runtime.policy.grant import AgentGrant, subject_of, thumbprint_of
 from daemon_runtime.store.protocol import GRANT, Entity, Record, Schema
 from daemon_runtime.store.schemas import entity_id_for
 
-Fields = dict[str, Any]
+Snapshot = dict[str, Any]
 
 NO_IDENTITY = ""
 # What a call's record gains after its decision.
 _ENDING = ("outcome", "latency_ms", "consent", "consent_by", "consent_latency_ms")
 
 
-def portable(entity: Entity) -> Fields:
+def portable(entity: Entity) -> Snapshot:
     """A grant's identity goes where every store looks for it, without Neotoma's stand-ins."""
     fields = entity.snapshot
     if entity.entity_type != GRANT:
@@ -26,7 +26,7 @@ def portable(entity: Entity) -> Fields:
     return {name: value for name, value in (fields | identity).items() if value is not None}
 
 
-def meaning(entity_type: str, fields: Fields) -> Fields:
+def normalized(entity_type: str, fields: Snapshot) -> Snapshot:
     """Of portable fields. A store may fill in a grant's defaults, and split its capabilities in two."""
     if entity_type != GRANT or (grant := AgentGrant.from_entity(fields)).problem:
         return fields
@@ -35,8 +35,8 @@ def meaning(entity_type: str, fields: Fields) -> Fields:
 
 
 def by_identity(
-    schema: Schema, entities: Iterable[Entity], fields_of: Callable[[Entity], Fields]
-) -> dict[str, list[tuple[Entity, Fields]]]:
+    schema: Schema, entities: Iterable[Entity], fields_of: Callable[[Entity], Snapshot]
+) -> dict[str, list[tuple[Entity, Snapshot]]]:
     found = defaultdict(list)
     for entity in entities:
         key, fields = NO_IDENTITY, fields_of(entity)
@@ -55,7 +55,7 @@ def renamed(value: Any, ids: Mapping[str, str]) -> Any:
     return ids.get(value, value) if isinstance(value, str) else value
 
 
-def follows(record: Record, earlier: Record) -> bool:
+def is_later_state(record: Record, earlier: Record) -> bool:
     """Whether `earlier` is the same call, at a time before its end."""
     if "latency_ms" in earlier or ("consent" in earlier and "latency_ms" not in record):
         return False

@@ -12,15 +12,8 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from daemon_runtime.admin.store_copy.compare import (
-    NO_IDENTITY,
-    Fields,
-    by_identity,
-    follows,
-    meaning,
-    portable,
-    renamed,
-)
+from daemon_runtime.admin.store_copy import compare
+from daemon_runtime.admin.store_copy.compare import Snapshot, by_identity, is_later_state, normalized, portable
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
@@ -53,14 +46,14 @@ _CHANGED = "differs in the target, where this copy did not write it so; pass --o
 _NOT_KEPT = "is not in the target as it was sent; if the source is in use, run the copy again"
 
 
-class Tally(Struct):
+class CopyCount(Struct):
     what: str
     in_source: int = 0
     written: int = 0
 
 
 class Report(Struct):
-    tallies: list[Tally] = []
+    tallies: list[CopyCount] = []
     grant_ids: dict[str, str] = {}
     """From old to new, for the grants whose id differs in the target."""
     differences: int = 0
@@ -91,8 +84,8 @@ class StoreCopy:
         self._home = source.location.home
         self._report = Report()
         # By identity: each entity's digest in the target after we wrote it; empty until that is seen.
-        self._left: dict[str, str] = {}
-        self._left_path = self._home.folder("copies") / name_digest(source.location.url, target.location.url)
+        self._written_digests: dict[str, str] = {}
+        self._digests_path = self._home.folder("copies") / name_digest(source.location.url, target.location.url)
 
     def run(self, other_types: Sequence[str] = ()) -> Report:
         source, target = self._source, self._target
@@ -109,7 +102,7 @@ class StoreCopy:
             raise InputError(f"{source.location.url} holds nothing; check the source, which comes before the target")
         with self._home.locked("copy"):
             with suppress(FileNotFoundError, msgspec.DecodeError):
-                self._left = msgspec.json.decode(self._left_path.read_bytes(), type=dict[str, str])
+                self._written_digests = msgspec.json.decode(self._digests_path.read_bytes(), type=dict[str, str])
             for kind in kinds:
                 self._until_settled(kind, partial(self._entities, kind))
             self._budgets()
@@ -119,18 +112,18 @@ class StoreCopy:
             refresh(target)
         return self._report
 
-    def _until_settled(self, what: str, compare: Callable[[_Round], None]) -> None:
+    def _until_settled(self, what: str, run_round: Callable[[_Round], None]) -> None:
         written = 0
         for writes in _ROUNDS_THAT_WRITE:
             self.on_progress(what)
-            compare(last := _Round(writes))
+            run_round(last := _Round(writes))
             written += last.written
             if not last.written:
                 break
         self._note(what, last, written)
 
     def _note(self, what: str, last: _Round, written: int) -> None:
-        self._report.tallies.append(Tally(what, last.in_source, written))
+        self._report.tallies.append(CopyCount(what, last.in_source, written))
         self._report.differences += last.differences
         self._report.problems += last.problems
 
@@ -138,47 +131,47 @@ class StoreCopy:
         entities = self._source.entities(kind)
         this.in_source = len(entities)
         schema = self._schema_for(kind, entities)
-        wanted = by_identity(schema, entities, partial(self._carried, schema))
+        wanted = by_identity(schema, entities, partial(self._for_target, schema))
         held = by_identity(schema, self._target.entities(kind), portable)
         changes: list[Change] = []
         for key, twins in wanted.items():
-            if key != NO_IDENTITY and len(twins) == 1:
-                changes += self._change(key, *twins[0], held[key][0][0] if key in held else None, this)
+            if key != compare.NO_IDENTITY and len(twins) == 1:
+                changes += self._edit(key, *twins[0], held[key][0][0] if key in held else None, this)
                 continue
             for entity, _ in twins:
                 why = "shares its identity with another" if key else f"has none of {schema.identity}"
                 this.differs(f"{kind} {entity.entity_id}", f"{why}; mend that in the source")
         # Removed from the source since we copied it.
         gone = {key: it[0][0] for key, it in held.items() if key not in wanted and self._is_ours(key, it[0][0])}
-        write_atomically(self._left_path, msgspec.json.encode(self._left))
+        write_atomically(self._digests_path, msgspec.json.encode(self._written_digests))
         if this.writes and (changes or gone):
             self._target.write(changes)
             for key, entity in gone.items():
                 self._target.delete(entity.entity_id)
-                del self._left[key]
+                del self._written_digests[key]
             this.written = len(changes) + len(gone)
             return
         for entity in gone.values():
             this.differs(f"{kind} {entity.entity_id}", "is still in the target; run the copy again")
 
-    def _change(self, key: str, entity: Entity, fields: Fields, there: Entity | None, this: _Round) -> Iterator[Change]:
+    def _edit(self, key: str, entity: Entity, fields: Snapshot, there: Entity | None, this: _Round) -> Iterator[Change]:
         kind = entity.entity_type
-        if there and meaning(kind, portable(there)) == meaning(kind, fields):
-            if key in self._left:
-                self._left[key] = exact_json.digest(there.snapshot)
+        if there and normalized(kind, portable(there)) == normalized(kind, fields):
+            if key in self._written_digests:
+                self._written_digests[key] = exact_json.digest(there.snapshot)
             if kind == GRANT and there.entity_id != entity.entity_id:
                 self._report.grant_ids[entity.entity_id] = there.entity_id
         elif not this.writes:
             this.differs(f"{kind} {entity.entity_id}", _NOT_KEPT)
-        elif self._overwrites or (self._is_ours(key, there) if there else not self._left.get(key)):
-            self._left.setdefault(key, "")
+        elif self._overwrites or (self._is_ours(key, there) if there else not self._written_digests.get(key)):
+            self._written_digests.setdefault(key, "")
             removed = dict.fromkeys(portable(there)) if there else {}
             yield Change(kind, removed | fields, there.entity_id if there else None)
         else:
             this.differs(f"{kind} {entity.entity_id}", _CHANGED)
 
     def _is_ours(self, key: str, there: Entity) -> bool:
-        return self._left.get(key) == exact_json.digest(there.snapshot)
+        return self._written_digests.get(key) == exact_json.digest(there.snapshot)
 
     def _schema_for(self, kind: str, entities: Sequence[Entity]) -> Schema:
         """Registers the type with the target. Some stores drop the fields that a schema does not declare."""
@@ -197,9 +190,9 @@ class StoreCopy:
             self._target.extend_schema(schema)
         return schema
 
-    def _carried(self, schema: Schema, entity: Entity) -> Fields:
+    def _for_target(self, schema: Schema, entity: Entity) -> Snapshot:
         """The entity's fields as the target should hold them."""
-        fields: Fields = renamed(portable(entity), self._report.grant_ids)
+        fields: Snapshot = compare.renamed(portable(entity), self._report.grant_ids)
         return {_COPIED_FROM: entity.entity_id} | fields if schema.identity == [_COPIED_FROM] else fields
 
     def _budgets(self) -> None:
@@ -227,9 +220,9 @@ class StoreCopy:
             if this.in_source % self._target.batch_size == 0:
                 self.on_progress(f"{this.in_source:,} records compared, {this.written:,} written")
             if there and position(there) == position(record):
-                if there == record or follows(there, record) or record.items() <= there.items():
+                if there == record or is_later_state(there, record) or record.items() <= there.items():
                     continue
-                if not follows(record, there) and not self._overwrites:
+                if not is_later_state(record, there) and not self._overwrites:
                     this.differs(f"call {record['call_id']}", _CHANGED)
                     continue
             if not this.writes:
