@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.real_paths import resolve_path
-from daemon_runtime.budget.ledger import Ledger, Spender
+from daemon_runtime.budget.accounts import Spender
+from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.policy.calls import Call
@@ -26,6 +29,13 @@ from daemon_runtime.sync.refresh import refresh
 _WORKER_CHECK_SECONDS = 1.0
 
 
+class _ToolConstraints(dict[str, Any]):
+    """Reads as one entry's constraints, and is checked by the gate's own decision, which weighs all entries."""
+
+    decider: Decider
+    call: Call
+
+
 def check_param_constraints(
     constraints: Mapping[str, Any] | None, params: Mapping[str, Any] | None
 ) -> tuple[bool, str]:
@@ -36,6 +46,9 @@ def check_param_constraints(
         return False, f"the constraints are malformed: {error}"
     if params is not None and not isinstance(params, Mapping):
         return False, "send the arguments as an object"
+    if isinstance(constraints, _ToolConstraints):
+        decision = constraints.decider.decide(replace(constraints.call, arguments=dict(params or {})))
+        return decision.allowed, "" if decision.allowed else decision.reason.removeprefix(f"{constraints.call.label}: ")
     failure = parsed.failure(dict(params or {}), None, resolve_path)
     return failure is None, failure or ""
 
@@ -128,7 +141,8 @@ class GrantChecker:
         if not entries or any(entry.capability.has_terms for entry in entries):
             return False, None
         chosen = min(entries, key=lambda entry: bool(entry.capability.constraints.checks))
-        constraints = dict(chosen.capability.entry.get("param_constraints") or {})
+        constraints = _ToolConstraints(chosen.capability.entry.get("param_constraints") or {})
+        constraints.decider, constraints.call = decider, call
         if constraints.get("to_allowlist") is True:
             grant = next(grant for grant in decider.live if grant.grant_id == chosen.granted.grant_id)
             constraints["to_allowlist"] = list(grant.recipients)

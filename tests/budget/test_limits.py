@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
 
-from daemon_runtime.budget.ledger import Ledger, Spender
+from daemon_runtime.budget.accounts import Spender
+from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.policy.limits import Charge, parse_limits, to_units
 from tests.support.host import AGENT
 from tests.support.peers import npm_program

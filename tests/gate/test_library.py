@@ -7,7 +7,17 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from daemon_runtime import AgentGrant, GrantChecker
+import pytest
+
+from daemon_runtime import (
+    AgentGrant,
+    GrantChecker,
+    GrantgateError,
+    check_param_constraints,
+    restore_grant,
+    revoke_grant,
+    suspend_grant,
+)
 from daemon_runtime.audit.verify import verify
 from daemon_runtime.base.timestamps import format_time
 from tests.support.host import AGENT, OPERATOR
@@ -173,3 +183,36 @@ def test_a_forked_child_keeps_a_chain_of_its_own(host):
     subprocess.run([sys.executable, "-c", program], env=os.environ | host.env | {"AGENT_SUB": AGENT}, check=True)
     assert sorted(record["tool_name"] for record in host.records()) == ["after", "after", "before"]
     assert verify(host.home, None).problems == []
+
+
+def test_the_checker_weighs_two_entries_as_the_gate_does(host):
+    tiers = [
+        {"op": "tool:bank:send", "param_constraints": {"allowed_to": [to], "max_amount": most}}
+        for to, most in (("a", 5), ("b", 50))
+    ]
+    host.grant(*tiers)
+    gate, (allowed, constraints) = host.gate(), host.checker().check_tool("bank", "send")
+    calls = [{"to": to, "amount": amount} for to in "abc" for amount in (5, 50)]
+    verdicts = [gate.authorize("bank", "send", arguments).allowed for arguments in calls]
+    assert verdicts == [True, False, True, True, False, False]
+    assert [allowed and check_param_constraints(constraints, arguments)[0] for arguments in calls] == verdicts
+
+
+def test_the_names_that_ateles_programs_use(host):
+    grant_id = host.grant("retrieve", CAPPED)
+    checker = host.checker()
+    [grant] = checker.grants
+    assert (grant.entity_id, grant.aauth_sub, grant.is_active) == (grant_id, AGENT, True)
+    assert (grant.has_capability("retrieve"), grant.has_capability("store")) == (True, False)
+    with host.store() as store:
+        assert suspend_grant(grant_id, "incident", store=store) and checker.grants[0].is_suspended
+        assert restore_grant(grant_id, store=store) and checker.grants[0].is_active
+        assert revoke_grant(grant_id, store=store) and checker.grants[0].is_revoked
+        with pytest.raises(GrantgateError, match="that is final"):
+            restore_grant(grant_id, store=store)
+
+
+@pytest.mark.parametrize("subject", ["pay\n", "pay\u200b", " ", "p" * 600], ids=ascii)
+def test_what_cannot_be_a_subject_is_denied_and_recorded(host, subject):
+    assert host.gate(subject).authorize("bank", "echo").decision.code == "bad_identity"
+    assert [record["result"] for record in host.records()] == ["denied"]

@@ -38,7 +38,7 @@ def test_no_policy_denies_even_a_permissive_agent():
 
 @pytest.mark.parametrize(
     ("policy", "expected"),
-    [({}, "advisory"), ({"anyone_enforced": True}, "no_identity"), ({"fallback_ended": True}, "no_identity")],
+    [({}, "advisory"), ({"anyone_enforced": True}, "no_identity"), ({"default_ended": True}, "no_identity")],
 )
 def test_a_caller_without_a_subject(policy, expected):
     assert code(identity={"subject": None}, **policy) == expected
@@ -97,9 +97,9 @@ def test_a_decider_knows_when_a_grant_will_expire():
         ([grant(enforcement="permissive"), grant(enforcement="shadow")], {}, "shadow"),
         ([grant(enforcement="shadow"), grant(enforcement="enforced", status="revoked")], {}, "enforced"),
         ([], {"was_enforced": True}, "enforced"),
-        ([], {"fallback_ended": True}, "enforced"),
-        ([grant(enforcement="permissive")], {"fallback_ended": True}, "enforced"),
-        ([grant(enforcement="shadow")], {"fallback_ended": True}, "shadow"),
+        ([], {"default_ended": True}, "enforced"),
+        ([grant(enforcement="permissive")], {"default_ended": True}, "enforced"),
+        ([grant(enforcement="shadow")], {"default_ended": True}, "shadow"),
     ],
 )
 def test_mode(grants, policy, mode):

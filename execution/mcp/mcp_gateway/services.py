@@ -56,8 +56,8 @@ class Services:
         with self._grants_lock:
             if (version := self.policy_state()["policy_version"]) != self._grants_version:
                 grants: dict[str, list[StoredGrant]] = {}
-                for stored in sorted(local_grants(self.location), key=lambda stored: stored.grant.holder):
-                    grants.setdefault(stored.grant.holder, []).append(stored)
+                for stored in sorted(local_grants(self.location), key=lambda stored: stored.agent.subject):
+                    grants.setdefault(stored.agent.subject, []).append(stored)
                 self._grants, self._grants_version = grants, version
             return self._grants
 

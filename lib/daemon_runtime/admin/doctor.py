@@ -89,7 +89,7 @@ def _copy(location: StoreLocation) -> Iterator[Finding]:
 
 def _grants(location: StoreLocation) -> Iterator[Finding]:
     grants = local_grants(location)
-    counts = Counter({stored.grant.holder: stored.mode for stored in grants}.values())
+    counts = Counter({stored.agent.subject: stored.mode for stored in grants}.values())
     if grants:
         yield Finding("grants", "ok", ", ".join(f"{count} {mode}" for mode, count in sorted(counts.items())))
     else:

@@ -8,7 +8,8 @@ from decimal import Decimal
 from msgspec import Struct
 
 from daemon_runtime.admin.grants.registry import StoredGrant
-from daemon_runtime.budget.ledger import Ledger, Spender
+from daemon_runtime.budget.accounts import Spender
+from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.policy.limits import Limit, from_units
 from daemon_runtime.store.location import StoreLocation
 
@@ -31,6 +32,6 @@ def usages_of(location: StoreLocation, grants: Iterable[StoredGrant]) -> dict[st
 
 
 def _usage(ledger: Ledger, stored: StoredGrant, limit: Limit) -> Usage:
-    spender = Spender(stored.grant.holder, shadow=stored.mode == "shadow")
+    spender = Spender(stored.agent.subject, shadow=stored.mode == "shadow")
     used = from_units(ledger.used(spender, limit, time.time())) if limit.window else None
     return Usage(limit.op, str(limit), from_units(limit.most), used)

@@ -5,40 +5,23 @@ held. Totals are integers of `limits` units, kept as text because they outgrow S
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from msgspec import Struct
 
 from daemon_runtime.base.timestamps import format_duration, format_time
+from daemon_runtime.budget.accounts import Spender, first_passed, postings
 from daemon_runtime.database import Database, Execute, LocalDatabase
-from daemon_runtime.policy.decision import Decider
 from daemon_runtime.policy.limits import LONGEST_WINDOW, Charge, Limit, from_units
 from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.schemas import name_digest
 from daemon_runtime.store.shared_tables import SPENDING
 
 TABLES = SPENDING
 # Rows outlive their window, so that a grant applied again with a longer one still counts them.
 _KEPT_SECONDS = 35 * 86400
 _COPIED_ROWS = 500
-
-
-class Spender(Struct, frozen=True):
-    subject: str
-    run_id: str = ""
-    shadow: bool = False
-    """Shadow mode counts apart, so that a rehearsal spends no real budget."""
-
-    @classmethod
-    def of(cls, decider: Decider) -> "Spender":
-        identity = decider.policy.identity
-        return cls(identity.subject or "", identity.run_id, shadow=decider.mode == "shadow")
-
-    def account(self, limit: Limit) -> str:
-        """Names neither the grant nor the size nor the window, so that changing those resets nothing."""
-        run = self.run_id if limit.window is None else "*"
-        return name_digest(self.subject, limit.op, limit.measure, run, "shadow" if self.shadow else "")
 
 
 class Reservation(Struct, frozen=True):
@@ -72,8 +55,6 @@ class _Account:
     def refusal(self, charge: Charge, now: float) -> str:
         limit = charge.limit
         first, used = self.window(limit, now)
-        if used + charge.units <= limit.most:
-            return ""
         problem = f"the limit of {limit} would be passed; {from_units(max(limit.most - used, 0)):f} left"
         if charge.units > limit.most:
             return f"{problem}, and this call alone is above the limit; send less, or ask the operator to raise it"
@@ -95,6 +76,11 @@ class _Account:
         return self.name, seq
 
 
+def _refusal(account: Callable[[str], _Account], spender: Spender, charges: Sequence[Charge], now: float) -> str:
+    passed = first_passed(spender, charges, lambda name, limit: account(name).window(limit, now)[1])
+    return account(spender.account(passed.limit)).refusal(passed, now) if passed else ""
+
+
 class Ledger:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -104,22 +90,19 @@ class Ledger:
         return cls(open_shared(location) or LocalDatabase(location.home, "budgets.db", TABLES))
 
     def reserve(self, spender: Spender, charges: Sequence[Charge], now: float) -> Reservation:
-        """All of the charges or none. Limits on one measure share an account, which is charged once."""
-        names = [spender.account(charge.limit) for charge in charges]
+        """All of the charges or none."""
         with self._database.transaction(spender.subject) as execute:
-            accounts = {name: _Account(execute, name) for name in dict.fromkeys(names)}
-            for name, charge in zip(names, charges, strict=True):
-                if refusal := accounts[name].refusal(charge, now):
-                    return Reservation(refusal=refusal)
+            account = cache(partial(_Account, execute))
+            if refusal := _refusal(account, spender, charges, now):
+                return Reservation(refusal=refusal)
             kept = max(_KEPT_SECONDS, *(charge.limit.window or LONGEST_WINDOW for charge in charges))
-            units = {name: charge.units for name, charge in zip(names, charges, strict=True)}
-            return Reservation(tuple(accounts[name].spend(amount, now, kept) for name, amount in units.items()))
+            due = postings(spender, charges)
+            return Reservation(tuple(account(name).spend(units, now, kept) for name, units in due.items()))
 
     def refusal(self, spender: Spender, charges: Sequence[Charge], now: float) -> str:
         """Why `reserve` would refuse now, if it would."""
         with self._database.transaction(spender.subject) as execute:
-            refusals = (_Account(execute, spender.account(charge.limit)).refusal(charge, now) for charge in charges)
-            return next(filter(None, refusals), "")
+            return _refusal(cache(partial(_Account, execute)), spender, charges, now)
 
     def release(self, spender: Spender, reservation: Reservation) -> None:
         """Only for a call that is known not to have been forwarded."""

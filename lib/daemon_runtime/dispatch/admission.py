@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from daemon_runtime.base import environment
-from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
@@ -63,12 +63,6 @@ class LaunchPolicy(Struct, frozen=True):
         """Each as (shell, rule)."""
         shells = (it for it in self._capabilities() if self.enforced and it.name in SHELLS)
         return {(shell.name, rule) for shell in shells for rule in shell.rules or ()}
-
-
-def checked_subject(subject: str) -> str:
-    if not subject.strip() or not subject.strip().isprintable():
-        raise InputError(f"{subject!r} is not a subject; take one from `grantgate grant list`")
-    return subject.strip()
 
 
 def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: Mapping[str, str]) -> LaunchPolicy:

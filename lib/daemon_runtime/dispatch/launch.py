@@ -16,7 +16,7 @@ from typing import Any, Self
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch import control_client, hook
-from daemon_runtime.dispatch.admission import checked_subject, identity_variables
+from daemon_runtime.dispatch.admission import identity_variables
 from daemon_runtime.dispatch.backend import LocalBackend, RunBackend
 from daemon_runtime.dispatch.control_socket import ControlSocket
 from daemon_runtime.dispatch.variables import for_agent
@@ -26,6 +26,7 @@ from daemon_runtime.home import Home
 from daemon_runtime.mcp.config import SERVERS, read_config
 from daemon_runtime.policy.builtins import MCP_PREFIX, claude_spelling
 from daemon_runtime.policy.capability import SHELLS
+from daemon_runtime.policy.subject import checked_subject
 
 _DAY_SECONDS = 24 * 3600
 # A token outlasts its run's timeout, and a hook its prompt, by this much.

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from daemon_runtime.base import environment
-from daemon_runtime.dispatch.admission import admit, checked_subject, identity_variables
+from daemon_runtime.dispatch.admission import admit, identity_variables
 from daemon_runtime.dispatch.backend import PROXY_COMMAND
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.mcp.config import SERVERS, HttpServer, Server, StdioServer, read_document, servers_of
+from daemon_runtime.policy.subject import checked_subject
 
 
 def wrap_config(

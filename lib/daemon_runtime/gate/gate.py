@@ -262,7 +262,7 @@ class Gate:
 
     def _spend(self, ticket: Ticket, decider: Decider) -> Callable[[], None] | None:
         """Reserves the ticket's charges or denies it. Returns what undoes the reservation."""
-        from daemon_runtime.budget.ledger import Spender
+        from daemon_runtime.budget.accounts import Spender
 
         spender, decision = Spender.of(decider), ticket.decision
         try:

@@ -3,67 +3,23 @@
 import sqlite3
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterable
 from math import inf
 
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.base.settings import policy_max_age
 from daemon_runtime.base.timestamps import format_duration
+from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.identity.verification import identify
-from daemon_runtime.policy.acl import AclRow
 from daemon_runtime.policy.decision import Decider
-from daemon_runtime.policy.grant import AgentGrant, Mode, key_holder, mode_of
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
-from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_raised_flag
+from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import ACL, DEFAULT_ENDED, ENFORCED_FLAG, GRANT, PIN, SETTING, setting_of
 
 # How often a gate looks for what SQLite cannot tell it: a replaced file, a clock that was set back.
 _RECHECK_SECONDS = 0.5
 _CLOCK_SLACK_SECONDS = 60
-_FEW = 100
-
-
-def default_ended(table: EntityTable) -> bool:
-    return setting_of(table.of_type(SETTING), DEFAULT_ENDED) is not None
-
-
-def modes(table: EntityTable, grants: Iterable[AgentGrant] | None = None) -> dict[str, Mode]:
-    """The mode of every agent that has a grant or a mark; or of the holders of `grants`, which must be all theirs."""
-    held: dict[str, list[AgentGrant]] = defaultdict(list)
-    for grant in map(AgentGrant.from_entity, table.of_type(GRANT)) if grants is None else grants:
-        held[grant.holder].append(grant)
-    marks = (
-        table.held_by(ENFORCED_FLAG, *held) if grants is not None and len(held) < _FEW else table.of_type(ENFORCED_FLAG)
-    )
-    marked = {holder_of(ENFORCED_FLAG, mark.snapshot) for mark in marks if is_raised_flag(mark)}
-    ended = default_ended(table)
-    return {
-        holder: mode_of(held[holder], was_enforced=holder in marked, default_ended=ended)
-        for holder in dict.fromkeys([*held, *sorted(marked)])
-    }
-
-
-def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
-    subject = identity.subject
-    holders = [*filter(None, [subject]), *map(key_holder, filter(None, [identity.thumbprint, *identity.other_keys]))]
-    rows = (AclRow.from_fields(row.entity_id, row.snapshot) for row in table.held_by(ACL, EVERYONE, *holders))
-    pins = [pin.snapshot for pin in table.of_type(PIN)]
-    return SubjectPolicy(
-        identity=identity,
-        grants=[AgentGrant.from_entity(entity) for entity in table.held_by(GRANT, *holders)],
-        acl=[row for row in rows if row.covers(identity.operator, subject or "")],
-        # A broken pin lists no tool, and so denies all of its server's.
-        pins={
-            str(pin.get("mcp_server")): pin["digests"] if isinstance(pin.get("digests"), dict) else {} for pin in pins
-        },
-        was_enforced=table.is_flagged(*holders),
-        default_ended=default_ended(table),
-        anyone_enforced=subject is None and "enforced" in modes(table).values(),
-    )
 
 
 class LivePolicy:

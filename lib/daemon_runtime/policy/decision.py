@@ -18,7 +18,7 @@ from daemon_runtime.policy.capability import Capability, starts_with_rule
 from daemon_runtime.policy.fields import Unmet
 from daemon_runtime.policy.grant import AgentGrant, Mode
 from daemon_runtime.policy.limits import Charge
-from daemon_runtime.policy.subject import SubjectPolicy
+from daemon_runtime.policy.subject import SubjectPolicy, subject_problem
 
 _CACHED_ROUTES = 4096
 _LONGEST_CACHED_NAME = 512
@@ -114,6 +114,8 @@ class Decider:
         if policy.unavailable:
             return self.deny("no_policy", policy.unavailable)
         # 2. Identity.
+        if identity.subject is not None and (problem := subject_problem(identity.subject)):
+            return self.deny("bad_identity", problem)
         if identity.refusal:
             return self.deny(identity.refusal_code, identity.refusal)
         if now >= identity.expires_at:

@@ -67,6 +67,8 @@ class AgentGrant(Struct, frozen=True):
     capabilities: tuple[Capability, ...] = ()
     problem: str = ""
     """Why the grant is unreadable. It is then not live, and counts as declaring capabilities."""
+    fields: Mapping[str, Any] = {}
+    """As stored."""
 
     @classmethod
     def from_entity(cls, entity: HasSnapshot | Mapping[str, Any]) -> "AgentGrant":
@@ -88,9 +90,18 @@ class AgentGrant(Struct, frozen=True):
                     raise InputError(f"unknown key `{key}`; write `{meant}`")
             expires_at = parse_time(fields["expires_at"]) if fields.get("expires_at", "") != "" else None
             enforcement, recipients = _choice(fields, "enforcement", MODES), _recipients(fields)
-            return cls(*identity, label, status, enforcement, expires_at, recipients, _capabilities(fields, recipients))
+            return cls(
+                *identity,
+                label,
+                status,
+                enforcement,
+                expires_at,
+                recipients,
+                _capabilities(fields, recipients),
+                fields=fields,
+            )
         except InputError as error:
-            return cls(*identity, label, status, problem=str(error))
+            return cls(*identity, label, status, problem=str(error), fields=fields)
 
     @property
     def holder(self) -> str:
@@ -104,6 +115,31 @@ class AgentGrant(Struct, frozen=True):
         if self.problem:
             return "unreadable"
         return "expired" if self.expires_at is not None and now >= self.expires_at else "active"
+
+    @property
+    def entity_id(self) -> str:
+        return self.grant_id
+
+    @property
+    def aauth_sub(self) -> str:
+        return self.match_sub or ""
+
+    @property
+    def is_active(self) -> bool:
+        """By its status. It may still have expired: see `state`."""
+        return self.status == "active" and not self.problem
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.status == "suspended"
+
+    @property
+    def is_revoked(self) -> bool:
+        return self.status == "revoked"
+
+    def has_capability(self, op: str) -> bool:
+        """Whether it lists exactly this op. What a call may do is `Gate`'s to say."""
+        return op in self.ops
 
     @property
     def ops(self) -> set[str]:

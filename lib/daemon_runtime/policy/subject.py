@@ -5,8 +5,27 @@ from math import inf
 
 from msgspec import Struct
 
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.terminal import printable
 from daemon_runtime.policy.acl import AclRow
 from daemon_runtime.policy.grant import AgentGrant, Mode, mode_of
+
+LONGEST_SUBJECT = 512
+
+
+def subject_problem(subject: str) -> str:
+    """Why this text cannot be a subject, if so."""
+    if not subject.strip() or len(subject) > LONGEST_SUBJECT:
+        return f"a subject has 1 to {LONGEST_SUBJECT} characters; give the agent's AGENT_SUB"
+    if printable(subject) != subject:
+        return f"the subject `{printable(subject)}` holds an invisible character; type it again"
+    return ""
+
+
+def checked_subject(text: str) -> str:
+    if problem := subject_problem(subject := text.strip(" ")):
+        raise InputError(problem)
+    return subject
 
 
 class Identity(Struct, frozen=True, kw_only=True):

@@ -128,9 +128,6 @@ class EntityTable:
         self.database.query("DELETE FROM entities WHERE entity_id = ?", (entity_id,))
         self.touch()
 
-    def is_flagged(self, *holders: str) -> bool:
-        return any(map(is_raised_flag, self.held_by(ENFORCED_FLAG, *holders)))
-
     def lacking_flags(self, holders: Iterable[str]) -> list[str]:
         """Those of `holders` whom their grants enforce, and no enforced-once flag says so yet."""
         return [holder for holder in dict.fromkeys(holders) if lacks_flag(self.grants_and_flags(holder))]

@@ -7,7 +7,8 @@ import psycopg
 import pytest
 
 from daemon_runtime.base.errors import InputError, StoreError
-from daemon_runtime.budget.ledger import Ledger, Spender
+from daemon_runtime.budget.accounts import Spender
+from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.consent.broker import Broker
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.grant import AgentGrant

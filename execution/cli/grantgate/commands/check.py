@@ -39,9 +39,7 @@ def check(
         raise InputError("--operator or --grant-id is not text; type it again")
     if target is None:
         raise typer.Exit(_check_file(first, {"operator": operator, "grant_id": grant_id}, config, as_json))
-    caller = Caller(first.strip(), operator, grant_id)
-    if not caller.subject or not caller.subject.isprintable():
-        raise InputError("the subject is empty or not text; give the agent's AGENT_SUB")
+    caller = Caller(first.strip(" "), operator, grant_id)
     call = parse_call(target, _arguments(arguments))
     [found] = _explainer(config, [call]).explain(caller, [call])
     if as_json:

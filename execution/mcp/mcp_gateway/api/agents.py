@@ -68,7 +68,7 @@ def _agents(call: ApiCall, agents: list[list[StoredGrant]]) -> list[dict[str, An
     usages = _usages(call, chain.from_iterable(agents))
     return [
         {
-            "agent_sub": grants[0].grant.holder,
+            "agent_sub": grants[0].agent.subject,
             "mode": grants[0].mode,
             "grants": [_grant(stored, usages.get(stored.grant.grant_id)) for stored in grants],
         }
@@ -95,9 +95,9 @@ def change_status(call: ApiCall) -> Response:
     grants = call.services.grants().get(call.agent)
     if not grants:
         raise HTTPException(404, f"{call.agent} has no grant; write one with `grantgate grant apply`")
-    grant, reason = grants[0].grant, wanted.reason or f"set to {wanted.status} by {call.operator.name}"
+    reason = wanted.reason or f"set to {wanted.status} by {call.operator.name}"
     with call.services.store() as store:
-        set_status(store, grant.match_sub or grant.match_thumbprint or grant.grant_id, wanted.status, reason)
+        set_status(store, call.agent, wanted.status, reason)
     return reply(_agents(call, [call.services.grants()[call.agent]])[0])
 
 

@@ -1,7 +1,7 @@
 """Lists and changes the grants in a store. Each change binds this host's next call."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from msgspec import Struct
@@ -9,8 +9,10 @@ from msgspec import Struct
 from daemon_runtime.admin.grants.validation import clean_grant
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.gate.live_policy import modes
+from daemon_runtime.gate.agents import Agent, read_agents
+from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.grant import AgentGrant, Mode, Status, identity_of
+from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import GRANT, Change, Entity, EntityStore
@@ -21,10 +23,16 @@ _DECLARED = ("enforcement", "expires_at", "recipients")
 
 
 class StoredGrant(Struct, frozen=True):
-    entity: Entity
     grant: AgentGrant
-    mode: Mode
-    """Its subject's, over all of that subject's grants."""
+    agent: Agent
+
+    @property
+    def entity(self) -> Entity:
+        return Entity(self.grant.grant_id, GRANT, dict(self.grant.fields))
+
+    @property
+    def mode(self) -> Mode:
+        return self.agent.mode
 
 
 class Applied(Struct, frozen=True):
@@ -36,15 +44,8 @@ class Applied(Struct, frozen=True):
 def local_grants(location: StoreLocation, holders: Iterable[str] | None = None) -> list[StoredGrant]:
     """As the home last saw them: all, or those of some agents."""
     with closing(EntityTable(location)) as table, table.database.snapshot():
-        if holders is None:
-            entities = table.of_type(GRANT)
-        else:
-            entities = [entity for holder in dict.fromkeys(holders) for entity in table.held_by(GRANT, holder)]
-        grants = [AgentGrant.from_entity(entity) for entity in entities]
-        mode_by_holder = modes(table, grants)
-    return [
-        StoredGrant(entity, grant, mode_by_holder[grant.holder]) for entity, grant in zip(entities, grants, strict=True)
-    ]
+        agents = read_agents(table, None if holders is None else dict.fromkeys(holders))
+    return [StoredGrant(grant, agent) for agent in agents.values() for grant in agent.grants]
 
 
 def list_grants(store: EntityStore) -> list[StoredGrant]:
@@ -63,9 +64,9 @@ def find_grants(store: EntityStore, name: str) -> list[StoredGrant]:
 
 def select(grants: Iterable[StoredGrant], name: str) -> list[StoredGrant]:
     grants = list(grants)
-    found = [it for it in grants if name.strip() in (it.grant.grant_id, it.grant.match_sub, it.grant.match_thumbprint)]
+    found = [it for it in grants if name.strip() in (it.grant.grant_id, it.agent.subject, it.grant.match_thumbprint)]
     if not found:
-        hint = suggestion(name, {it.grant.holder for it in grants})
+        hint = suggestion(name, {it.agent.subject for it in grants})
         raise InputError(f"no grant has the id or subject `{name}`{hint}; see `grantgate grant list`")
     return found
 
@@ -88,8 +89,7 @@ def apply_grants(store: EntityStore, grants: Iterable[Mapping[str, Any]]) -> lis
         before.append(current)
     written = commit(store, changes)
     stored = {
-        it.entity.entity_id: it
-        for it in local_grants(store.location, (holder_of(GRANT, it.snapshot) for it in written))
+        it.grant.grant_id: it for it in local_grants(store.location, (holder_of(GRANT, it.snapshot) for it in written))
     }
     return [
         Applied(stored[entity.entity_id], "created" if old is None else "unchanged" if old == entity else "updated")
@@ -108,11 +108,29 @@ def set_status(store: EntityStore, name: str, status: Status, reason: str) -> li
     changeable = [it for it in chosen if it.grant.status != "revoked"]
     if not changeable and status != "revoked":
         raise _revoked(chosen[0].grant)
-    changes = [Change(GRANT, {"status": status, "status_reason": reason}, it.entity.entity_id) for it in changeable]
+    changes = [Change(GRANT, {"status": status, "status_reason": reason}, it.grant.grant_id) for it in changeable]
     for entity in commit(store, changes):
         if entity.snapshot.get("status") != status:
             raise StoreError(f"the store still shows {entity.entity_id} as not {status}; run `grantgate doctor`")
     return select(local_grants(store.location, (it.grant.holder for it in chosen)), name)
+
+
+def suspend_grant(entity_id: str, reason: str = "", *, store: EntityStore | None = None) -> bool:
+    """Takes a grant's id, or a subject for all of its grants. Returns True, or raises GrantgateError."""
+    return _set_status(store, entity_id, "suspended", reason)
+
+
+def restore_grant(entity_id: str, reason: str = "", *, store: EntityStore | None = None) -> bool:
+    return _set_status(store, entity_id, "active", reason)
+
+
+def revoke_grant(entity_id: str, reason: str = "", *, store: EntityStore | None = None) -> bool:
+    return _set_status(store, entity_id, "revoked", reason)
+
+
+def _set_status(store: EntityStore | None, name: str, status: Status, reason: str) -> bool:
+    with nullcontext(store) if store else closing(open_store()) as opened:
+        return bool(set_status(opened, name, status, reason or f"set to {status} by {operator_name()}"))
 
 
 def _revoked(grant: AgentGrant) -> InputError:

@@ -14,6 +14,7 @@ from daemon_runtime.policy.capability import KEYS as CAPABILITY_KEYS
 from daemon_runtime.policy.capability import NEOTOMA_OPS, Capability
 from daemon_runtime.policy.constraints import ALIASES, PREFIXES
 from daemon_runtime.policy.grant import AgentGrant, identity_of
+from daemon_runtime.policy.subject import subject_problem
 
 _TEXT_KEYS = ("match_sub", "aauth_sub", "match_iss", "match_thumbprint", "label", "notes", "status_reason")
 _KEYS = (*_TEXT_KEYS, "status", "enforcement", "expires_at", "recipients", "capabilities", "tool_capabilities")
@@ -64,8 +65,8 @@ def clean_grant(raw: object) -> dict[str, Any]:
     if not (grant.match_sub or grant.match_thumbprint):
         raise GrantError("the grant names nobody; add `match_sub`")
     # Pasted text may carry such a character, and the grant would then bind nobody.
-    if printable(grant.holder) != grant.holder:
-        raise GrantError(f"`{printable(grant.holder)}` holds an invisible character; type it again", "match_sub")
+    if problem := subject_problem(grant.holder):
+        raise GrantError(problem, "match_sub")
     if raw.get("aauth_sub") and raw["aauth_sub"].strip() != grant.match_sub:
         raise GrantError("`aauth_sub` and `match_sub` differ; keep `match_sub`", "aauth_sub")
     if grant.problem:

@@ -18,13 +18,12 @@ from daemon_runtime.identity.key_files import PrivateKey, key_paths, save_key
 from daemon_runtime.identity.key_states import Key
 from daemon_runtime.identity.statements import Binding
 from daemon_runtime.policy.grant import AgentGrant
+from daemon_runtime.policy.subject import checked_subject
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation, followed
 from daemon_runtime.store.protocol import GRANT, KEY, Change, EntityStore
 from daemon_runtime.store.schemas import register_schemas
 from daemon_runtime.sync.refresh import refresh
-
-_LONGEST_SUBJECT = 512
 
 
 def new_key(subject: str) -> PrivateKey:
@@ -32,10 +31,7 @@ def new_key(subject: str) -> PrivateKey:
 
 
 def _private_key(subject: str, key: ECKey, kid: object) -> PrivateKey:
-    subject = subject.strip()
-    if not subject or not subject.isprintable() or len(subject) > _LONGEST_SUBJECT:
-        raise InputError(f"a subject is 1 to {_LONGEST_SUBJECT} printable characters; give the agent's AGENT_SUB")
-    fields = {**key.as_dict(private=True), "sub": subject, "kid": str(kid or key.thumbprint())}
+    fields = {**key.as_dict(private=True), "sub": checked_subject(subject), "kid": str(kid or key.thumbprint())}
     return msgspec.convert(fields, PrivateKey)
 
 

@@ -48,7 +48,7 @@ def lint(location: StoreLocation, listed: Listed, agents: Sequence[str] = ()) ->
     with closing(EntityTable(location)) as table:
         rows = [AclRow.from_fields(row.entity_id, row.snapshot) for row in table.of_type(ACL)]
     builtins = {it.name for grant in grants for it in grant.capabilities if it.kind == "builtin"} - {"*"}
-    tools, holders = Toolset(listed, builtins), Names(it.grant.holder for it in chosen)
+    tools, holders = Toolset(listed, builtins), Names(it.agent.subject for it in chosen)
     problems = list(_GrantLinter(tools, holders, rows).check(grants))
     for row in rows:
         if note := _check_row(row, tools, holders, partial=bool(agents)):

@@ -14,6 +14,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import snake_case
 from daemon_runtime.base.text_files import read_text
 from daemon_runtime.policy.calls import KINDS
+from daemon_runtime.policy.subject import checked_subject
 from daemon_runtime.store.protocol import EntityStore
 
 DEFINITION = "agent_definition"
@@ -178,9 +179,9 @@ def _definition(fields: Mapping[str, Any], source: str) -> Definition:
 def _subject(fields: Mapping[str, Any]) -> str:
     if not (keys := _keys(fields, _SUBJECT_KEYS)):
         raise InputError("it names no agent; add `aauth_sub` or `name`")
-    if not isinstance(subject := fields[keys[0]], str) or not subject.strip().isprintable():
-        raise InputError(f"`{keys[0]}` is not one line of text; put it in quotes")
-    return subject.strip()
+    if not isinstance(subject := fields[keys[0]], str):
+        raise InputError(f"`{keys[0]}` is not text; put it in quotes")
+    return checked_subject(subject)
 
 
 def read_mapping(path: str | Path, names: ToolNames) -> dict[str, list[Entry]]:

@@ -1,55 +1,34 @@
 """The agents of a store, as its policy has them now."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from daemon_runtime.admin.grants.registry import StoredGrant, list_grants
+from daemon_runtime.admin.grants.registry import StoredGrant
 from daemon_runtime.admin.migration.history import has_calls
 from daemon_runtime.admin.pins import local_pins
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.gate.live_policy import default_ended
+from daemon_runtime.gate.agents import default_ended, read_agents
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
-from daemon_runtime.policy.grant import Mode, key_holder, mode_of
-from daemon_runtime.store.entity_table import EntityTable, holder_of, is_raised_flag
-from daemon_runtime.store.protocol import ENFORCED_FLAG, KEY, EntityStore
+from daemon_runtime.policy.grant import Mode, mode_of
+from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.protocol import EntityStore
+from daemon_runtime.sync.refresh import refresh
 
 
 class Fleet:
-    """A grant that names only a key counts for the key's subject, or else for `key:<thumbprint>`."""
-
     def __init__(self, store: EntityStore, table: EntityTable) -> None:
         self.store, self.table = store, table
-        stored = list_grants(store)
+        refresh(store)
+        self._agents = read_agents(table)
         self._pins = local_pins(store.location)
         self.now = time.time()
         self.default_ended = default_ended(table)
-        self.keys: dict[str, list[str]] = defaultdict(list)
-        """Thumbprints, by subject."""
-        for key in table.of_type(KEY):
-            if subject := holder_of(KEY, key.snapshot):
-                self.keys[subject].append(str(key.snapshot.get("thumbprint")))
-        owners = {key_holder(key): subject for subject, keys in self.keys.items() for key in keys}
-        self._grants: dict[str, list[StoredGrant]] = defaultdict(list)
-        for it in stored:
-            self._grants[owners.get(it.grant.holder, it.grant.holder)].append(it)
-        self.flags: dict[str, list[str]] = defaultdict(list)
-        """By agent, the names under which it is marked as once enforced."""
-        for holder in (
-            holder_of(ENFORCED_FLAG, mark.snapshot) for mark in table.of_type(ENFORCED_FLAG) if is_raised_flag(mark)
-        ):
-            self.flags[owners.get(holder, holder)].append(holder)
-        self.modes = {
-            agent: mode_of(
-                (it.grant for it in self.grants(agent)),
-                was_enforced=agent in self.flags,
-                default_ended=self.default_ended,
-            )
-            for agent in {*self._grants, *self.flags}
-        }
+        self.flags = {name: agent.flagged for name, agent in self._agents.items() if agent.flagged}
+        """By agent, the names under which it has been enforced."""
+        self.modes = {name: agent.mode for name, agent in self._agents.items()}
         """Of every agent that has a grant or has been enforced."""
         self.admits_anonymous = not self.default_ended and "enforced" not in self.modes.values()
         """Whether calls without AGENT_SUB still pass."""
@@ -58,7 +37,8 @@ class Fleet:
         return self.modes.get(agent) or mode_of((), default_ended=self.default_ended)
 
     def grants(self, agent: str) -> list[StoredGrant]:
-        return self._grants.get(agent, [])
+        found = self._agents.get(agent)
+        return [StoredGrant(grant, found) for grant in found.grants] if found else []
 
     def editable(self, agent: str) -> list[StoredGrant]:
         """The grants that are live or could be again, the live ones and those bound to no key first."""

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.history import OnProgress, read_arguments, read_batches
 from daemon_runtime.admin.migration.verdicts import UNDECIDED, Judge, decider_over
-from daemon_runtime.admin.migration.windows import Windows
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.base.settings import DEFAULT_MAX_AGE
 from daemon_runtime.base.timestamps import format_time, parse_time
-from daemon_runtime.gate.live_policy import read_policy
+from daemon_runtime.budget.accounts import Spender
+from daemon_runtime.budget.rehearsal import Rehearsal
+from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.policy.decision import Decider, Decision
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.protocol import Record
@@ -68,7 +69,7 @@ class Replay:
         self._skipped = set(skipped)
         self._deciders: dict[object, Decider] = {}
         self._judges: dict[object, tuple[str | None, Tally, Judge, str] | None] = {}
-        self._windows = Windows()
+        self._spending = Rehearsal()
         self._unchanged_since: dict[str | None, str] = {}
 
     def run(self, since: str, on_progress: OnProgress | None = None) -> "Replay":
@@ -120,8 +121,7 @@ class Replay:
         agent = subject or None
         if agent in self._skipped or (self._agents is not None and agent not in self._agents):
             return None
-        keys = tuple(key for key in self._fleet.keys.get(subject, ()) if key != thumbprint)
-        identity = Identity(subject=agent, operator=operator or "", thumbprint=thumbprint, other_keys=keys)
+        identity = Identity(subject=agent, operator=operator or "", thumbprint=thumbprint)
         if identity not in self._deciders:
             self._deciders[identity] = self._enforcing(identity)
         call = self._fleet.call_to(*target)
@@ -140,7 +140,7 @@ class Replay:
 
     def _spend(self, agent: str | None, record: Record, decision: Decision) -> Decision:
         at = datetime.fromisoformat(record["observed_at"]).timestamp()
-        passed = self._windows.spend(agent, record.get("run_id"), decision.charges, at)
+        passed = self._spending.reserve(Spender(agent or "", record.get("run_id") or ""), decision.charges, at)
         return decision.denied("limit", f"the limit of {passed} would be passed") if passed else decision
 
     def _as_witnessed(self, agent: str | None, record: Record, replayed: Decision) -> Decision:

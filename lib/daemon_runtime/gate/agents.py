@@ -1,0 +1,88 @@
+"""Which keys, grants and mode are an agent's. The gate, the commands, migration and the console all ask here."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from msgspec import Struct
+
+from daemon_runtime.policy.acl import AclRow
+from daemon_runtime.policy.grant import AgentGrant, Mode, key_holder, mode_of
+from daemon_runtime.policy.subject import Identity, SubjectPolicy
+from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_raised_flag
+from daemon_runtime.store.protocol import ACL, DEFAULT_ENDED, ENFORCED_FLAG, GRANT, KEY, PIN, SETTING, setting_of
+
+# Up to this many agents are looked up by index; for more it is quicker to read everyone's.
+_FEW = 100
+
+
+class Agent(Struct, frozen=True):
+    subject: str
+    """`key:<thumbprint>` where the store binds the key to no subject."""
+    keys: tuple[str, ...]
+    grants: tuple[AgentGrant, ...]
+    """All that name its subject or one of its keys, live or not."""
+    flagged: tuple[str, ...]
+    """The names under which it has been enforced."""
+    mode: Mode
+
+
+def default_ended(table: EntityTable) -> bool:
+    """Whether `migrate finish` has ended the permissive default."""
+    return setting_of(table.of_type(SETTING), DEFAULT_ENDED) is not None
+
+
+def read_agent(table: EntityTable, subject: str, proved_keys: Iterable[str] = ()) -> Agent:
+    """`proved_keys` are its own even if the store has lost them."""
+    keys = [*(str(key.snapshot.get("thumbprint")) for key in table.held_by(KEY, subject)), *proved_keys]
+    keys = list(dict.fromkeys(keys))
+    holders = [subject, *map(key_holder, keys)]
+    grants = [AgentGrant.from_entity(entity) for entity in table.held_by(GRANT, *holders)]
+    flagged = [
+        holder_of(ENFORCED_FLAG, it.snapshot) for it in table.held_by(ENFORCED_FLAG, *holders) if is_raised_flag(it)
+    ]
+    return _agent(subject, keys, grants, flagged, default_ended(table))
+
+
+def read_agents(table: EntityTable, names: Collection[str] | None = None) -> dict[str, Agent]:
+    """By subject: those named, also as `key:<thumbprint>`, or all that have a grant or have been enforced."""
+    if names is not None and len(names) <= _FEW and not any(name.startswith(key_holder("")) for name in names):
+        return {name: read_agent(table, name) for name in names}
+    subjects, ended = _subjects_by_key(table), default_ended(table)
+    keys, grants, flagged = defaultdict(list), defaultdict(list), defaultdict(list)
+    for holder, subject in subjects.items():
+        keys[subject].append(holder.removeprefix(key_holder("")))
+    for grant in map(AgentGrant.from_entity, table.of_type(GRANT)):
+        grants[subjects.get(grant.holder, grant.holder)].append(grant)
+    for holder in (holder_of(ENFORCED_FLAG, it.snapshot) for it in table.of_type(ENFORCED_FLAG) if is_raised_flag(it)):
+        flagged[subjects.get(holder, holder)].append(holder)
+    wanted = [*grants, *flagged] if names is None else [subjects.get(name, name) for name in names]
+    return {it: _agent(it, keys[it], grants[it], flagged[it], ended) for it in dict.fromkeys(wanted)}
+
+
+def _agent(subject: str, keys: list[str], grants: list[AgentGrant], flagged: list[str], ended: bool) -> Agent:
+    mode = mode_of(grants, was_enforced=bool(flagged), default_ended=ended)
+    return Agent(subject, tuple(keys), tuple(grants), tuple(flagged), mode)
+
+
+def _subjects_by_key(table: EntityTable) -> dict[str, str]:
+    named = ((key.snapshot.get("thumbprint"), holder_of(KEY, key.snapshot)) for key in table.of_type(KEY))
+    return {key_holder(str(thumbprint)): subject for thumbprint, subject in named if subject}
+
+
+def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
+    subject, proved = identity.subject, filter(None, [identity.thumbprint, *identity.other_keys])
+    agent = read_agent(table, subject, proved) if subject else None
+    rows = (AclRow.from_fields(row.entity_id, row.snapshot) for row in table.held_by(ACL, EVERYONE, subject or ""))
+    pins = [pin.snapshot for pin in table.of_type(PIN)]
+    return SubjectPolicy(
+        identity=identity,
+        grants=agent.grants if agent else (),
+        acl=[row for row in rows if row.covers(identity.operator, subject or "")],
+        # A broken pin lists no tool, and so denies all of its server's.
+        pins={
+            str(pin.get("mcp_server")): pin["digests"] if isinstance(pin.get("digests"), dict) else {} for pin in pins
+        },
+        was_enforced=bool(agent and agent.flagged),
+        default_ended=default_ended(table),
+        anyone_enforced=agent is None and any(it.mode == "enforced" for it in read_agents(table).values()),
+    )
