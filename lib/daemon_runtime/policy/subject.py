@@ -18,7 +18,7 @@ def subject_problem(subject: str) -> str:
     if not subject.strip() or len(subject) > LONGEST_SUBJECT:
         return f"a subject has 1 to {LONGEST_SUBJECT} characters; give the agent's AGENT_SUB"
     if printable(subject) != subject:
-        return f"the subject `{printable(subject)}` holds an invisible character; type it again"
+        return f"`{printable(subject)}` holds an invisible character; type it again"
     return ""
 
 
