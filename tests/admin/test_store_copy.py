@@ -8,9 +8,9 @@ from daemon_runtime.admin.store_copy.copying import StoreCopy
 from daemon_runtime.base.errors import InputError, StoreUnavailable
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.backends import open_location
+from daemon_runtime.store.contract import record, rule
 from daemon_runtime.store.location import followed, location_of
 from daemon_runtime.store.protocol import ACL, GRANT, Change, RecordQuery, Schema
-from tests.store.contract import record, rule
 from tests.store.neotoma.fake import TOKEN, FakeNeotoma, serving
 from tests.support.host import AGENT, Host
 from tests.support.postgres import Postgres

@@ -4,11 +4,12 @@ import stat
 import pytest
 
 from daemon_runtime.base.errors import InputError, StoreError
+from daemon_runtime.store.contract import StoreContract
 from daemon_runtime.store.location import locate
-from tests.store.contract import StoreContract
+from tests.store.grant_commands import GrantCommands
 
 
-class TestEmbedded(StoreContract):
+class TestEmbedded(StoreContract, GrantCommands):
     @pytest.fixture
     def store(self, host):
         with host.store() as store:

@@ -67,7 +67,7 @@ class PolicyRefresher:
                 note_failure(location, error)
                 raise
 
-            unsent_flags = []
+            unsent_flags: list[str] = []
             with table.database.transaction():
                 cache_is_valid = self._cached_at is not None and self._cached_at == table.state().get("refreshed_at")
                 self._cached_at = None  # In case the transaction fails.
