@@ -1,6 +1,6 @@
 """Keeps an agent from editing its own policy, or the record, through a server that can reach our store.
 
-`guard_for` says which servers those are. What their calls may not name is in store/protection.py.
+`guard_for` says which servers those are. What their calls may not name is in store_calls.py.
 """
 
 import re
@@ -45,9 +45,9 @@ def guard_for(location: StoreLocation, *, url: str | None, given: Iterable[str])
     # Neotoma's own server can find the token in its config file, or open the database itself.
     if not (reaches or (location.is_neotoma and any("neotoma" in text.lower() for text in texts))):
         return None
-    from daemon_runtime.gate.store_calls import WRITES, Protection
+    from daemon_runtime.gate.store_calls import WRITES, StoreGuard
 
-    objection = Protection(location).objection
+    objection = StoreGuard(location).objection
     # The name alone may be a folder's or a repository's, so only tools that are named as Neotoma's are suspect.
     return objection if reaches else lambda call: objection(call) if call.name in WRITES else None
 

@@ -114,7 +114,7 @@ def _refuse_hidden_entities(fields: Mapping[str, Any]) -> None:
                 raise _Objection("the rows of a Parquet file become entities unchecked (send them as `entities`)")
 
 
-class Protection:
+class StoreGuard:
     def __init__(self, location: StoreLocation) -> None:
         self._location = location
         # Beside the types: the routes of Neotoma's grants, or the prefix of our tables.

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
@@ -30,9 +30,9 @@ _WRITE_SECONDS = 30.0
 # The stream pings every 25 s.
 _SILENCE_SECONDS = 60.0
 _LONGEST_QUOTE = 300
+_JSON = {"Content-Type": "application/json"}
 
 _Reply = TypeVar("_Reply")
-_backoff = wait_random_exponential(multiplier=0.1, max=2)
 
 
 class NeotomaError(StoreError):
@@ -41,7 +41,7 @@ class NeotomaError(StoreError):
     status = 0
     code = ""
     """Empty unless the answer was Neotoma's own JSON."""
-    culprits: Mapping[int, str] = {}
+    refused: Mapping[int, str] = {}
     """Why entities of a batch were refused, by their place in it."""
     retry_after: float | None = None
 
@@ -56,7 +56,7 @@ def new_key() -> str:
 
 def _wait(state: RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
-    return (getattr(error, "retry_after", None) or 0.0) + _backoff(state)
+    return (getattr(error, "retry_after", None) or 0.0) + wait_random_exponential(multiplier=0.1, max=2)(state)
 
 
 def _retry_after(response: httpx.Response) -> float | None:
@@ -82,7 +82,7 @@ def _decode(content: bytes) -> Any:
 class Client:
     def __init__(self, location: StoreLocation, patience: float = PATIENCE_SECONDS) -> None:
         self.url = location.url
-        self.pace = RateLimiter(location)
+        self._rate_limiter = RateLimiter(location)
         self.seconds_per_entity = 0.0
         """In the last `store`."""
         self._patience = patience
@@ -128,7 +128,7 @@ class Client:
                 return None
             raise
 
-    def store(self, entities: Sequence[Mapping[str, Any]], *, paced: bool, attempts: int = ATTEMPTS) -> list[Written]:
+    def store(self, entities: list[dict[str, Any]], *, throttle: bool, attempts: int = ATTEMPTS) -> list[Written]:
         """Returns only when the reply lists every entity."""
 
         def attempt() -> list[Written]:
@@ -137,15 +137,15 @@ class Client:
             started = time.monotonic()
             response = self._send("/store", body, _WRITE_SECONDS)
             self.seconds_per_entity = (time.monotonic() - started) / len(entities)
-            self.pace.note(response.headers, _retry_after(response))
+            self._rate_limiter.count_write(response.headers, _retry_after(response))
             stored = self._read(response, Stored)
             if stored.replayed or len(stored.entities) != len(entities):
                 listed = f"{len(stored.entities)} of {len(entities)}"
                 raise StoreUnavailable(f"{self.url} confirmed {listed} entities; try again")
             return stored.entities
 
-        if paced:
-            time.sleep(self.pace.delay())
+        if throttle:
+            time.sleep(self._rate_limiter.delay())
         return self._retrying(attempt, attempts)
 
     def lines(self, path: str, parameters: Mapping[str, str]) -> Iterator[str]:
@@ -160,11 +160,9 @@ class Client:
 
     def _send(self, path: str, body: object, seconds: float) -> httpx.Response:
         timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
+        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         with self._reaching():
-            if body is None:
-                return self._http.get(path, timeout=timeout)
-            headers = {"Content-Type": "application/json"}
-            return self._http.post(path, content=msgspec.json.encode(body), headers=headers, timeout=timeout)
+            return self._http.request(method, path, content=content, headers=_JSON, timeout=timeout)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -199,12 +197,12 @@ class Client:
             remedy = "see Neotoma's log"
         else:
             said, remedy = "not as Neotoma would", f"check that {environment.NEOTOMA_URL} is its API's address"
-        passes = status >= 500 or status in (408, 429) or response.is_success
+        is_transient = status >= 500 or status in (408, 429) or response.is_success
         text = f"{self.url} answered {status}{f' ({said})' if said else ''}; {remedy}"
-        failure = TransientNeotomaError(text) if passes else NeotomaError(text)
+        failure = TransientNeotomaError(text) if is_transient else NeotomaError(text)
         failure.status, failure.code, failure.retry_after = status, code, retry_after
         issues = detail.get("issues") or detail.get("denied")
-        failure.culprits = {
+        failure.refused = {
             index: self._quote(f"{code}: {issue.get('message') or issue.get('hint')}")
             for issue in (issues if isinstance(issues, list) else [])
             if isinstance(issue, dict)

@@ -29,27 +29,24 @@ class Delivery:
 
     def _send(self, records: Sequence[Record], attempts: int) -> None:
         entities = [{**record, "entity_type": RECORD} for record in records]
-        written = self._client.store(entities, paced=True, attempts=attempts)
-        if any(entity.identity_basis not in ("schema_rule", None) for entity in written) or len(
-            {entity.entity_id for entity in written}
-        ) < len({record["call_id"].lower() for record in records}):
-            raise StoreUnavailable(
-                f"{self._client.url} merges calls into one {RECORD}; run `grantgate schema register`"
-            )
+        written = self._client.store(entities, throttle=True, attempts=attempts)
+        is_guessed = any(entity.identity_basis not in ("schema_rule", None) for entity in written)
+        if is_guessed or len({it.entity_id for it in written}) < len({it["call_id"].lower() for it in records}):
+            raise StoreUnavailable(f"{self._client.url} merges calls into one entity; run `grantgate schema register`")
 
     def _deliver(self, records: list[Record], attempts: int = 1) -> None:
         while records:
             try:
                 return self._send(records, attempts)
             except NeotomaError as error:
-                culprits = {at: why for at, why in error.culprits.items() if 0 <= at < len(records)}
-                if not culprits:
-                    return self._narrow(records, error)
-                self._refused |= {records[at]["call_id"]: why for at, why in culprits.items()}
-                records = [record for at, record in enumerate(records) if at not in culprits]
+                refused = {at: why for at, why in error.refused.items() if 0 <= at < len(records)}
+                if not refused:
+                    return self._bisect(records, error)
+                self._refused |= {records[at]["call_id"]: why for at, why in refused.items()}
+                records = [record for at, record in enumerate(records) if at not in refused]
         return None
 
-    def _narrow(self, records: list[Record], error: NeotomaError) -> None:
+    def _bisect(self, records: list[Record], error: NeotomaError) -> None:
         """Halves a failed batch until the records at fault are alone."""
         if not _blames_content(error):
             if error.status not in _AMBIGUOUS:

@@ -19,6 +19,10 @@ BOUND_KEY = "bound_thumbprint"
 _MATCHED = ("match_sub", "match_thumbprint")
 
 
+def without_nulls(fields: Fields) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def plain(stored: Fields) -> dict[str, Any]:
     """With the agent's key back under its usual name."""
     fields = {name: value for name, value in stored.items() if name != BOUND_KEY}
@@ -74,7 +78,7 @@ def admits(stored: Fields) -> bool:
 
 def to_stored(stored: Fields, change: Fields) -> dict[str, Any]:
     """What Neotoma should hold after a change that was written as for any store."""
-    fields = {name: value for name, value in {**plain(stored), **change}.items() if value is not None}
+    fields = without_nulls({**plain(stored), **change})
     if "capabilities" in change:
         fields |= _split(stored, change)
     if admits(stored) and not is_well_formed(fields):
@@ -119,7 +123,7 @@ def _hidden(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
         "match_sub": None,
         "match_thumbprint": held if held and not _admitted_key(stored) else placeholder(fields),
     }
-    return {name: value for name, value in hidden.items() if value is not None}
+    return without_nulls(hidden)
 
 
 def in_safe_order(changed: Fields, wanted: Fields) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ def number(text: str | None) -> int | None:
 
 class RateLimiter:
     def __init__(self, location: StoreLocation) -> None:
-        self._path = location.home.path / f"pace-{name_digest(location.url)[:12]}.json"
+        self._path = location.home.path / f"rate-limit-{name_digest(location.url)[:12]}.json"
 
     def _read(self) -> _State:
         with suppress(OSError, msgspec.DecodeError):
@@ -44,8 +44,8 @@ class RateLimiter:
         free_at = state.sent_at[-share] + state.window if len(state.sent_at) >= share else 0.0
         return min(max(free_at - time.time(), state.not_before - time.time(), 0.0), _LONGEST_WAIT)
 
-    def note(self, headers: Mapping[str, str], retry_after: float | None) -> None:
-        """Counts one write. The headers tell what other hosts and clients have used."""
+    def count_write(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+        """The headers tell what other hosts and clients have used."""
         state, now = self._read(), time.time()
         state.limit = number(headers.get("ratelimit-limit")) or state.limit
         state.window = number(headers.get("ratelimit-policy", "").partition(";w=")[2]) or state.window

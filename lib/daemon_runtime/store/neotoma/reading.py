@@ -8,8 +8,7 @@ from attrs import define
 
 from daemon_runtime.base.errors import StoreUnavailable
 from daemon_runtime.store.neotoma.client import Client
-from daemon_runtime.store.neotoma.replies import Observations, Page, Row
-from daemon_runtime.store.protocol import Observation
+from daemon_runtime.store.neotoma.replies import ObservationRow, Observations, Page, Row
 
 PAGE = 500
 # So many of the latest changes are asked for, in place of a long listing.
@@ -36,15 +35,15 @@ def type_of(client: Client, entity_id: str) -> str | None:
     """Also of an entity that was deleted or merged away."""
     if row := client.find(entity_path(entity_id), Row):
         return row.entity_type
-    page = client.find(f"{entity_path(entity_id)}/observations?limit={PAGE}", Observations)
     # The oldest: a later one has whatever type its writer claimed.
-    return page.observations[-1].entity_type if page and page.observations else None
+    return next((observed.entity_type for observed in observations(client, entity_id)), None)
 
 
-def history(client: Client, entity_id: str) -> list[Observation]:
-    found: list[Observation] = []
+def observations(client: Client, entity_id: str) -> list[ObservationRow]:
+    """Oldest first."""
+    found: list[ObservationRow] = []
     while page := client.find(f"{entity_path(entity_id)}/observations?limit={PAGE}&offset={len(found)}", Observations):
-        found += [Observation(observed.fields, observed.observed_at) for observed in page.observations]
+        found += page.observations
         if not page.observations or len(found) >= page.total:
             break
     return found[::-1]

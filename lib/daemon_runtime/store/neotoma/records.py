@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.neotoma.client import Client
@@ -20,43 +19,62 @@ def _time(row: Row) -> str:
 
 
 def record_rows(client: Client, wanted: RecordQuery) -> Iterator[Row]:
-    # Neotoma ignores a filter that it does not understand, so each is checked again. Without a `call_id`, an entity
-    # is another program's.
-    rows = (row for page in _pages(client, wanted) for row in page if isinstance(row.fields.get("call_id"), str))
-    return islice((row for row in rows if row.entity_type == RECORD and wanted.admits(row.fields)), wanted.limit)
+    def is_wanted(row: Row) -> bool:
+        # Without a `call_id`, an entity is another program's. And Neotoma ignores a filter that it does not understand.
+        return row.entity_type == RECORD and isinstance(row.fields.get("call_id"), str) and wanted.admits(row.fields)
+
+    def in_order(page: list[Row]) -> list[Row]:
+        return sorted(page, key=lambda row: position(row.fields), reverse=wanted.newest_first)
+
+    rows = (row for page in _pages(client, wanted) for row in in_order(page))
+    return islice(filter(is_wanted, rows), wanted.limit)
 
 
 def _pages(client: Client, wanted: RecordQuery) -> Iterator[list[Row]]:
     """No instant is split between pages: Neotoma breaks ties by entity id, and we by call id."""
-    backwards = wanted.newest_first
+    from_time, beyond_time = ("lte", "lt") if wanted.newest_first else ("gte", "gt")
+    comparison, start = from_time, _first_time(wanted)
+    size = PAGE if wanted.limit is None else min(wanted.limit + _SPARE_ROWS, PAGE)
+    while len(rows := _fetch(client, wanted, comparison, start, limit=size)) >= size:
+        last = _time(rows[-1])
+        if _time(rows[0]) == last:  # One instant fills the page.
+            yield _rows_at(client, wanted, last)
+            comparison = beyond_time
+        elif last == start:
+            raise StoreError(f"{client.url} does not filter by time; upgrade Neotoma to 0.22")
+        else:  # The last instant may go on, so the next page begins with it.
+            yield [row for row in rows if _time(row) != last]
+            comparison = from_time
+        if _is_past_end(wanted, last):
+            return
+        start, size = last, PAGE
+    yield rows
+
+
+def _first_time(wanted: RecordQuery) -> str:
+    """Times compare as text, so all lie between "0" and "9"."""
+    resumed = wanted.after[0] if wanted.after else None
+    if wanted.newest_first:
+        return min(wanted.until or "9", resumed or "9")
+    return max(wanted.since or "0", resumed or "0")
+
+
+def _is_past_end(wanted: RecordQuery, time: str) -> bool:
+    return time < (wanted.since or "0") if wanted.newest_first else time >= (wanted.until or "9")
+
+
+def _rows_at(client: Client, wanted: RecordQuery, time: str) -> list[Row]:
+    rows: list[Row] = []
+    for offset in range(0, _MOST_OFFSET + 1, PAGE):
+        rows += (page := _fetch(client, wanted, "eq", time, offset=offset))
+        if len(page) < PAGE:
+            return rows
+    raise StoreError(f"Neotoma cannot list all the calls made at {time}; name an agent")
+
+
+def _fetch(client: Client, wanted: RecordQuery, comparison: str, time: str, **paging: int) -> list[Row]:
     equal = {"agent_sub": wanted.agent, "operator": wanted.operator}
     filters = {name: {"op": "eq", "value": value} for name, value in equal.items() if value is not None}
-
-    def fetch(op: str, value: str, **terms: Any) -> list[Row]:
-        terms |= {"sort_by": "snapshot.observed_at", "sort_order": "desc" if backwards else "asc"}
-        bound = {"observed_at": {"op": op, "value": value}}
-        return query(client, RECORD, snapshot_filters=filters | bound, **terms).entities
-
-    starts = [*filter(None, [wanted.until if backwards else wanted.since, wanted.after and wanted.after[0]])]
-    inclusive, exclusive = ("lte", "lt") if backwards else ("gte", "gt")
-    op, start = inclusive, min(starts, default="9") if backwards else max(starts, default="0")
-    size = PAGE if wanted.limit is None else min(wanted.limit + _SPARE_ROWS, PAGE)
-    while rows := fetch(op, start, limit=size):
-        last = _time(rows[-1])
-        if len(rows) < size:
-            op = ""
-        elif _time(rows[0]) != last:
-            rows, op = [row for row in rows if _time(row) != last], inclusive
-        else:
-            rows, op = [], exclusive
-            while len(rows) % PAGE == 0 and (tied := fetch("eq", last, offset=len(rows))):
-                rows += tied
-                if len(rows) >= _MOST_OFFSET + PAGE:
-                    raise StoreError(f"Neotoma cannot list all the calls made at {last}; name an agent")
-        yield sorted(rows, key=lambda row: position(row.fields), reverse=backwards)
-        is_past = last < (wanted.since or "") if backwards else wanted.until is not None and last >= wanted.until
-        if not op or is_past:
-            return
-        if op == inclusive and last == start:
-            raise StoreError(f"{client.url} does not filter by time; upgrade Neotoma to 0.22")
-        start, size = last, PAGE
+    filters["observed_at"] = {"op": comparison, "value": time}
+    order = {"sort_by": "snapshot.observed_at", "sort_order": "desc" if wanted.newest_first else "asc"}
+    return query(client, RECORD, snapshot_filters=filters, **order, **paging).entities

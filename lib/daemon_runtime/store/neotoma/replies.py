@@ -37,7 +37,7 @@ class Page:
 
 
 @frozen
-class Observed:
+class ObservationRow:
     entity_type: str
     fields: dict[str, Any]
     observed_at: str
@@ -45,7 +45,7 @@ class Observed:
 
 @frozen
 class Observations:
-    observations: list[Observed]
+    observations: list[ObservationRow]
     total: int
 
 

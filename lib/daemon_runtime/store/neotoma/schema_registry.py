@@ -58,7 +58,7 @@ def _add_fields(client: Client, active: ActiveSchema, goal: Schema) -> None:
 
 def _register(client: Client, active: ActiveSchema | None, goal: Schema) -> None:
     """Only after a 404, or under a higher version: an older one would roll the type back."""
-    definition = {**(active.schema_definition if active else {})}
+    definition = dict(active.schema_definition) if active else {}
     definition.pop("identity_opt_out", None)
     definition["fields"] = {**goal.fields, **_added(active, goal)}
     rules = goal.identity

@@ -22,9 +22,8 @@ _SMALLEST_BATCH, _FIRST_BATCH, _LARGEST_BATCH = 25, 50, 100
 
 
 def _entity(row: Row) -> Entity:
-    return Entity(
-        row.entity_id, row.entity_type, grant_shape.plain(row.fields) if row.entity_type == GRANT else row.fields
-    )
+    fields = grant_shape.plain(row.fields) if row.entity_type == GRANT else row.fields
+    return Entity(row.entity_id, row.entity_type, fields)
 
 
 class NeotomaStore:
@@ -59,16 +58,13 @@ class NeotomaStore:
         if entity := self.get(entity_id):
             self.extend_schema(Schema(entity.entity_type, "1.0.0", {REMOVED: {"type": "boolean"}}, []))
             # Neotoma's own admission reads only the status.
-            correct(
-                self._client,
-                entity_id,
-                {REMOVED: True, **({"status": "revoked"} if entity.entity_type == GRANT else {})},
-            )
+            revoked = {"status": "revoked"} if entity.entity_type == GRANT else {}
+            correct(self._client, entity_id, {REMOVED: True, **revoked})
             if self.get(entity_id):
                 raise StoreError(f"{self.location.url} still shows {entity_id}; see Neotoma's log")
 
     def history(self, entity_id: str) -> list[Observation]:
-        return reading.history(self._client, entity_id)
+        return [Observation(it.fields, it.observed_at) for it in reading.observations(self._client, entity_id)]
 
     def entity_types(self) -> list[str]:
         """Neotoma does not tell its users' types from its own."""

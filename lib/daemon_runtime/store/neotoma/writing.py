@@ -4,6 +4,7 @@ Only a new entity goes through `/store`, which ignores a state that it has seen 
 grant. An existing one is corrected, in just the fields that differ.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.grant import AgentGrant, identity_of
 from daemon_runtime.store.neotoma import grant_shape
 from daemon_runtime.store.neotoma.client import Client, new_key
+from daemon_runtime.store.neotoma.grant_shape import without_nulls
 from daemon_runtime.store.neotoma.reading import Listings, entity_path, row_of
 from daemon_runtime.store.neotoma.replies import REMOVED, Done, Row
 from daemon_runtime.store.neotoma.schema_registry import names_in
@@ -27,26 +29,20 @@ _FEW = 20
 _EXACT_INTEGERS = 2**53
 
 
-def _as_javascript(value: Any) -> Any:
-    """A JSON value as Neotoma would hand it back."""
-    if isinstance(value, dict):
-        return {key: _as_javascript(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [*map(_as_javascript, value)]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT_INTEGERS else value
+def _javascript_number(text: str) -> float:
+    """JavaScript does not tell 1.0 from 1."""
+    return int(value) if (value := float(text)).is_integer() and abs(value) <= _EXACT_INTEGERS else value
 
 
-def _refuse_inexact(value: Any) -> None:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _refuse_inexact(item)
-    elif isinstance(value, int) and abs(value) > _EXACT_INTEGERS:
-        raise InputError(f"Neotoma would round {value}; write a number of at most {_EXACT_INTEGERS}, or text")
+def _exact_integer(text: str) -> int:
+    if abs(int(text)) > _EXACT_INTEGERS:
+        raise InputError(f"Neotoma would round {text}; write a number of at most {_EXACT_INTEGERS}, or text")
+    return int(text)
 
 
 def _changed(held: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    def text(value: Any) -> bytes:
-        return msgspec.json.encode(_as_javascript(value), order="sorted")
+    def text(value: Any) -> str:
+        return json.dumps(json.loads(json.dumps(value), parse_float=_javascript_number), sort_keys=True)
 
     return {name: wanted.get(name) for name in {**held, **wanted} if text(held.get(name)) != text(wanted.get(name))}
 
@@ -82,13 +78,12 @@ class Writer:
         planned = [self._plan(change) for change in changes]
         edits = list(dict.fromkeys(planned))
         self._create([edit for edit in edits if edit.row is None])
-        rows = {edit: self._settle(edit) for edit in edits}
+        rows = {edit: self._apply(edit) for edit in edits}
         return [rows[edit] for edit in planned]
 
     def _edit_of(self, row: Row) -> _Edit:
-        return self._by_id.setdefault(
-            row.entity_id, _Edit(row.entity_type, row, dict(row.fields) if row.exists else {})
-        )
+        edit = _Edit(row.entity_type, row, dict(row.fields) if row.exists else {})
+        return self._by_id.setdefault(row.entity_id, edit)
 
     def _read_index(self, entity_type: str) -> dict[object, _Edit]:
         """Each entity under its id, its name and, for a grant, its identity as we tell identities apart."""
@@ -100,16 +95,15 @@ class Writer:
         return index
 
     def _plan(self, change: Change) -> _Edit:
-        fields = msgspec.json.decode(msgspec.json.encode(change.fields))
-        _refuse_inexact(fields)
+        fields = json.loads(msgspec.json.encode(change.fields), parse_int=_exact_integer)
         declared = self._schemas[change.entity_type].fields
-        if unknown := [name for name, value in fields.items() if name not in declared and value is not None]:
+        if unknown := [name for name in without_nulls(fields) if name not in declared]:
             raise StoreError(f"Neotoma would drop `{unknown[0]}` of this {change.entity_type}; add it to the schema")
         edit = self._with_id(change.entity_type, change.entity_id) if change.entity_id else self._named(change, fields)
         if change.entity_type == GRANT:
             edit.wanted = grant_shape.to_stored(edit.wanted, fields)
         else:
-            edit.wanted = {name: value for name, value in (edit.wanted | fields).items() if value is not None}
+            edit.wanted = without_nulls(edit.wanted | fields)
         return edit
 
     def _with_id(self, entity_type: str, entity_id: str) -> _Edit:
@@ -123,7 +117,7 @@ class Writer:
 
     def _named(self, change: Change, fields: dict[str, Any]) -> _Edit:
         schema, index = self._schemas[change.entity_type], self._index(change.entity_type)
-        present = {name: value for name, value in fields.items() if value is not None}
+        present = without_nulls(fields)
         if change.entity_type != GRANT:
             return index.setdefault(_name(schema, present), _Edit(change.entity_type, None, {}))
         if not any(identity := identity_of(present)):
@@ -145,7 +139,7 @@ class Writer:
         ids: list[str] = []
         for start in range(0, len(edits), _BATCH):
             entities = [{**edit.wanted, "entity_type": edit.entity_type} for edit in edits[start : start + _BATCH]]
-            ids += [written.entity_id for written in self._client.store(entities, paced=False)]
+            ids += [written.entity_id for written in self._client.store(entities, throttle=False)]
         kinds = {edit.entity_type for edit in edits if len(edits) > _FEW}
         listed = {row.entity_id: row for kind in kinds for row in self._listings.rows(kind)}
         for edit, entity_id in zip(edits, ids, strict=True):
@@ -158,7 +152,7 @@ class Writer:
         correct(self._client, entity_id, dict.fromkeys(self._schemas[edit.entity_type].fields) | edit.wanted)
         return self._read_back(entity_id)
 
-    def _settle(self, edit: _Edit) -> Row:
+    def _apply(self, edit: _Edit) -> Row:
         assert edit.row is not None
         if not (changed := _changed(edit.row.fields, edit.wanted)):
             return edit.row
