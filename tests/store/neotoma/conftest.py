@@ -1,7 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 import respx
 
-from daemon_runtime.store.neotoma import client
 from tests.store.neotoma.fake import TOKEN, FakeNeotoma, serving
 
 URL = "https://neotoma.example.org"
@@ -12,10 +13,8 @@ def neotoma(host, monkeypatch):
     """The fake behind respx, as the host's store. No worker starts: it would be beyond respx's reach."""
     fake = FakeNeotoma()
     host.env |= {"NEOTOMA_BASE_URL": URL, "NEOTOMA_BEARER_TOKEN": TOKEN}
-    monkeypatch.setattr(client, "_backoff", lambda state: 0)
-    monkeypatch.setattr("daemon_runtime.sync.keep_alive.WorkerKeepAlive.ensure_worker", lambda self: False)
-    monkeypatch.setattr("daemon_runtime.gate.gate._FIRST_REFRESH_SECONDS", 0)
-    with respx.mock(assert_all_called=False) as router:
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=fake.pauses.append))
+    with respx.mock(assert_all_called=False) as router, host.home.locked("worker"):
         router.route().side_effect = fake.handle
         yield fake
         fake.cut_streams()

@@ -36,6 +36,8 @@ class FakeNeotoma(Data):
         self.token = TOKEN
         self.requests = []
         """(path, body) of each."""
+        self.pauses = []
+        """What clients would have slept between attempts, where a fixture notes that in place of sleeping."""
         self.fault = None
         """Sees each request first, and may answer it, raise, or return None."""
         self.die_after = None

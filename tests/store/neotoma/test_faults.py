@@ -39,7 +39,7 @@ each_fault = pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 
 
 class Clock:
-    """Stands in for `time` where deliveries are paced."""
+    """Stands in for `time` where deliveries wait for the rate limit."""
 
     def __init__(self):
         self.now = time.time()
@@ -170,19 +170,19 @@ def test_an_outage_that_begins_while_a_batch_is_narrowed_sets_nothing_aside(host
     assert (len(taken), set_aside(host), backlog(host.home)) == (1, [], 20)
 
 
-def test_two_hosts_together_leave_half_of_the_rate_limit(host, store, neotoma, granted, clock, tmp_path, monkeypatch):
-    for bound in ("_SMALLEST_BATCH", "_FIRST_BATCH", "_LARGEST_BATCH"):
-        monkeypatch.setattr(f"daemon_runtime.store.neotoma.store.{bound}", 1)
+def test_two_hosts_together_leave_half_of_the_rate_limit(host, store, neotoma, granted, clock, tmp_path):
     neotoma.rate_limit = 20
     sent_at = []
     neotoma.fault = lambda request: request.url.path == "/store" and sent_at.append(clock.now)
     clock.sleep(60)
-    with closing(Host(tmp_path / "other", **{name: host.env[name] for name in host.env if "NEOTOMA" in name})) as other:
+    other = Host(tmp_path / "other", **{name: host.env[name] for name in host.env if "NEOTOMA" in name})
+    with closing(other), other.home.locked("worker"):
         for each, count in ((host, 6), (other, 25)):
             with each.store() as its_store:
                 refresh(its_store)
-                call(each, count)
-                ship(its_store)
+                for _ in range(count):
+                    call(each, 1)
+                    ship(its_store)
         assert len(other.records()) == 31
     assert [sum(start <= at - sent_at[0] < start + 60 for at in sent_at) for start in (0, 60, 120)] == [10, 10, 10]
 

@@ -5,7 +5,6 @@ import pytest
 
 from daemon_runtime.base.errors import InputError, StoreError, StoreUnavailable
 from daemon_runtime.base.timestamps import format_time
-from daemon_runtime.store.neotoma import reading
 from daemon_runtime.store.protocol import ACL, GRANT, RECORD, Change, RecordQuery
 from daemon_runtime.store.schemas import check_schemas, register_schemas
 from tests.store.contract import StoreContract, record, rule
@@ -89,9 +88,9 @@ def test_a_long_listing_is_kept_current_without_reading_it_again(store, neotoma)
 
     neotoma.hide(written[4].entity_id, True)
     assert written[4] not in store.entities(ACL)
-    for entity in written[-reading._LATEST - 5 :]:
+    for entity in written[-300:]:
         neotoma.edit(entity.entity_id, effect="pre_approve")
-    assert sum(it.snapshot.get("effect") == "pre_approve" for it in store.entities(ACL)) == reading._LATEST + 5
+    assert sum(it.snapshot.get("effect") == "pre_approve" for it in store.entities(ACL)) == 300
 
 
 @pytest.mark.parametrize("newest_first", [False, True])
@@ -125,14 +124,13 @@ def test_only_what_may_pass_is_tried_again(store, neotoma, status, attempts):
     assert "you sent Bearer ***" in str(caught.value)
 
 
-def test_retry_after_is_waited_for_unless_it_is_long(store, neotoma, monkeypatch):
-    waits, answers = [], [html(429, retry_after="7"), None, html(429, retry_after="59")]
-    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": waits.append}))
+def test_retry_after_is_waited_for_unless_it_is_long(store, neotoma):
+    answers = [html(429, retry_after="7"), None, html(429, retry_after="59")]
     neotoma.fault = lambda request: answers.pop(0)
     assert store.entities(GRANT) == []
     with pytest.raises(StoreUnavailable, match="in 59 s"):
         store.entities(GRANT)
-    assert waits == [7]
+    assert neotoma.pauses == [pytest.approx(7.1, abs=0.1)]
 
 
 def test_hosts_share_one_subscription(store, neotoma):

@@ -3,10 +3,13 @@
 import contextlib
 import json
 import threading
+import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from daemon_runtime.audit.shipper import ship
 from daemon_runtime.store.protocol import GRANT, RECORD
 from daemon_runtime.sync import worker
 from tests.store.neotoma.fake import TOKEN, down, error
@@ -63,7 +66,9 @@ def test_a_store_that_hangs_holds_up_no_new_gate(host, served, monkeypatch):
     host.grant("tool:bank:echo")
     released = threading.Event()
     served.fault = lambda request: released.wait() and None
-    monkeypatch.setattr("daemon_runtime.gate.gate._FIRST_REFRESH_SECONDS", 1000)
+    # The gate's clock stands still, so only the worker can end its wait.
+    stopped = SimpleNamespace(**vars(time) | {"monotonic": lambda: 0})
+    monkeypatch.setattr("daemon_runtime.gate.live_policy.time", stopped)
     try:
         assert host.gate().authorize("bank", "echo").allowed
         assert "cannot reach" not in (host.home.path / "worker.log").read_text()
@@ -73,17 +78,19 @@ def test_a_store_that_hangs_holds_up_no_new_gate(host, served, monkeypatch):
 
 def test_the_worker_stays_for_what_a_short_process_left_in_an_outage(host, served, monkeypatch):
     host.grant("tool:bank:echo")
-    monkeypatch.setattr(worker, "_LINGER_SECONDS", 0)
-    monkeypatch.setattr(worker, "_SHIP_SECONDS", 0.05)
     served.fault = down
     with host.home.locked("worker"):
-        monkeypatch.setattr("daemon_runtime.gate.gate._FIRST_REFRESH_SECONDS", 0)
         with host.gate() as gate:
             gate.authorize("bank", "echo")
         thread = threading.Thread(target=worker.Worker(host.location).run, daemon=True)
+        # An idle worker would have left by then.
+        a_minute_on = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() + 60})
+        monkeypatch.setattr(worker, "time", a_minute_on)
         thread.start()
-        eventually(lambda: len(served.sent(f"/schemas/{RECORD}")) > 8)
+        eventually(lambda: len(served.sent(f"/schemas/{RECORD}")) > 4)
         served.fault = None
+        eventually(lambda: served.snapshots(RECORD))
+        a_minute_on.monotonic = lambda: time.monotonic() + 120
         thread.join(60)
     assert (thread.is_alive(), len(served.snapshots(RECORD))) == (False, 1)
 
@@ -91,18 +98,18 @@ def test_the_worker_stays_for_what_a_short_process_left_in_an_outage(host, serve
 def test_a_record_written_as_the_worker_leaves_is_shipped(host, monkeypatch):
     """The gate comes and goes after the last round of shipping, and finds the worker's lock still held."""
     host.grant("tool:bank:echo")
-    leaving = worker.Worker(host.location)
-    leave, visits = leaving._leave, []
+    visits = []
 
-    def visit_then_leave():
-        if not visits and leaving._is_done():
+    def ship_then_visit(store):
+        shipped = ship(store)
+        if not visits:
             with host.gate() as gate:
                 visits.append(gate.authorize("bank", "echo").call_id)
-        return leave()
+        return shipped
 
-    monkeypatch.setattr(leaving, "_leave", visit_then_leave)
+    monkeypatch.setattr(worker, "ship", ship_then_visit)
     with host.home.locked("worker"):
-        leaving.run()
+        worker.Worker(host.location).run()
     with host.store() as store:
         assert [entity.entity_id for entity in store.entities(RECORD)] == visits != []
 
@@ -123,9 +130,8 @@ def test_a_store_that_cannot_be_opened_is_named_in_the_denial(host, served):
     assert "copy it again" in host.gate().authorize("bank", "echo").reason
 
 
-def test_sync_ships_reports_and_retries(host, served, monkeypatch):
+def test_sync_ships_reports_and_retries(host, served):
     host.grant("tool:bank:echo")
-    monkeypatch.setattr("daemon_runtime.gate.gate._FIRST_REFRESH_SECONDS", 0)
     with host.home.locked("worker"), host.gate() as gate:
         for tool in ("echo", "wipe"):
             gate.authorize("bank", tool)
