@@ -12,7 +12,7 @@ from daemon_runtime.admin.migration.plans import Plan
 from daemon_runtime.admin.migration.replay import Breakage
 from daemon_runtime.admin.migration.steps import Step
 from daemon_runtime.base import exact_json
-from grantgate.shell import note, print_json, print_table, say
+from grantgate.shell import emit, note, print_table, say
 
 if TYPE_CHECKING:
     from daemon_runtime.admin.migration.definitions import Problem
@@ -103,14 +103,12 @@ def print_derived(result: "Derived") -> None:
         say(f"{'  ' if result.plan else ''}! {describe(problem)}")
 
 
-def print_steps(steps: Sequence[Step], as_json: bool, otherwise: str) -> None:
+def print_steps(steps: Sequence[Step], otherwise: str) -> None:
     if not steps:
         note(otherwise)
-    elif as_json:
-        print_json(steps)
-    else:
-        for step in steps:
-            if step.agent_sub:
-                say(f"{step.agent_sub}: {step.from_mode} -> {step.to_mode}")
-            else:
-                say(f"The permissive fallback {'is back' if step.undoes else 'has ended'}.")
+    emit(steps)
+    for step in steps:
+        if step.agent_sub:
+            say(f"{step.agent_sub}: {step.from_mode} -> {step.to_mode}")
+        else:
+            say(f"The permissive fallback {'is back' if step.undoes else 'has ended'}.")

@@ -1,10 +1,14 @@
-"""What every command shares: its typer app, its store, and how it prints."""
+"""What every command shares: its typer app, its store, and how it prints.
+
+A command gives its result to programs with `emit`, and to people with `say` and `print_table`; `print_listing` does
+both. `--json` decides which of the two is printed.
+"""
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,13 +18,21 @@ from daemon_runtime.base.terminal import printable
 from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.protocol import EntityStore
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
-
 _COLOURS = {
     **dict.fromkeys(["allowed", "allow", "active", "enforced", "ok"], "green"),
     **dict.fromkeys(["denied", "deny", "revoked", "unreadable", "error", "fail"], "red"),
     **dict.fromkeys(["ask", "suspended", "expired", "permissive", "shadow", "unknown", "warn"], "yellow"),
 }
+_as_json = False
+
+
+def _choose_format(as_json: bool) -> bool:
+    global _as_json
+    _as_json = as_json
+    return as_json
+
+
+JsonFlag = Annotated[bool, typer.Option("--json", callback=_choose_format, help="Print one JSON object on each line.")]
 
 
 def new_app(summary: str | None = None, *, group: bool = False) -> typer.Typer:
@@ -54,7 +66,8 @@ def writing_store() -> Iterator[EntityStore]:
 
 
 def say(text: str = "") -> None:
-    print(printable(text))
+    if not _as_json:
+        print(printable(text))
 
 
 def note(text: str) -> None:
@@ -63,8 +76,14 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def print_json(objects: Iterable[object]) -> None:
-    for value in objects:
+def hint(text: str) -> None:
+    """A note that only makes sense beside the text form."""
+    if not _as_json:
+        note(text)
+
+
+def emit(objects: Iterable[object]) -> None:
+    for value in objects if _as_json else ():
         sys.stdout.write(printable(exact_json.encode(value).decode(), _escaped) + "\n")
 
 
@@ -74,6 +93,8 @@ def _escaped(character: str) -> str:
 
 
 def print_row(cells: Sequence[object], widths: Sequence[int]) -> None:
+    if _as_json:
+        return
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     texts = (_cell(cell) for cell in cells)
     padded = (
@@ -83,22 +104,28 @@ def print_row(cells: Sequence[object], widths: Sequence[int]) -> None:
     print("  ".join(padded).rstrip())
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Plain columns that `grep` and `awk` can read. Put the cell that may be long last."""
+def print_table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Plain columns that `grep` and `awk` can read. Put the cell that may be long last. No rows, no headings."""
     table = [[heading.upper() for heading in headings], *([_cell(cell) for cell in row] for row in rows)]
     widths = [min(max(map(len, column)), 48) for column in zip(*table, strict=True)]
-    for row in table:
+    for row in table if len(table) > 1 else ():
         print_row(row, widths)
 
 
-def print_listing(headings: Sequence[str], rows: Sequence[Mapping[str, object]], as_json: bool, if_none: str) -> None:
-    """For rows whose JSON form has the table's columns, in order."""
-    if as_json:
-        print_json(rows)
-    elif rows:
-        print_table(headings, (list(row.values()) for row in rows))
-    else:
-        note(if_none)
+def print_listing(
+    items: Iterable[Any],
+    headings: Sequence[str],
+    cells: Callable[[Any], Iterable[object]] = dict.values,
+    fields: Callable[[Any], object] = lambda item: item,
+    if_none: str = "",
+) -> int:
+    """Each item as a row of its `cells`, or as a JSON object of its `fields`. Returns the number of table rows."""
+    emit(map(fields, items))
+    rows = [] if _as_json else list(map(cells, items))
+    print_table(headings, rows)
+    if if_none and not rows:
+        hint(if_none)
+    return len(rows)
 
 
 def _cell(value: object) -> str:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Annotated
 
 import typer
@@ -6,17 +7,14 @@ import typer
 from daemon_runtime.admin.acl import StoredRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.acl import matches
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, writing_store
+from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store, writing_store
 
 app = new_app("Deny or pre-approve tools by operator and agent. A change binds the very next call.", group=True)
 
 
-def _print(rows: Sequence[StoredRow], as_json: bool) -> None:
-    if as_json:
-        print_json(rows)
-    else:
-        cells = ([row.id, row.effect, row.operator, row.agent, row.tool] for row in rows)
-        print_table(["id", "effect", "operator", "agent", "tool"], cells)
+def _print(rows: Sequence[StoredRow], if_none: str = "") -> None:
+    columns = ["id", "effect", "operator", "agent", "tool"]
+    print_listing(rows, columns, attrgetter(*columns), if_none=if_none)
 
 
 @app.command()
@@ -30,7 +28,7 @@ def add(
     """Add a row, unless it is there already."""
     with writing_store() as store:
         row, is_new = add_row(store, operator, agent, tool, effect, operator_name())
-    _print([row], as_json)
+    _print([row])
     if not is_new:
         note("This row was there already.")
 
@@ -48,10 +46,8 @@ def list_(
             for row in list_rows(store)
             if (operator is None or matches(operator, row.operator)) and (agent is None or matches(agent, row.agent))
         ]
-    if rows or as_json:
-        _print(rows, as_json)
-    else:
-        note("No ACL row matches." if operator or agent else "The ACL is empty. Add a row with `grantgate acl add`.")
+    empty = "The ACL is empty. Add a row with `grantgate acl add`."
+    _print(rows, "No ACL row matches." if operator or agent else empty)
 
 
 @app.command()
@@ -63,4 +59,4 @@ def remove(
     with writing_store() as store:
         rows = find_rows(store, ids)
         remove_rows(store, rows)
-    _print(rows, as_json)
+    _print(rows)

@@ -1,7 +1,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain, islice
@@ -19,7 +19,7 @@ from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import Record, RecordQuery
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_row, print_table, say, writing_store
+from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_row, print_table, say, writing_store
 
 app = new_app()
 
@@ -46,10 +46,6 @@ def _row(record: Record) -> list[object]:
         record.get("outcome"),
         "  ".join(map(str, filter(None, detail))),
     ]
-
-
-def print_records(records: Iterable[Record]) -> None:
-    print_table(_HEADINGS, map(_row, records))
 
 
 @app.callback(invoke_without_command=True)
@@ -86,15 +82,13 @@ def audit(
         if local:
             records = _newest(read, query, limit)
         if follow:
-            _follow(read, query, records, location.is_remote, as_json)
-        elif as_json:
-            print_json(records)
-        elif shown := list(records):
-            print_records(shown)
-            if len(shown) == limit:
-                note(f"These are the newest {limit}; for more, pass --limit.")
-        else:
-            note("No recorded call matches.")
+            print_row([heading.upper() for heading in _HEADINGS], _FOLLOW_WIDTHS)
+            for record in follow_trail(read, query, records, location.is_remote):
+                emit([record])
+                print_row(_row(record), _FOLLOW_WIDTHS)
+                sys.stdout.flush()
+        elif print_listing(records, _HEADINGS, _row, if_none="No recorded call matches.") == limit != 0:
+            note(f"These are the newest {limit}; for more, pass --limit.")
 
 
 def _newest(read: Callable[[RecordQuery], Iterator[Record]], query: RecordQuery, limit: int) -> Iterator[Record]:
@@ -103,23 +97,6 @@ def _newest(read: Callable[[RecordQuery], Iterator[Record]], query: RecordQuery,
         return reversed(list(read(replace(query, newest_first=True, limit=limit))))
     records = read(query)
     return chain(list(islice(records, 1)), records)
-
-
-def _follow(
-    read: Callable[[RecordQuery], Iterator[Record]],
-    query: RecordQuery,
-    past: Iterator[Record],
-    remote: bool,
-    as_json: bool,
-) -> None:
-    if not as_json:
-        print_row([heading.upper() for heading in _HEADINGS], _FOLLOW_WIDTHS)
-    for record in follow_trail(read, query, past, remote):
-        if as_json:
-            print_json([record])
-        else:
-            print_row(_row(record), _FOLLOW_WIDTHS)
-        sys.stdout.flush()
 
 
 @app.command("verify")
@@ -131,20 +108,10 @@ def verify_(
     location = locate(os.environ)
     with ExitStack() as stack:
         report = verify(location.home, None if local else stack.enter_context(closing(open_location(location))))
-    if as_json:
-        print_json(
-            [
-                {
-                    "ok": not report.problems,
-                    "journals": report.journals,
-                    "records": report.records,
-                    "problems": report.problems,
-                }
-            ]
-        )
-    elif report.problems:
-        print_table(["journal", "line", "problem"], ([it.chain_id, it.line, it.problem] for it in report.problems))
-    else:
+    problems = report.problems
+    emit([{"ok": not problems, "journals": report.journals, "records": report.records, "problems": problems}])
+    print_table(["journal", "line", "problem"], ([it.chain_id, it.line, it.problem] for it in problems))
+    if not problems:
         say(f"ok: {report.records} records in {report.journals} journals")
     raise typer.Exit(bool(report.problems))
 
@@ -158,7 +125,5 @@ def prune_(
     before = min(parse_moment(older_than, time.time()), format_time(time.time()))
     with writing_store() as store:
         pruned = prune(store, before, operator_name())
-    if as_json:
-        print_json([pruned])
-    else:
-        say(f"removed {pruned.records} records and {pruned.journals} journals from before {before[:19]}Z")
+    emit([pruned])
+    say(f"removed {pruned.records} records and {pruned.journals} journals from before {before[:19]}Z")

@@ -9,7 +9,7 @@ from daemon_runtime.admin.explain import Caller, Explainer, Explanation, parse_c
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.policy.calls import Call
-from grantgate.shell import JsonFlag, new_app, note, print_json, say
+from grantgate.shell import JsonFlag, emit, hint, new_app, note, say
 
 app = new_app()
 _STATUS = {"allow": 0, "deny": 1, "ask": 3}
@@ -38,16 +38,14 @@ def check(
     if not f"{operator}{grant_id}".isprintable():
         raise InputError("--operator or --grant-id is not text; type it again")
     if target is None:
-        raise typer.Exit(_check_file(first, {"operator": operator, "grant_id": grant_id}, config, as_json))
+        raise typer.Exit(_check_file(first, {"operator": operator, "grant_id": grant_id}, config))
     caller = Caller(first.strip(" "), operator, grant_id)
     call = parse_call(target, _arguments(arguments))
     [found] = _explainer(config, [call]).explain(caller, [call])
-    if as_json:
-        print_json([_as_json(found)])
-    else:
-        say(f"{found.verdict}: {found.decision.reason} ({found.decision.mode})")
-        for text in found.notes:
-            note(f"note: {text}")
+    emit([_as_json(found)])
+    say(f"{found.verdict}: {found.decision.reason} ({found.decision.mode})")
+    for text in found.notes:
+        hint(f"note: {text}")
     if found.warning:
         note(f"warning: {found.warning}; see `grantgate grant list`")
     raise typer.Exit(_STATUS[found.verdict])
@@ -89,7 +87,7 @@ def _as_json(found: Explanation) -> dict[str, Any]:
     }
 
 
-def _check_file(path: str, shared: dict[str, str | None], config: Path | None, as_json: bool) -> int:
+def _check_file(path: str, shared: dict[str, str | None], config: Path | None) -> int:
     if path != "-" and not os.path.exists(path):
         raise InputError(f"there is no file `{path}`; give a file of calls, or a subject and then SERVER:TOOL")
     cases = read_cases(path, shared)
@@ -97,11 +95,9 @@ def _check_file(path: str, shared: dict[str, str | None], config: Path | None, a
     for case, found in zip(cases, _explainer(config, (case.call for case in cases)).run(cases), strict=True):
         failure = case.failure(found)
         failed += failure is not None
-        if as_json:
-            about = {"where": case.where, "name": case.name, "agent": case.caller.subject, "call": case.call.op}
-            print_json([about | {"expect": case.expect, "passed": not failure, "failure": failure} | _as_json(found)])
-        elif failure:
+        about = {"where": case.where, "name": case.name, "agent": case.caller.subject, "call": case.call.op}
+        emit([about | {"expect": case.expect, "passed": not failure, "failure": failure} | _as_json(found)])
+        if failure:
             say(f"{case.where}: {case.name or f'{case.caller.subject} {case.call.label}'}: {failure}")
-    if not as_json:
-        say(f"{len(cases) - failed} passed, {failed} failed")
+    say(f"{len(cases) - failed} passed, {failed} failed")
     return int(failed > 0)

@@ -16,7 +16,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import AlreadyAnswered, Broker, Choice, NoSuchPrompt, Prompt
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.location import locate
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say
+from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, refuse_inside_agent, say
 
 app = new_app("See and answer the prompts of calls that wait for a person.", group=True)
 
@@ -60,10 +60,12 @@ def _quoted(name: str) -> str:
     return name if plain else exact_json.encode(name).decode()
 
 
-def _show(prompt: Prompt, arguments: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print_json([prompt_fields(prompt) | {"arguments": arguments}])
-        return
+def _fields(prompt: Prompt, arguments: dict[str, Any]) -> dict[str, Any]:
+    return prompt_fields(prompt) | {"arguments": arguments}
+
+
+def _show(prompt: Prompt, arguments: dict[str, Any]) -> None:
+    emit([_fields(prompt, arguments)])
     say(f"prompt {prompt.consent_id}")
     # On a terminal it is the top that scrolls away.
     for name, value in reversed(shortest_first(dict(reversed(arguments.items())))):
@@ -93,13 +95,8 @@ def list_(operator: OperatorFilter = None, as_json: JsonFlag = False) -> None:
     """List the pending prompts, oldest first."""
     with _broker() as broker:
         prompts = _with_arguments(broker, _pending(broker, operator))
-        if as_json:
-            for prompt, arguments in prompts:
-                _show(prompt, arguments, as_json)
-        elif rows := [_row(*pair) for pair in prompts]:
-            print_table(["consent id", "left", "operator", "agent", "tool", "arguments"], rows)
-        else:
-            note("No prompt is pending.")
+        headings = ["consent id", "left", "operator", "agent", "tool", "arguments"]
+        print_listing(prompts, headings, lambda it: _row(*it), lambda it: _fields(*it), "No prompt is pending.")
 
 
 @app.command()
@@ -107,7 +104,7 @@ def show(consent_id: ConsentId, as_json: JsonFlag = False) -> None:
     """Show one prompt, with its whole arguments."""
     with _broker() as broker:
         for prompt, arguments in _with_arguments(broker, [broker.find(consent_id.strip().lower())]):
-            _show(prompt, arguments, as_json)
+            _show(prompt, arguments)
 
 
 @app.command()
@@ -133,11 +130,10 @@ def watch(operator: OperatorFilter = None, as_json: JsonFlag = False) -> None:
         while True:
             pending = _pending(broker, operator)
             for prompt, arguments in _with_arguments(broker, [it for it in pending if it not in shown]):
-                _show(prompt, arguments, as_json)
+                _show(prompt, arguments)
                 if asks and not _ask(broker, prompt):
                     return
-                if not as_json:
-                    say()
+                say()
                 sys.stdout.flush()
             shown = set(pending)
             time.sleep(_POLL_SECONDS)

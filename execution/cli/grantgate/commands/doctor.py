@@ -1,7 +1,7 @@
 import typer
 
 from daemon_runtime.admin.doctor import examine
-from grantgate.shell import JsonFlag, new_app, print_json, print_table
+from grantgate.shell import JsonFlag, new_app, print_listing
 
 app = new_app()
 
@@ -10,8 +10,5 @@ app = new_app()
 def doctor(as_json: JsonFlag = False) -> None:
     """Check this home and its store, and say how to mend what is wrong. Exits 1 if any check fails."""
     findings = list(examine())
-    if as_json:
-        print_json(findings)
-    else:
-        print_table(["check", "state", "detail"], ([it.check, it.level, it.detail] for it in findings))
+    print_listing(findings, ["check", "state", "detail"], lambda it: [it.check, it.level, it.detail])
     raise typer.Exit(any(finding.level == "fail" for finding in findings))

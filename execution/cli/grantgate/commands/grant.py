@@ -1,5 +1,4 @@
 import time
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +9,7 @@ from daemon_runtime.admin.usage import usages_of
 from daemon_runtime.base import exact_json
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.grant import Status
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store
+from grantgate.shell import JsonFlag, emit, hint, new_app, print_listing, print_table, reading_store, say, writing_store
 
 app = new_app("Say what each agent may do. A change binds the agent's very next call.", group=True)
 
@@ -44,13 +43,7 @@ def _row(stored: StoredGrant) -> list[object]:
 
 
 _HEADINGS = ["subject", "state", "mode", "capabilities", "grant id"]
-
-
-def _print(grants: Sequence[StoredGrant], as_json: bool) -> None:
-    if as_json:
-        print_json(map(_as_json, grants))
-    else:
-        print_table(_HEADINGS, map(_row, grants))
+_SHOWN = "grant_id match_sub match_iss match_thumbprint label state status_reason mode expires_at".split()  # noqa: SIM905
 
 
 @app.command()
@@ -64,12 +57,10 @@ def apply(
     grants = read_grants(file)
     with writing_store() as store:
         results = apply_grants(store, grants)
-    if as_json:
-        print_json(_as_json(result.stored) | {"action": result.action} for result in results)
-        return
+    emit(_as_json(result.stored) | {"action": result.action} for result in results)
     print_table(["action", *_HEADINGS], ([result.action, *_row(result.stored)] for result in results))
     if any(result.stored.mode == "permissive" for result in results):
-        note("A permissive agent may call any tool. List its tools, or set `enforcement: enforced`.")
+        hint("A permissive agent may call any tool. List its tools, or set `enforcement: enforced`.")
 
 
 @app.command("list")
@@ -77,10 +68,8 @@ def list_(as_json: JsonFlag = False) -> None:
     """List every grant, with its state and its agent's mode."""
     with reading_store() as store:
         grants = sorted(list_grants(store), key=lambda stored: stored.grant.holder)
-    if grants or as_json:
-        _print(grants, as_json)
-    else:
-        note("There are no grants, so every agent is permissive. Add one with `grantgate grant apply FILE`.")
+    if_none = "There are no grants, so every agent is permissive. Add one with `grantgate grant apply FILE`."
+    print_listing(grants, _HEADINGS, _row, _as_json, if_none)
 
 
 @app.command()
@@ -91,22 +80,10 @@ def show(name: Name, as_json: JsonFlag = False) -> None:
     usages = usages_of(store.location, grants)
     for index, stored in enumerate(grants):
         usage, fields = usages[stored.grant.grant_id], _as_json(stored)
-        if as_json:
-            print_json([fields | {"usage": usage}])
-            continue
+        emit([fields | {"usage": usage}])
         if index:
             say()
-        for key in (
-            "grant_id",
-            "match_sub",
-            "match_iss",
-            "match_thumbprint",
-            "label",
-            "state",
-            "status_reason",
-            "mode",
-            "expires_at",
-        ):
+        for key in _SHOWN:
             if fields.get(key):
                 say(f"{key + ':':<18}{fields[key]}")
         if stored.grant.recipients:
@@ -117,33 +94,33 @@ def show(name: Name, as_json: JsonFlag = False) -> None:
         terms = (
             (it.op, {key: value for key, value in it.entry.items() if key != "op"}) for it in stored.grant.capabilities
         )
-        print_table(
-            ["capability", "terms"], ([op, exact_json.encode(rest).decode() if rest else None] for op, rest in terms)
-        )
+        cells = [[op, exact_json.encode(rest).decode() if rest else None] for op, rest in terms]
+        print_table(["capability", "terms"], cells)
         if usage:
             say()
             rows = ([it.op, it.limit, "in each run" if it.used is None else f"{it.used:f}"] for it in usage)
             print_table(["capability", "limit", "used"], rows)
 
 
-def _set(name: str, status: Status, verb: str, reason: str, as_json: bool) -> None:
+def _set(name: str, status: Status, verb: str, reason: str) -> None:
     with writing_store() as store:
-        _print(set_status(store, name, status, reason or f"{verb} by {operator_name()}"), as_json)
+        grants = set_status(store, name, status, reason or f"{verb} by {operator_name()}")
+    print_listing(grants, _HEADINGS, _row, _as_json)
 
 
 @app.command()
 def suspend(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """Deny all of an agent's calls until it is restored."""
-    _set(name, "suspended", "suspended", reason, as_json)
+    _set(name, "suspended", "suspended", reason)
 
 
 @app.command()
 def restore(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """Make a suspended grant active again."""
-    _set(name, "active", "restored", reason, as_json)
+    _set(name, "active", "restored", reason)
 
 
 @app.command()
 def revoke(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """End a grant for good."""
-    _set(name, "revoked", "revoked", reason, as_json)
+    _set(name, "revoked", "revoked", reason)

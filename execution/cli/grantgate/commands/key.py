@@ -15,11 +15,10 @@ from daemon_runtime.identity.statements import Signed
 from daemon_runtime.store.location import StoreLocation, locate
 from grantgate.shell import (
     JsonFlag,
+    emit,
     new_app,
     note,
-    print_json,
     print_listing,
-    print_table,
     reading_store,
     refuse_inside_agent,
     say,
@@ -40,7 +39,7 @@ def _local() -> StoreLocation:
     return locate(os.environ)
 
 
-def _print_operators(location: StoreLocation, as_json: bool) -> None:
+def _print_operators(location: StoreLocation) -> None:
     rows = [
         {
             "fingerprint": signer.fingerprint,
@@ -51,7 +50,7 @@ def _print_operators(location: StoreLocation, as_json: bool) -> None:
         for signer in trust.trusted(location)
     ]
     if_none = "This host trusts no operator. Pin one with `grantgate key trust PUBKEY_FILE`."
-    print_listing(["trusted operator key", "state", "expires", "name"], rows, as_json, if_none)
+    print_listing(rows, ["trusted operator key", "state", "expires", "name"], if_none=if_none)
 
 
 @app.command("trust")
@@ -64,7 +63,7 @@ def trust_(
     """Accept an operator's signatures on this host, or learn that its key was extended or revoked."""
     location = _local()
     trust.trust(location, file)
-    _print_operators(location, as_json)
+    _print_operators(location)
 
 
 @app.command()
@@ -72,32 +71,30 @@ def distrust(fingerprint: Annotated[str, typer.Argument(metavar="FPR")], as_json
     """Stop accepting an operator's signatures on this host. Its revocations stand."""
     location = _local()
     trust.distrust(location, fingerprint)
-    _print_operators(location, as_json)
+    _print_operators(location)
 
 
 @app.command()
 def operators(as_json: JsonFlag = False) -> None:
     """List the operator keys that this host trusts."""
-    _print_operators(locate(os.environ), as_json)
+    _print_operators(locate(os.environ))
 
 
-def _print_new(key: PrivateKey, issuer: str | None, path: Path, as_json: bool) -> None:
+def _print_new(key: PrivateKey, issuer: str | None, path: Path) -> None:
     fields = {"agent_sub": key.sub, "thumbprint": key.public.thumbprint, "issuer": issuer, "key_file": str(path)}
-    if as_json:
-        print_json([fields])
-        return
+    emit([fields])
     for name, value in fields.items():
         if value:
             say(f"{name + ':':<12}{value}")
 
 
-def _bind(key: PrivateKey, sign_with: str, issuer: str | None, as_json: bool) -> None:
+def _bind(key: PrivateKey, sign_with: str, issuer: str | None) -> None:
     from daemon_runtime.admin.keys.minting import bind
 
     with writing_store() as store:
         binding, path = bind(store, key, sign_with, issuer)
         keys = [it for it in registry.local_keys(store.location, key.sub).keys if it.state == "active"]
-    _print_new(key, binding.issuer, path, as_json)
+    _print_new(key, binding.issuer, path)
     for older in (it.thumbprint for it in keys if it.thumbprint != binding.thumbprint):
         note(f"The older key works until you run `grantgate key revoke {older} --sign-with FPR`.")
 
@@ -112,7 +109,7 @@ def mint(
     """Make a key for an agent. From then on its name is not enough. Its older keys go on working."""
     from daemon_runtime.admin.keys.minting import new_key
 
-    _bind(new_key(subject), sign_with, issuer, as_json)
+    _bind(new_key(subject), sign_with, issuer)
 
 
 @app.command("import")
@@ -127,21 +124,21 @@ def import_(
 
     key = read_key_file(file)
     if sign_with is not None:
-        _bind(key, sign_with, issuer, as_json)
+        _bind(key, sign_with, issuer)
     elif issuer is not None:
         raise InputError("an issuer counts only when it is signed; add --sign-with")
     else:
-        _print_new(key, None, install(_local(), key), as_json)
+        _print_new(key, None, install(_local(), key))
         note("The key works only where the store binds it. If it does not yet, run this again with --sign-with.")
 
 
-def _print_revocations(revocations: list[Signed], action: str, as_json: bool) -> None:
+def _print_revocations(revocations: list[Signed], action: str) -> None:
     rows = [
         {"action": action, "agent_sub": it.statement.agent_sub, "thumbprint": it.statement.thumbprint}
         for it in revocations
     ]
     if_none = "Nothing to do: the store holds every such revocation already."
-    print_listing(["action", "subject", "thumbprint"], rows, as_json, if_none)
+    print_listing(rows, ["action", "subject", "thumbprint"], if_none=if_none)
 
 
 # One thumbprint in 64 starts with a dash.
@@ -164,7 +161,7 @@ def revoke(
             registry.write_revocations(out, revocations)
         else:
             raise InputError(f"`{name}` is revoked already, so {out} was not written; see `grantgate key list`")
-    _print_revocations(revocations, "prepared" if out else "revoked", as_json)
+    _print_revocations(revocations, "prepared" if out else "revoked")
     if out:
         note(f"Nothing is revoked until someone runs `grantgate key publish {out}`.")
 
@@ -181,7 +178,7 @@ def publish(
         else:
             revocations = [Signed.parse(seen.text, seen.signature) for seen in registry.list_keys(store).lost]
         registry.publish(store, revocations)
-    _print_revocations(revocations, "published", as_json)
+    _print_revocations(revocations, "published")
     if revocations and not trust.trusted(store.location):
         note("This host trusts no operator and checked no signature. Confirm with `key list` on a host that does.")
 
@@ -233,12 +230,8 @@ def list_(as_json: JsonFlag = False) -> None:
         found = registry.local_keys(location)
     rows = [*(_key_as_json(key, location) for key in found.keys), *map(_fault_as_json, found.faults)]
     rows.sort(key=lambda row: row["agent_sub"])
-    if as_json:
-        print_json(rows)
-    elif rows:
-        print_table(["subject", "state", "thumbprint", "key file", "issuer", "note"], map(_cells, rows))
-    else:
-        note("There are no keys, so agents are taken at their word. Add one with `grantgate key mint SUB`.")
+    if_none = "There are no keys, so agents are taken at their word. Add one with `grantgate key mint SUB`."
+    print_listing(rows, ["subject", "state", "thumbprint", "key file", "issuer", "note"], _cells, if_none=if_none)
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

@@ -1,4 +1,5 @@
 import os
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from daemon_runtime.admin.lint.linter import lint as find_problems
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.mcp.config import Server, read_config
 from daemon_runtime.sync.refresh import refresh
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store
+from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store
 
 app = new_app()
 
@@ -40,12 +41,7 @@ def lint(
     listed = list_tools(servers, os.environ)
     tools = {name: None if isinstance(found, GrantgateError) else found for name, found in listed.items()}
     problems = find_problems(store.location, tools, agents or ())
-    if as_json:
-        print_json(problems)
-    elif problems:
-        print_table(
-            ["level", "agent", "target", "problem"], ([it.level, it.agent, it.target, it.message] for it in problems)
-        )
+    print_listing(problems, ["level", "agent", "target", "problem"], attrgetter("level", "agent", "target", "message"))
     failures = [found for found in listed.values() if isinstance(found, GrantgateError)]
     for failure in failures:
         note(f"grantgate: {failure}")

@@ -29,7 +29,18 @@ from grantgate.migration_output import (
     progress_bar,
     short_time,
 )
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store
+from grantgate.shell import (
+    JsonFlag,
+    emit,
+    hint,
+    new_app,
+    note,
+    print_listing,
+    print_table,
+    reading_store,
+    say,
+    writing_store,
+)
 
 app = new_app("Take agents from permissive, through shadow, to enforced. Start with `status`.", group=True)
 
@@ -66,12 +77,7 @@ def status(subject: Subject = None, since: Since = _RECENT, as_json: JsonFlag = 
         agents = fleet_status(store, _moment(since), None if subject is None else [subject.strip()], on_progress)
     if subject is not None and not agents:
         raise InputError(f"`{subject}` has no grant and no recent call; see `grantgate migrate status`")
-    if as_json:
-        print_json(agents)
-        return
-    if not agents:
-        note("No agent has a grant or a recent call. Start with `grantgate migrate derive FOLDER`.")
-        return
+    emit(agents)
     print_table(
         ["agent", "mode", "calls", "would deny", "undecided", "next step", "never used"],
         (
@@ -80,7 +86,8 @@ def status(subject: Subject = None, since: Since = _RECENT, as_json: JsonFlag = 
         ),
     )
     if subject is None:
-        note("Run `grantgate migrate status SUB` for one agent's details and its next command.")
+        start = "No agent has a grant or a recent call. Start with `grantgate migrate derive FOLDER`."
+        hint("Run `grantgate migrate status SUB` for one agent's details and its next command." if agents else start)
         return
     (agent,) = agents
     if agent.breakages:
@@ -121,11 +128,9 @@ def derive(
         if apply:
             apply_plans(fleet, plans, operator_name())
     for result in results:
-        if as_json:
-            plan = plan_json(result.plan, apply) if result.plan else {"agent_sub": None}
-            print_json([plan | {"sources": result.sources, "unmapped": result.unmapped}])
-        else:
-            print_derived(result)
+        plan = plan_json(result.plan, apply) if result.plan else {"agent_sub": None}
+        emit([plan | {"sources": result.sources, "unmapped": result.unmapped}])
+        print_derived(result)
     if not plans:
         causes = (describe(problem) for result in results for problem in result.unmapped)
         raise InputError(f"found no agent definition: {next(causes, 'there is none; give its file or folder')}")
@@ -155,11 +160,7 @@ def learn(
         if apply:
             apply_plans(fleet, plans, operator_name())
     for result in results:
-        if as_json:
-            print_json(
-                [plan_json(result.plan, apply) | {"capabilities": result.capabilities, "evidence": result.evidence}]
-            )
-            continue
+        emit([plan_json(result.plan, apply) | {"capabilities": result.capabilities, "evidence": result.evidence}])
         print_plan(result.plan)
         for seen in result.evidence:
             thin = f"; thin evidence: {'; '.join(seen.doubts)}" if seen.doubts else ""
@@ -178,7 +179,7 @@ def shadow(subject: Subject = None, everyone: All = False, since: Since = _RECEN
     name = _one_or_all(subject, everyone)
     with _fleet() as fleet, progress_bar() as on_progress:
         steps = stages.shadow(fleet, name, _moment(since), operator_name(), on_progress)
-    print_steps(steps, as_json, f"{name} is in shadow already." if name else "No agent is permissive.")
+    print_steps(steps, f"{name} is in shadow already." if name else "No agent is permissive.")
 
 
 @app.command()
@@ -195,17 +196,15 @@ def enforce(
         result = stages.enforce(fleet, name, _moment(since), operator_name(), force=force, on_progress=on_progress)
     tallies = result.tallies.values()
     breakages = [breakage for tally in tallies for breakage in tally.breakages.values()]
-    if as_json:
-        print_json(breakages)
-    elif breakages:
-        print_breakages(breakages)
+    emit(breakages)
+    print_breakages(breakages)
     denied, undecided = sum(it.would_deny for it in tallies), sum(it.undecided for it in tallies)
     if result.breaks and not result.steps:
         raise _refuse(
             f"nothing was enforced, since {denied:,} of the recent calls would be denied and {undecided:,} cannot be"
             " decided from their records; mend the grant, give a later --since, or add --force"
         )
-    print_steps(result.steps, as_json, f"{name or 'Every agent'} is enforced already.")
+    print_steps(result.steps, f"{name or 'Every agent'} is enforced already.")
     if result.steps:
         replayed = sum(tally.calls - tally.denied for tally in tallies)
         note(f"Calls replayed: {replayed:,}. `grantgate migrate rollback` undoes this step.")
@@ -223,7 +222,7 @@ def rollback(subject: Subject = None, everyone: All = False, force: Force = Fals
     """
     name = _one_or_all(subject, everyone)
     with _fleet() as fleet:
-        print_steps(undoing.rollback(fleet, name, operator_name(), force=force), as_json, "There is no step to undo.")
+        print_steps(undoing.rollback(fleet, name, operator_name(), force=force), "There is no step to undo.")
 
 
 @app.command()
@@ -231,16 +230,11 @@ def finish(since: Since = _RECENT, force: Force = False, as_json: JsonFlag = Fal
     """End the permissive fallback: from now on an agent without a grant can call nothing. Exits 1 if it refuses."""
     with _fleet() as fleet, progress_bar() as on_progress:
         waiting, steps = stages.finish(fleet, _moment(since), operator_name(), force=force, on_progress=on_progress)
-    if as_json:
-        print_json(waiting)
-    elif waiting:
-        print_table(
-            ["still permissive", "last call (UTC)"],
-            ([it.agent_sub or NOBODY, short_time(it.last_call)] for it in waiting),
-        )
+    headings = ["still permissive", "last call (UTC)"]
+    print_listing(waiting, headings, lambda it: [it.agent_sub or NOBODY, short_time(it.last_call)])
     if waiting and not steps:
         raise _refuse("those listed still depend on the permissive fallback; migrate or suspend them, or add --force")
-    print_steps(steps, as_json, "The permissive fallback has ended already.")
+    print_steps(steps, "The permissive fallback has ended already.")
 
 
 @app.command()
@@ -248,22 +242,14 @@ def log(subject: Subject = None, as_json: JsonFlag = False) -> None:
     """List the steps that were taken, and by whom."""
     with reading_store() as store:
         steps = [step for step in read_steps(store) if subject in (None, step.agent_sub)]
-    if as_json or not steps:
-        print_steps(steps, as_json, "No step has been taken.")
-        return
+    if not steps:
+        note("No step has been taken.")
     in_force = {step.step_id for step in standing(steps)}
 
     def row(step: Step) -> list[object]:
         remarks = {"forced": step.forced, "undone": not step.undoes and step.step_id not in in_force}
         remark = ", ".join(word for word, applies in remarks.items() if applies)
-        return [
-            short_time(step.taken_at),
-            step.taken_by,
-            step.step,
-            step.agent_sub,
-            step.from_mode,
-            step.to_mode,
-            remark,
-        ]
+        when = short_time(step.taken_at)
+        return [when, step.taken_by, step.step, step.agent_sub, step.from_mode, step.to_mode, remark]
 
-    print_table(["time (UTC)", "by", "step", "agent", "from", "to", "remark"], map(row, steps))
+    print_listing(steps, ["time (UTC)", "by", "step", "agent", "from", "to", "remark"], row)

@@ -6,7 +6,7 @@ import typer
 
 from daemon_runtime.admin.operators import Operator, Operators
 from daemon_runtime.home import Home
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say
+from grantgate.shell import JsonFlag, new_app, note, print_listing, refuse_inside_agent, say
 from mcp_gateway.address import DEFAULT_URL, PUBLIC_URL, origin_of
 
 app = new_app("Manage who may use this home's console and HTTP API.", group=True)
@@ -18,15 +18,13 @@ def _operators() -> AbstractContextManager[Operators]:
     return closing(Operators(Home.from_environment()))
 
 
-def _print(operators: Sequence[Operator], as_json: bool) -> None:
-    if as_json:
-        print_json(operators)
-        return
-    rows = (
-        [it.name, "revoked" if it.revoked_at else "active", it.created_at[:10], " ".join(it.admin_of)]
-        for it in operators
+def _print(operators: Sequence[Operator]) -> None:
+    print_listing(
+        operators,
+        ["name", "state", "added", "admin of"],
+        lambda it: [it.name, "revoked" if it.revoked_at else "active", it.created_at[:10], " ".join(it.admin_of)],
+        if_none="There are no operators. Add one with `grantgate operator add NAME`.",
     )
-    print_table(["name", "state", "added", "admin of"], rows)
 
 
 @app.command()
@@ -50,11 +48,7 @@ def add(
 def list_(as_json: JsonFlag = False) -> None:
     """List the operators and their rights."""
     with _operators() as operators:
-        found = operators.all()
-    if found or as_json:
-        _print(found, as_json)
-    else:
-        note("There are no operators. Add one with `grantgate operator add NAME`.")
+        _print(operators.all())
 
 
 @app.command()
@@ -62,7 +56,7 @@ def revoke(name: Name, as_json: JsonFlag = False) -> None:
     """End an operator's token and sessions, at once."""
     refuse_inside_agent()
     with _operators() as operators:
-        _print([operators.revoke(name)], as_json)
+        _print([operators.revoke(name)])
 
 
 @app.command()

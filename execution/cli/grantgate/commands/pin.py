@@ -11,17 +11,7 @@ from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.mcp.config import read_config
-from grantgate.shell import (
-    JsonFlag,
-    new_app,
-    note,
-    print_json,
-    print_listing,
-    print_table,
-    reading_store,
-    say,
-    writing_store,
-)
+from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_table, reading_store, say, writing_store
 
 app = new_app()
 
@@ -52,7 +42,7 @@ def pin(
     if config:
         raise typer.Exit(_pin(config, only or (), accept, yes, dry_run, as_json))
     if show:
-        _list(as_json)
+        _list()
     elif dry_run:
         raise InputError("--dry-run goes with --mcp-config; leave it out to remove the pin")
     else:
@@ -61,7 +51,7 @@ def pin(
         note(f"`{remove}` is no longer pinned, so its tools may change unnoticed.")
 
 
-def _list(as_json: bool) -> None:
+def _list() -> None:
     with reading_store() as store:
         found = pins.list_pins(store)
     rows = [
@@ -70,14 +60,13 @@ def _list(as_json: bool) -> None:
         for server, it in sorted(found.items())
     ]
     if_none = "No server is pinned. Pin them with `grantgate pin --mcp-config FILE`."
-    print_listing(["server", "tools", "pinned by", "pinned at"], rows, as_json, if_none)
+    print_listing(rows, ["server", "tools", "pinned by", "pinned at"], if_none=if_none)
 
 
 def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_run: bool, as_json: bool) -> int:
     with reading_store() if dry_run else writing_store() as store:
         reviews, failures = _review(config, only, pins.list_pins(store))
-        if not as_json:
-            _print_diffs(reviews, dry_run)
+        _print_diffs(reviews, dry_run)
         changed = [it for it in reviews if it.needs_approval]
         code = pins.approval_code(changed)
         approved = (
@@ -89,15 +78,13 @@ def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_r
         pins.store_pins(store, new, operator_name())
     actions = {it.server: "unchanged" if it.pin and not it.changes else "not pinned" for it in reviews}
     actions |= {it.server: "pinned" for it in new}
-    if as_json:
-        print_json(
-            {"mcp_server": it.server, "action": actions[it.server], "tools": len(it.definitions), "changes": it.changes}
-            | {"accept": code if it.needs_approval and not approved else None}
-            for it in reviews
-        )
-    elif reviews:
-        rows = ([it.server, actions[it.server], len(it.definitions), len(it.changes)] for it in reviews)
-        print_table(["server", "action", "tools", "changes"], rows)
+    emit(
+        {"mcp_server": it.server, "action": actions[it.server], "tools": len(it.definitions), "changes": it.changes}
+        | {"accept": code if it.needs_approval and not approved else None}
+        for it in reviews
+    )
+    rows = ([it.server, actions[it.server], len(it.definitions), len(it.changes)] for it in reviews)
+    print_table(["server", "action", "tools", "changes"], rows)
     if changed and not approved:
         mismatch = "That code is for other changes. " if accept and accept.strip() != code else ""
         note(f"{mismatch}New and changed tools stay denied. To approve these, run this again with `--accept {code}`.")

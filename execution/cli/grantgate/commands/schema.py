@@ -6,23 +6,18 @@ from msgspec.structs import asdict
 
 from daemon_runtime.store.schemas import SchemaGap, check_schemas, our_schemas, register_schemas
 from daemon_runtime.sync.refresh import commit
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, reading_store, say, writing_store
+from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_table, reading_store, say, writing_store
 
 app = new_app("Register or check our entity types in the store.", group=True)
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 
 
-def _print(gaps: Sequence[SchemaGap], state_with_gap: str, as_json: bool) -> None:
+def _print(gaps: Sequence[SchemaGap], state_with_gap: str) -> None:
     by_type = {gap.entity_type: gap for gap in gaps}
     states = {name: state_with_gap if name in by_type else "ok" for name in our_schemas()}
-    if as_json:
-        print_json(
-            asdict(by_type.get(name, SchemaGap(name, True, [], False))) | {"state": state}
-            for name, state in states.items()
-        )
-    else:
-        print_table(["type", "state", "gap"], ([name, state, by_type.get(name)] for name, state in states.items()))
+    emit(asdict(by_type.get(name, SchemaGap(name, True, [], False))) | {"state": it} for name, it in states.items())
+    print_table(["type", "state", "gap"], ([name, state, by_type.get(name)] for name, state in states.items()))
 
 
 @app.command()
@@ -30,7 +25,7 @@ def register(dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
     """Add the types, fields and identity rules that the store lacks. It only adds, so it is safe to repeat."""
     with reading_store() if dry_run else writing_store() as store:
         gaps = check_schemas(store) if dry_run else register_schemas(store)
-    _print(gaps, "would add" if dry_run else "added", as_json)
+    _print(gaps, "would add" if dry_run else "added")
 
 
 @app.command()
@@ -38,7 +33,7 @@ def check(as_json: JsonFlag = False) -> None:
     """Compare the store's types with ours. Exits with 1 if it lacks anything."""
     with reading_store() as store:
         gaps = check_schemas(store)
-    _print(gaps, "incomplete", as_json)
+    _print(gaps, "incomplete")
     if gaps:
         note("Run `grantgate schema register` to add what is missing.")
         raise typer.Exit(1)
@@ -55,9 +50,6 @@ def repair(dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
             commit(store, [change for _, change in found])
     action = "would repair" if dry_run else "repaired"
     rows = [{"action": action, "subject": grant.holder, "grant_id": grant.grant_id} for grant, _ in found]
-    if as_json:
-        print_json(rows)
-    elif rows:
-        print_table(["action", "subject", "grant id"], (list(row.values()) for row in rows))
-    else:
+    print_listing(rows, ["action", "subject", "grant id"])
+    if not rows:
         say("No grant needs repair.")

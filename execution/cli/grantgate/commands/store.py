@@ -14,7 +14,7 @@ from daemon_runtime.home import Home
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import location_of
 from daemon_runtime.store.schemas import register_schemas
-from grantgate.shell import JsonFlag, new_app, note, print_json, print_table, refuse_inside_agent, say, writing_store
+from grantgate.shell import JsonFlag, emit, hint, new_app, note, print_table, refuse_inside_agent, say, writing_store
 
 app = new_app("Set up a store, or copy one into another.", group=True)
 
@@ -88,10 +88,8 @@ def copy(
             status = stack.enter_context(Console(stderr=True, markup=False).status("Copying"))
             job.on_progress = lambda text: status.update(printable(text))
         report = job.run(types or [])
-    if as_json:
-        print_json([{"ok": not report.differences, **asdict(report)}])
-    else:
-        _print_report(report, locations[1].url)
+    emit([{"ok": not report.differences, **asdict(report)}])
+    _print_report(report, locations[1].url)
     raise typer.Exit(bool(report.differences))
 
 
@@ -101,10 +99,10 @@ def _print_report(report: Report, target: str) -> None:
     if report.grant_ids:
         say()
         print_table(["old grant id", "new grant id"], report.grant_ids.items())
-        note("Change any GRANT_ID that names an old id.")
+        hint("Change any GRANT_ID that names an old id.")
     for problem in report.problems:
-        note(problem)
+        hint(problem)
     if report.differences:
-        note(f"{report.differences} of the source's items are missing or different in {target}.")
+        hint(f"{report.differences} of the source's items are missing or different in {target}.")
     else:
-        note(f"{target} holds all that the source does. To use it, set GRANTGATE_STORE and run `grantgate sync`.")
+        hint(f"{target} holds all that the source does. To use it, set GRANTGATE_STORE and run `grantgate sync`.")

@@ -7,7 +7,7 @@ from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog, retry_set_aside, ship
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.sync.refresh import refresh
-from grantgate.shell import JsonFlag, new_app, note, print_json, reading_store, say
+from grantgate.shell import JsonFlag, emit, hint, new_app, note, reading_store, say
 
 app = new_app()
 
@@ -32,12 +32,10 @@ def sync(
     waiting = backlog(home)
     with closing(Progress(home)) as progress:
         aside = progress.set_aside()
-    if as_json:
-        print_json([{"store": store.location.url, "shipped": shipped, "waiting": waiting, "set_aside": aside}])
-    else:
-        say(f"Read the policy from {store.location.url}. Shipped {shipped} records; {waiting} wait.")
-        for row in aside[:_MOST_SHOWN]:
-            note(f"set aside: {row.call_id or 'no call'}, line {row.line + 1} of journal {row.chain_id}: {row.reason}")
-        if aside:
-            note(f"{len(aside)} records were set aside; mend the cause, then run `grantgate sync --retry`.")
+    emit([{"store": store.location.url, "shipped": shipped, "waiting": waiting, "set_aside": aside}])
+    say(f"Read the policy from {store.location.url}. Shipped {shipped} records; {waiting} wait.")
+    for row in aside[:_MOST_SHOWN]:
+        hint(f"set aside: {row.call_id or 'no call'}, line {row.line + 1} of journal {row.chain_id}: {row.reason}")
+    if aside:
+        hint(f"{len(aside)} records were set aside; mend the cause, then run `grantgate sync --retry`.")
     raise typer.Exit(1 if waiting or aside else 0)
