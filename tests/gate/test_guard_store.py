@@ -8,9 +8,9 @@ import pytest
 from daemon_runtime import Gate
 from daemon_runtime.gate.guard_store import guard_for
 from daemon_runtime.policy.calls import Call, ToolInfo
+from daemon_runtime.store.contract import record, rule
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import RECORD
-from tests.store.contract import record, rule
 from tests.store.neotoma.conftest import URL, neotoma, store  # noqa: F401
 from tests.store.neotoma.fake import TOKEN, down
 from tests.support.host import AGENT

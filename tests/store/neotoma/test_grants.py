@@ -5,10 +5,10 @@ import pytest
 from daemon_runtime.admin.grants.registry import apply_grants, list_grants, set_status
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.grant import AgentGrant, mode_of
+from daemon_runtime.store.contract import CAPPED
 from daemon_runtime.store.neotoma.diagnosis import repairs
 from daemon_runtime.store.protocol import GRANT, Change
 from daemon_runtime.sync.refresh import commit, refresh
-from tests.store.contract import CAPPED
 from tests.support.host import AGENT
 
 RETRIEVE = {"op": "retrieve", "entity_types": ["note"]}

@@ -4,12 +4,13 @@ import os
 
 import pytest
 
-from tests.store.contract import StoreContract
+from daemon_runtime.store.contract import StoreContract
+from tests.store.grant_commands import GrantCommands
 
 URL, TOKEN = os.environ.get("NEOTOMA_TEST_URL"), os.environ.get("NEOTOMA_TEST_TOKEN")
 
 
-class TestRealNeotoma(StoreContract):
+class TestRealNeotoma(StoreContract, GrantCommands):
     __test__ = bool(URL)
 
     @pytest.fixture

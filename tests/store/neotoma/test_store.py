@@ -5,15 +5,16 @@ import pytest
 
 from daemon_runtime.base.errors import InputError, StoreError, StoreUnavailable
 from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.store.contract import StoreContract, record, rule
 from daemon_runtime.store.protocol import ACL, GRANT, RECORD, Change, RecordQuery
 from daemon_runtime.store.schemas import check_schemas, register_schemas
-from tests.store.contract import StoreContract, record, rule
+from tests.store.grant_commands import GrantCommands
 from tests.store.neotoma.fake import TOKEN, error, html
 
 TEXT = {"type": "string"}
 
 
-class TestNeotoma(StoreContract):
+class TestNeotoma(StoreContract, GrantCommands):
     pass
 
 
