@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -69,26 +69,21 @@ class GrantChecker:
         self._store = store
         self._location = store.location if store else locate(environ)
         self._policy = LivePolicy(self._location, claim)
-        self._presence: WorkerKeepAlive | None = None
+        self._worker = WorkerKeepAlive(self._location)
         self._worker_checked_at = time.monotonic()
 
     def load(self) -> Self:
         """Fetches a remote store's policy. If that fails, the last good copy serves for as long as it may."""
         location = self._location
         if location.is_remote and location.has_credentials:
-            with suppress(StoreError):
-                if self._store:
-                    refresh(self._store)
-                else:
-                    with closing(open_location(location)) as store:
-                        refresh(store)
+            with suppress(StoreError), ExitStack() as stack:
+                refresh(self._store or stack.enter_context(closing(open_location(location))))
         return self
 
     def decider(self) -> Decider:
         # A checker that is kept for longer than one question keeps the worker running, and so its copy fresh.
         if self._location.is_remote and time.monotonic() - self._worker_checked_at > _WORKER_CHECK_SECONDS:
-            self._presence = self._presence or WorkerKeepAlive(self._location)
-            if self._presence.ensure_worker():
+            if self._worker.ensure_worker():
                 self.load()
             self._worker_checked_at = time.monotonic()
         return self._policy.current(time.time())
@@ -160,10 +155,8 @@ class GrantChecker:
 
     def close(self) -> None:
         self._policy.close()
-        if self._presence:
-            self._presence.close()
-            self._presence = None
+        self._worker.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_presence"):
+        if hasattr(self, "_worker"):
             self.close()

@@ -51,7 +51,7 @@ def test_the_exit_status_is_the_verdict_and_nothing_changes(granted):
         ([AGENT, "send"], "names no call"),
         ([AGENT, "bank:send", "[1]"], "not a JSON object"),
         ([AGENT], "a subject and then SERVER:TOOL"),
-        ([" ", "bank:send"], "subject is empty"),
+        ([" ", "bank:send"], "a subject has 1 to 512"),
         ([AGENT, "bank:send", "--grant-id", "\udcff"], "is not UTF-8 text"),
     ],
 )

@@ -19,6 +19,7 @@ from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo, split_label
 from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.subject import subject_problem
 from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import GRANT
@@ -111,6 +112,8 @@ class Explainer:
         return ToolInfo() if definition is None else ToolInfo.from_definition(definition)
 
     def explain(self, caller: Caller, calls: Sequence[Call]) -> list[Explanation]:
+        if not caller.subject:
+            raise InputError(subject_problem(caller.subject))
         operator = caller.operator or operator_name(self._environ)
         claim = Claim(subject=caller.subject, operator=operator, grant_id=caller.grant_id, assumed=True)
         with closing(GrantChecker(caller.subject, environ=self._environ, claim=claim)) as checker:

@@ -1,4 +1,4 @@
-"""What a back end must do. tests/store/contract.py is the same contract as tests."""
+"""What a back end must do. contract.py is the same contract as tests."""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -79,7 +79,7 @@ def move_agent(fleet: Fleet, action: str, agent: str, mode: Mode, entries: Mappi
         grant_id, snapshot = stored.entity.entity_id, stored.entity.snapshot
         fields, touched, digest = {}, [], None
         # The strictest of all its grants sets the mode, revoked ones included.
-        if mode != step.from_mode and (stored is main or stored.grant.enforcement not in (None, mode)):
+        if mode != step.from_mode and (stored.grant is main.grant or stored.grant.enforcement not in (None, mode)):
             fields["enforcement"] = mode
             touched.append("enforcement")
         if (wanted := entries.get(grant_id)) is not None:
