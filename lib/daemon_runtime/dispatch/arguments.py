@@ -1,32 +1,27 @@
 """Checks the extra arguments for `claude`. It has flags that its help does not list, so only known ones pass."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
+from daemon_runtime.dispatch.hook import json_object
 
 _Arity = Literal["none", "one", "optional", "many"]
 
 
-def _all(value: str, flags: str) -> dict[str, str]:
-    return dict.fromkeys(flags.split(), value)
-
-
-_REFUSED = {
-    **_all(
-        "would load servers outside the gate; add them to the MCP config",
-        "--mcp-config --plugin-dir --plugin-url --chrome --ide --channels",
+_REASONS = {
+    "--mcp-config --plugin-dir --plugin-url --chrome --ide --channels": (
+        "would load servers outside the gate; add them to the MCP config"
     ),
-    **_all("would switch the gate's hook off; leave it out", "--bare --safe-mode"),
-    **_all("would replace the settings that hold the gate; leave it out", "--settings --managed-settings"),
-    **_all(
-        "would let the agent run or be steered outside this dispatch; leave it out",
-        "--bg --background --cloud --remote --remote-control --teleport --environment --desktop --tmux --sdk-url",
+    "--bare --safe-mode": "would switch the gate's hook off; leave it out",
+    "--settings --managed-settings": "would replace the settings that hold the gate; leave it out",
+    "--bg --background --cloud --remote --remote-control --teleport --environment --desktop --tmux --sdk-url": (
+        "would let the agent run or be steered outside this dispatch; leave it out"
     ),
-    **_all("is set by dispatch; leave it out, and read the events with `--json`", "--output-format --input-format"),
+    "--output-format --input-format": "is set by dispatch; leave it out, and read the events with `--json`",
 }
+_REFUSED = {flag: reason for flags, reason in _REASONS.items() for flag in flags.split()}
 # For an enforced agent the grant alone says what is approved.
 _APPROVING: Mapping[str, _Arity] = {
     "--allowedTools": "many",
@@ -72,7 +67,7 @@ def checked_arguments(arguments: Sequence[str], *, enforced: bool) -> list[str]:
         if arity != "optional" and bool(values) == (arity == "none"):
             raise InputError(f"`{flag}` takes {'no' if values else 'a'} value; see `claude --help`")
         if flag == "--agents":
-            check_subagents(_json_or_none(values[0]))
+            check_subagents(json_object(values[0]))
         checked += [f"{flag}={value}" for value in values] or [flag]
     return checked
 
@@ -89,13 +84,6 @@ def check_flag(flag: str, *, enforced: bool, spelled: str | None = None) -> None
     else:
         return
     raise InputError(f"`{(spelled or flag)[:60]}` {problem}")
-
-
-def _json_or_none(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def check_subagents(agents: object) -> None:

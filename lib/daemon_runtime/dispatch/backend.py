@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from typing import Any, Protocol
+from typing import Any
 
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.audit.trail import read_journals
@@ -31,38 +31,9 @@ PROXY_COMMAND = (sys.executable, "-E", "-P", "-m", PROXY_MODULE)
 _DRAIN_SECONDS = 10
 
 
-class RunBackend(Protocol):
-    claim: Claim
-    policy: LaunchPolicy
-    """As it was when the run was admitted."""
-    consent_seconds: float
-    check_seconds: float
-    """How often to ask `stop_reason`."""
-
-    def server_entry(self, name: str, control_socket: str) -> tuple[str, dict[str, Any]]:
-        """A server's key and entry in the config that `claude` gets."""
-
-    def hand_over(self, ticket: str) -> Mapping[str, Any] | None:
-        """All that the proxy with this ticket needs."""
-
-    def answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any] | None: ...
-
-    def ended(self, use_id: str, outcome: Outcome) -> None:
-        """A built-in call has returned."""
-
-    def policy_now(self) -> LaunchPolicy: ...
-
-    def stop_reason(self) -> str | None:
-        """Why the run may not go on."""
-
-    def calls(self) -> list[Record]:
-        """The run's records, once it is over."""
-
-    def close(self) -> None: ...
-
-
 class LocalBackend:
     check_seconds = 0.05
+    """How often to ask `stop_reason`."""
 
     def __init__(
         self,
@@ -100,6 +71,7 @@ class LocalBackend:
         }
 
     def hand_over(self, ticket: str) -> Mapping[str, Any] | None:
+        """All that the proxy with this ticket needs."""
         if (server := self._tickets.get(ticket)) is None:
             return None
         shared = {"environ": self._environ, "identity": self._literals, "token": self.claim.token or ""}

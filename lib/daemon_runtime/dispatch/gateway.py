@@ -27,14 +27,6 @@ _REQUEST_SECONDS = 10.0
 _Decoded = TypeVar("_Decoded")
 
 
-class _EndedRun(msgspec.Struct):
-    calls: list[Record]
-
-
-class _GatewayError(msgspec.Struct):
-    error: str
-
-
 class GatewayBackend:
     # The gateway's own setting ends a prompt. This only has to be longer.
     consent_seconds = 3600.0
@@ -70,8 +62,8 @@ class GatewayBackend:
         try:
             if response.is_success:
                 return msgspec.json.decode(response.content, type=reply)
-            reason = msgspec.json.decode(response.content, type=_GatewayError).error
-        except msgspec.DecodeError:
+            reason = msgspec.json.decode(response.content, type=dict[str, Any])["error"]
+        except (msgspec.DecodeError, KeyError):
             remedy = "check that `grantgate serve --mcp-config FILE` runs there"
             raise StoreUnavailable(f"{self._url} is no gateway (status {response.status_code}); {remedy}") from None
         raise Refused(reason) if response.status_code in (401, 403) else StoreUnavailable(f"{self._url}: {reason}")
@@ -107,7 +99,7 @@ class GatewayBackend:
     def calls(self) -> list[Record]:
         self._said_goodbye = True
         # It also stops the servers that the gateway started for this run.
-        return self._request("DELETE", "/run", _EndedRun).calls
+        return self._request("DELETE", "/run", dict[str, list[Record]])["calls"]
 
     def close(self) -> None:
         if not self._said_goodbye:

@@ -119,6 +119,14 @@ def _output(decision: str, reason: str) -> dict[str, Any]:
     return {"hookSpecificOutput": fields}
 
 
+def json_object(text: str | bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def parse_event(data: bytes) -> HookEvent:
     """An unreadable event reads as an empty one, which is denied and recorded."""
     try:

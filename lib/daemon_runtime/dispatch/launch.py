@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from math import ceil, inf
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch import control_client, hook
 from daemon_runtime.dispatch.admission import identity_variables
-from daemon_runtime.dispatch.backend import LocalBackend, RunBackend
+from daemon_runtime.dispatch.backend import LocalBackend
 from daemon_runtime.dispatch.control_socket import ControlSocket
 from daemon_runtime.dispatch.variables import for_agent
 from daemon_runtime.dispatch.watchdog import watchdog
@@ -27,6 +27,9 @@ from daemon_runtime.mcp.config import SERVERS, read_config
 from daemon_runtime.policy.builtins import MCP_PREFIX, claude_spelling
 from daemon_runtime.policy.capability import SHELLS
 from daemon_runtime.policy.subject import checked_subject
+
+if TYPE_CHECKING:
+    from daemon_runtime.dispatch.gateway import GatewayBackend
 
 _DAY_SECONDS = 24 * 3600
 # A token outlasts its run's timeout, and a hook its prompt, by this much.
@@ -63,13 +66,13 @@ class Launch:
         self.hooked: set[str] = set()
         """The ids of the tool uses that have reached the hook."""
         with ExitStack() as stack:
-            self.backend: RunBackend
+            self.backend: LocalBackend | GatewayBackend
             if gateway is None:
                 self.backend = LocalBackend(subject, grant_id, servers, lifetime, environ)
             else:
-                from daemon_runtime.dispatch.gateway import GatewayBackend  # httpx is slow to import
+                from daemon_runtime.dispatch import gateway as remote  # httpx is slow to import
 
-                self.backend = GatewayBackend(gateway, subject, grant_id, lifetime, environ)
+                self.backend = remote.GatewayBackend(gateway, subject, grant_id, lifetime, environ)
             stack.callback(self.backend.close)
             self.policy, self.run_id = self.backend.policy, self.backend.claim.run_id or ""
             # In the home, where no agent's file tools reach.

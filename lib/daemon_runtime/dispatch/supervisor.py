@@ -1,6 +1,5 @@
 """Watches one running `claude`, and sees that nothing of it is left when it is over."""
 
-import json
 import os
 import select
 import subprocess
@@ -9,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Literal
 
+from daemon_runtime.dispatch.hook import json_object
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
 
@@ -31,13 +31,14 @@ class Supervisor:
 
     def supervise(self, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str | None]:
         reader = threading.Thread(target=self._read, name="grantgate-events", daemon=True)
+        from daemon_runtime.dispatch.processes import end_run  # psutil is slow, so it loads while `claude` starts
+
         try:
             reader.start()
             threading.Thread(target=self._await_exit, daemon=True).start()
-            _ender()
             ending = self._watch(timeout, cancel)
         finally:
-            _ender()(self._launch.run_id, self._process.pid)
+            end_run(self._launch.run_id, self._process.pid)
             self._process.wait()
             self._all_ended = True
             reader.join()
@@ -83,11 +84,7 @@ class Supervisor:
                     self._wake.set()
 
     def _take(self, line: bytes) -> None:
-        try:
-            event = json.loads(line)
-        except (ValueError, RecursionError):
-            return
-        if isinstance(event, dict):
+        if (event := json_object(line)) is not None:
             self.transcript.take(event)
             if self.transcript.breach:
                 self._process.kill()
@@ -112,10 +109,3 @@ class Supervisor:
             else:
                 break
         yield b"".join(pieces)
-
-
-def _ender() -> Callable[[str, int], None]:
-    """psutil is slow to import, so it loads while `claude` starts."""
-    from daemon_runtime.dispatch.processes import end_run
-
-    return end_run

@@ -77,14 +77,10 @@ def _print_text(text: str) -> None:
     sys.stdout.flush()
 
 
-def _named_reason(record: dict[str, Any]) -> str:
-    label = f"{record['mcp_server']}:{record['tool_name']}"
-    return f"{label}: {record['reason'].removeprefix(label + ': ')}"
-
-
 def _summary(result: RunResult) -> list[str]:
     cost = "" if result.cost_usd is None else f", ${result.cost_usd:.4f}"
+    denials = [(f"{it['mcp_server']}:{it['tool_name']}: ", it["reason"]) for it in result.denied[:_DENIALS_SHOWN]]
     return [
-        *(f"denied {_named_reason(record)}" for record in result.denied[:_DENIALS_SHOWN]),
+        *(f"denied {label}{reason.removeprefix(label)}" for label, reason in denials),
         f"{result.run_id} ({result.mode}): {len(result.allowed)} allowed, {len(result.denied)} denied{cost}",
     ]
