@@ -86,7 +86,7 @@ def remote_delay(folder, operator):
         for number in range(10):
             subject = f"agent-{number}@example.org"
             thumbprint = operator.mint(office, subject)
-            save_key(field.home, load_key(office.home, key_paths(office.home, subject)[thumbprint]))
+            save_key(field.home, load_key(key_paths(office.home, subject)[thumbprint]))
             proxy = field.proxy(sub=subject)
             while denial_of(proxy.call("echo")):
                 time.sleep(0.1)

@@ -46,4 +46,4 @@ def copy_key_files(source, target):
 
 
 def private_key(host, thumbprint, sub=AGENT):
-    return load_key(host.home, key_paths(host.home, sub)[thumbprint])
+    return load_key(key_paths(host.home, sub)[thumbprint])

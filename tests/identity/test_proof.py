@@ -241,8 +241,10 @@ print(*(name for name in ("cryptography", "gnupg", "joserfc", "daemon_runtime.id
 """
 
 
-@pytest.mark.parametrize(("subject", "loaded"), [("unkeyed", []), (AGENT, ["daemon_runtime.identity.proof"])])
+@pytest.mark.parametrize(
+    ("subject", "loaded"), [("unkeyed", []), (AGENT, ["cryptography", "daemon_runtime.identity.proof"])]
+)
 def test_a_gate_loads_only_what_it_needs(keyed, subject, loaded):
     host = keyed[0]
-    env = host.env | {"AGENT_SUB": subject, "GRANTGATE_RUN_TOKEN": run_token(host, subject) or ""}
+    env = host.env | {"AGENT_SUB": subject}
     assert subprocess.check_output([sys.executable, "-c", LOADED], env=env, text=True).split() == loaded

@@ -11,7 +11,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.redaction import shorten
 from parquet_mcp.values import Row, array_of, field_named, plain_type
 
-Test = Callable[[pa.Array], pa.Array]
+RowFilter = Callable[[pa.Array], pa.Array]
 
 _ORDERINGS = {"gt": pc.greater, "gte": pc.greater_equal, "lt": pc.less, "lte": pc.less_equal}
 OPERATORS = ("eq", "ne", *_ORDERINGS, "in", "contains")
@@ -32,7 +32,7 @@ class Filter:
         return reduce(pc.and_, results, pa.repeat(True, batch.num_rows)).fill_null(False)
 
 
-def _tests(field: pa.Field, condition: Any) -> Iterator[Test]:
+def _tests(field: pa.Field, condition: Any) -> Iterator[RowFilter]:
     if type(condition) is not dict:
         condition = {"in" if type(condition) is list else "eq": condition}
     if not condition:
@@ -46,7 +46,7 @@ def _tests(field: pa.Field, condition: Any) -> Iterator[Test]:
         yield test
 
 
-def _test(field: pa.Field, operator: str, operand: Any) -> Test:
+def _test(field: pa.Field, operator: str, operand: Any) -> RowFilter:
     if operator == "ne":
         equal = _test(field, "eq", operand)
         return lambda column: pc.invert(equal(column).fill_null(False))

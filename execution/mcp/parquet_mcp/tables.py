@@ -21,7 +21,7 @@ _ROWS_PER_STEP = 256
 _CODECS = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}
 
 # Makes a batch's next version, given which of its rows match.
-Edit = Callable[[pa.RecordBatch, pa.Array], pa.RecordBatch]
+BatchEdit = Callable[[pa.RecordBatch, pa.Array], pa.RecordBatch]
 
 
 def describe(folder: Folder, name: str) -> Row:
@@ -89,7 +89,7 @@ def update(folder: Folder, name: str, filters: Row, updates: Row) -> Row:
     if not updates:
         raise InputError("`updates` is empty; send the columns to set")
 
-    def editor(schema: pa.Schema) -> Edit:
+    def editor(schema: pa.Schema) -> BatchEdit:
         values = {column: storable(value, field_named(schema, column)) for column, value in updates.items()}
 
         def edit(batch: pa.RecordBatch, matches: pa.Array) -> pa.RecordBatch:
@@ -112,7 +112,7 @@ def delete(folder: Folder, name: str, filters: Row) -> Row:
     return {"deleted": _rewrite(folder, name, filters, lambda _: lambda batch, gone: batch.filter(pc.invert(gone)))}
 
 
-def _rewrite(folder: Folder, name: str, filters: Row, editor: Callable[[pa.Schema], Edit]) -> int:
+def _rewrite(folder: Folder, name: str, filters: Row, editor: Callable[[pa.Schema], BatchEdit]) -> int:
     """Says how many rows matched."""
     if not filters:
         raise InputError("`filters` is empty, which would match every row; send at least one condition")

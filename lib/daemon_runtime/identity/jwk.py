@@ -1,18 +1,12 @@
-"""P-256 keys as JSON Web Keys.
-
-A keyed hook checks a proof on every call, so this uses `cryptography` alone: joserfc takes ten times as long to load.
-"""
+"""P-256 keys as JSON Web Keys. The libraries load only when a key is used, since most gates have none."""
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from hashlib import sha256
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
 from daemon_runtime.base.exact_json import canonical
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicNumbers
 
 # 32 bytes in base64url. The last character has two spare bits: were they free, one key had many thumbprints.
 Bytes32 = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{42}[AEIMQUYcgkosw048]\Z")]
@@ -45,31 +39,22 @@ class PublicKey(Struct, frozen=True):
         """RFC 7638, with SHA-256."""
         return _encode_base64url(sha256(canonical(self)).digest())
 
-    def _numbers(self) -> "EllipticCurvePublicNumbers":
-        from cryptography.hazmat.primitives.asymmetric import ec
-
-        return ec.EllipticCurvePublicNumbers(_integer(self.x), _integer(self.y), ec.SECP256R1())
-
     def belongs_to(self, secret: str) -> bool:
         """Whether `secret` is this key's `d`."""
-        from cryptography.hazmat.primitives.asymmetric import ec
+        from cryptography.hazmat.primitives.asymmetric import ec  # loads in an eighth of joserfc's time
 
         try:
-            return (
-                ec.derive_private_key(_integer(secret), ec.SECP256R1()).public_key().public_numbers() == self._numbers()
-            )
+            point = ec.derive_private_key(_integer(secret), ec.SECP256R1()).public_key().public_numbers()
         except ValueError:
             return False
+        return (point.x, point.y) == (_integer(self.x), _integer(self.y))
 
-    def signed(self, message: bytes, signature: bytes) -> bool:
-        """ES256: the signature is `r` and `s`, 32 bytes each."""
-        from cryptography.exceptions import InvalidSignature
-        from cryptography.hazmat.primitives.asymmetric import ec, utils
-        from cryptography.hazmat.primitives.hashes import SHA256
+    def signed(self, token: str) -> bool:
+        """Whether the JWT has this key's ES256 signature."""
+        from joserfc import errors, jwk, jws
 
-        encoded = utils.encode_dss_signature(int.from_bytes(signature[:32]), int.from_bytes(signature[32:64]))
         try:
-            self._numbers().public_key().verify(encoded, message, ec.ECDSA(SHA256()))
-        except (InvalidSignature, ValueError):
+            jws.deserialize_compact(token, jwk.ECKey.import_key(to_builtins(self)), algorithms=["ES256"])
+        except (errors.JoseError, ValueError):
             return False
-        return len(signature) == 64
+        return True

@@ -2,8 +2,7 @@
 
 import os
 import re
-from contextlib import closing, suppress
-from math import inf
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -11,7 +10,6 @@ import msgspec
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.jwk import Bytes32, PublicKey
-from daemon_runtime.identity.trust_database import TrustDatabase
 from daemon_runtime.store.schemas import name_digest
 
 FOLDER = "keys"
@@ -50,14 +48,11 @@ def key_paths(home: Home, subject: str) -> dict[str, Path]:
     return {entry.name.removesuffix(SUFFIX): Path(entry.path) for entry in entries}
 
 
-def load_key(home: Home, path: Path) -> PrivateKey:
+def load_key(path: Path) -> PrivateKey:
     """The key of a file in the home, once it is seen to be the private half of the key that the file is named for."""
     try:
         key = msgspec.json.decode(path.read_text("utf-8-sig"), type=PrivateKey)
-        public = key.public
-        with closing(TrustDatabase(home)) as book:
-            is_pair = book.holds(f"key {public.thumbprint} {key.d}".encode(), lambda: public.belongs_to(key.d), inf)
-        if is_pair and public.thumbprint + SUFFIX == path.name:
+        if key.public.thumbprint + SUFFIX == path.name and key.public.belongs_to(key.d):
             return key
     except (ValueError, RecursionError):
         pass
@@ -69,7 +64,7 @@ def save_key(home: Home, key: PrivateKey) -> Path:
     path = home.folder(FOLDER, _folder_name(key.sub)) / (key.public.thumbprint + SUFFIX)
     with suppress(FileExistsError):
         write_new(path, key)
-    load_key(home, path)
+    load_key(path)
     return path
 
 

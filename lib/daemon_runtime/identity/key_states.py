@@ -18,8 +18,8 @@ from daemon_runtime.policy.grant import AgentGrant, key_holder
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.protocol import GRANT, KEY, REVOCATION, Entity
 
-State = Literal["active", "pending", "unverified", "revoked"]
-_BEST_FIRST: tuple[State, ...] = ("active", "pending", "unverified", "revoked")
+KeyState = Literal["active", "pending", "unverified", "revoked"]
+_BEST_FIRST: tuple[KeyState, ...] = ("active", "pending", "unverified", "revoked")
 _SIGN_AGAIN = "sign the key again with `grantgate key import`, or run `grantgate key mint`"
 TRUST_REMEDY = "pin the operator's public key with `grantgate key trust FILE`, or run `grantgate key mint`"
 
@@ -27,7 +27,7 @@ TRUST_REMEDY = "pin the operator's public key with `grantgate key trust FILE`, o
 class Key(Struct, frozen=True, kw_only=True):
     subject: str
     thumbprint: str
-    state: State
+    state: KeyState
     problem: str = ""
     """Why it is not active, with the remedy."""
     binding: Binding | None = None
@@ -66,21 +66,21 @@ class KeyStates(Struct, frozen=True):
     """Revocations that this host honours and the store does not hold."""
 
 
-def first_sight(signed: Signed) -> CheckedStatement:
+def unchecked_statement(signed: Signed) -> CheckedStatement:
     about = signed.statement
     return CheckedStatement(
         signed.digest, signed.entity_type, about.agent_sub, about.thumbprint, signed.text, signed.signature
     )
 
 
-def read_survey(book: TrustDatabase, table: EntityTable, now: float, subject: str | None = None) -> KeyStates:
+def read_key_states(database: TrustDatabase, table: EntityTable, now: float, subject: str | None = None) -> KeyStates:
     """Of all subjects, or of one."""
     entities = [
         entity
         for kind in (KEY, REVOCATION)
         for entity in (table.of_type(kind) if subject is None else table.held_by(kind, subject))
     ]
-    found = survey(entities, book.statements(subject), book.signers(), now)
+    found = key_states(entities, database.statements(subject), database.signers(), now)
     return replace(found, keys=[key for key in found.keys if subject in (None, key.subject)])
 
 
@@ -95,43 +95,49 @@ def preferred(keys: Sequence[Key], table: EntityTable, grant_id: str | None) -> 
     return max(keys, key=_preference)
 
 
-def survey(
+def key_states(
     entities: Iterable[Entity], known: Iterable[CheckedStatement], signers: Mapping[str, Signer], now: float
 ) -> KeyStates:
-    statements = {seen.digest: seen for seen in known}
+    statements = {it.digest: it for it in known}
     stored, faults = set(), []
     for entity in entities:
         try:
             signed = Signed.from_fields(entity.entity_type, entity.snapshot)
-            seen = statements.get(digest := signed.digest) or statements.setdefault(digest, first_sight(signed))
+            statement = statements.get(digest := signed.digest) or statements.setdefault(
+                digest, unchecked_statement(signed)
+            )
             if field := signed.altered_field(entity.snapshot):
                 raise BadStatement(f"its `{field}` is not what was signed")
             stored.add(digest)
-            if seen.verdict == "refused":
-                raise BadStatement(seen.detail)
+            if statement.verdict == "refused":
+                raise BadStatement(statement.detail)
         except BadStatement as refusal:
             faults.append(Fault(entity, str(refusal)))
     keys: dict[tuple[str, str], Key] = {}
     revocations: dict[str, CheckedStatement] = {}
-    for seen in statements.values():
-        place = seen.subject, seen.thumbprint
-        if seen.entity_type == KEY:
-            key = _bound(seen, seen.digest in stored, signers, now)
+    for statement in statements.values():
+        place = statement.subject, statement.thumbprint
+        if statement.entity_type == KEY:
+            key = _bound(statement, statement.digest in stored, signers, now)
             keys[place] = max(key, keys.get(place, key), key=_preference)
-        elif seen.verdict != "refused":
-            keys.setdefault(place, Key(subject=seen.subject, thumbprint=seen.thumbprint, state="unverified"))
-            if seen.verdict == "signed" or seen.thumbprint not in revocations:
-                revocations[seen.thumbprint] = seen
+        elif statement.verdict != "refused":
+            keys.setdefault(place, Key(subject=statement.subject, thumbprint=statement.thumbprint, state="unverified"))
+            if statement.verdict == "signed" or statement.thumbprint not in revocations:
+                revocations[statement.thumbprint] = statement
     ended = [
         _revoked(key, revocations[key.thumbprint]) if key.thumbprint in revocations else key for key in keys.values()
     ]
     published = {statements[it].thumbprint for it in stored if _is_good_revocation(statements[it])}
-    lost = [seen for seen in revocations.values() if seen.verdict == "signed" and seen.thumbprint not in published]
+    lost = [
+        statement
+        for statement in revocations.values()
+        if statement.verdict == "signed" and statement.thumbprint not in published
+    ]
     return KeyStates(sorted(ended, key=_created_at, reverse=True), faults, lost)
 
 
-def _is_good_revocation(seen: CheckedStatement) -> bool:
-    return seen.entity_type == REVOCATION and seen.verdict == "signed"
+def _is_good_revocation(statement: CheckedStatement) -> bool:
+    return statement.entity_type == REVOCATION and statement.verdict == "signed"
 
 
 def _created_at(key: Key) -> str:
@@ -142,23 +148,23 @@ def _preference(key: Key) -> tuple[int, str]:
     return -_BEST_FIRST.index(key.state), _created_at(key)
 
 
-def _unchecked(seen: CheckedStatement, what: str) -> tuple[State, str]:
-    if seen.detail:
-        return "unverified", f"{what} cannot be checked: {seen.detail}, then run `grantgate sync`"
+def _unchecked(statement: CheckedStatement, what: str) -> tuple[KeyState, str]:
+    if statement.detail:
+        return "unverified", f"{what} cannot be checked: {statement.detail}, then run `grantgate sync`"
     return "pending", f"{what} is not checked yet; run `grantgate sync`"
 
 
-def _bound(seen: CheckedStatement, is_stored: bool, signers: Mapping[str, Signer], now: float) -> Key:
-    binding = Signed.parse(seen.text, seen.signature).statement
+def _bound(statement: CheckedStatement, is_stored: bool, signers: Mapping[str, Signer], now: float) -> Key:
+    binding = Signed.parse(statement.text, statement.signature).statement
     assert isinstance(binding, Binding)
-    signer = signers.get(seen.detail) if seen.verdict == "signed" else None
-    state: State = "unverified"
-    if seen.verdict == "unchecked":
-        state, problem = _unchecked(seen, "its signature")
-    elif seen.verdict == "refused":
-        problem = f"{seen.detail}; {TRUST_REMEDY}"
+    signer = signers.get(statement.detail) if statement.verdict == "signed" else None
+    state: KeyState = "unverified"
+    if statement.verdict == "unchecked":
+        state, problem = _unchecked(statement, "its signature")
+    elif statement.verdict == "refused":
+        problem = f"{statement.detail}; {TRUST_REMEDY}"
     elif signer is None:
-        problem = f"its signer {seen.detail} is no longer trusted; {_SIGN_AGAIN}"
+        problem = f"its signer {statement.detail} is no longer trusted; {_SIGN_AGAIN}"
     elif signer.revoked:
         problem = f"its signer {signer.fingerprint} is revoked; {_SIGN_AGAIN}"
     elif now >= signer.expires_at:
@@ -168,15 +174,20 @@ def _bound(seen: CheckedStatement, is_stored: bool, signers: Mapping[str, Signer
     else:
         state, problem = "active", ""
     return Key(
-        subject=seen.subject, thumbprint=seen.thumbprint, state=state, problem=problem, binding=binding, signer=signer
+        subject=statement.subject,
+        thumbprint=statement.thumbprint,
+        state=state,
+        problem=problem,
+        binding=binding,
+        signer=signer,
     )
 
 
-def _revoked(key: Key, seen: CheckedStatement) -> Key:
-    if seen.verdict == "unchecked":
-        state, problem = _unchecked(seen, "a revocation of it")
+def _revoked(key: Key, statement: CheckedStatement) -> Key:
+    if statement.verdict == "unchecked":
+        state, problem = _unchecked(statement, "a revocation of it")
         return replace(key, state=state, problem=problem)
-    revocation = Signed.parse(seen.text, seen.signature).statement
+    revocation = Signed.parse(statement.text, statement.signature).statement
     assert isinstance(revocation, Revocation)
     problem = "it is revoked, and that is final; an operator must run `grantgate key mint`"
     return replace(key, state="revoked", problem=problem, revocation=revocation)

@@ -9,7 +9,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.identity.key_files import key_paths, load_key
-from daemon_runtime.identity.key_states import TRUST_REMEDY, Key, KeyStates, preferred, read_survey
+from daemon_runtime.identity.key_states import TRUST_REMEDY, Key, KeyStates, preferred, read_key_states
 from daemon_runtime.identity.tokens import RunToken
 from daemon_runtime.identity.trust_database import LOCK, TrustDatabase
 from daemon_runtime.policy.grant import key_holder
@@ -32,10 +32,10 @@ class _Unproved(Exception):
 def prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Identity:
     """`named` is the identity that the claim would have on its word."""
     started = busy_at = time.monotonic()
-    with closing(TrustDatabase(home)) as book:
+    with closing(TrustDatabase(home)) as database:
         while True:
             try:
-                return _prove(claim, named, book, table)
+                return _prove(claim, named, database, table)
             except _Unproved as unproved:
                 code, reason, thumbprint = unproved.code, unproved.reason, unproved.thumbprint
             now, is_pending = time.monotonic(), code == _CODES["pending"]
@@ -46,16 +46,16 @@ def prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Iden
             time.sleep(_POLL_SECONDS)
 
 
-def _prove(claim: Claim, named: Identity, book: TrustDatabase, table: EntityTable) -> Identity:
+def _prove(claim: Claim, named: Identity, database: TrustDatabase, table: EntityTable) -> Identity:
     token = RunToken.parse(claim.token) if claim.token else None
     if claim.token and token is None:
         raise _bad_token("is not an ES256 run token")
     if claim.token_only and token is None:
         raise _Unproved("bad_token", "this caller needs a run token; send one that is signed with the agent's key")
     subject = token.claims.sub if token else claim.subject or ""
-    found = read_survey(book, table, time.time(), subject)
+    found = read_key_states(database, table, time.time(), subject)
     if token:
-        key = _token_key(token, claim, found, book)
+        key = _token_key(token, claim, found)
         claims = token.claims
         named = replace(
             named,
@@ -66,8 +66,8 @@ def _prove(claim: Claim, named: Identity, book: TrustDatabase, table: EntityTabl
             expires_at=claims.exp,
         )
     elif found.keys:
-        key = _own_key(claim, found, book.home, table)
-    elif key_paths(book.home, subject) or any(fault.entity.entity_type == KEY for fault in found.faults):
+        key = _own_key(claim, found, database.home, table)
+    elif key_paths(database.home, subject) or any(fault.entity.entity_type == KEY for fault in found.faults):
         raise _no_key(subject, found)
     else:
         return named  # All that named the subject was a revocation that nobody trusted had signed.
@@ -88,7 +88,7 @@ def _with_policy(keys: list[Key], table: EntityTable) -> tuple[str, ...]:
     return tuple(thumbprint for holder, thumbprint in holders.items() if holder in named)
 
 
-def _token_key(token: RunToken, claim: Claim, found: KeyStates, book: TrustDatabase) -> Key:
+def _token_key(token: RunToken, claim: Claim, found: KeyStates) -> Key:
     claims = token.claims
     if claim.subject not in (None, claims.sub):
         raise _bad_token(f"is not one of {claim.subject}")
@@ -97,7 +97,7 @@ def _token_key(token: RunToken, claim: Claim, found: KeyStates, book: TrustDatab
     key = next((key for key in found.keys if key.thumbprint == token.thumbprint), None)
     if key and key.binding is None:
         raise _unusable(key, is_held=False)
-    if not (key and key.binding and token.is_signed_by(key.binding.public_key, book)):
+    if not (key and key.binding and key.binding.public_key.signed(token.text)):
         raise _bad_token(f"is not signed with a key of {claims.sub}")
     if key.state != "active":
         raise _unusable(key, is_held=True)
@@ -124,7 +124,7 @@ def _own_key(claim: Claim, found: KeyStates, home: Home, table: EntityTable) -> 
         )
     if not claim.assumed:
         try:
-            load_key(home, paths[key.thumbprint])
+            load_key(paths[key.thumbprint])
         except InputError as error:
             raise _Unproved("no_proof", str(error)) from None
     return key

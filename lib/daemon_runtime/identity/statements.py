@@ -19,7 +19,7 @@ class BadStatement(Exception):
     """A statement is not accepted. The message is a clause that says why."""
 
 
-class _Statement(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="statement"):
+class _StatementFields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="statement"):
     """The tag is signed too, so that one kind cannot pass for the other."""
 
     agent_sub: str
@@ -27,12 +27,12 @@ class _Statement(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     created_at: str
 
 
-class Binding(_Statement, frozen=True, kw_only=True, tag=f"grantgate/{KEY}/1"):
+class Binding(_StatementFields, frozen=True, kw_only=True, tag=f"grantgate/{KEY}/1"):
     public_key: PublicKey
     issuer: str | None = None
 
 
-class Revocation(_Statement, frozen=True, kw_only=True, tag=f"grantgate/{REVOCATION}/1"):
+class Revocation(_StatementFields, frozen=True, kw_only=True, tag=f"grantgate/{REVOCATION}/1"):
     reason: str | None = None
 
 

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.home import Home
-from daemon_runtime.identity.jwk import Bytes32, PublicKey, decode_base64url
+from daemon_runtime.identity.jwk import Bytes32, decode_base64url
 from daemon_runtime.identity.key_files import key_paths, load_key
-from daemon_runtime.identity.key_states import preferred, read_survey
+from daemon_runtime.identity.key_states import preferred, read_key_states
 from daemon_runtime.identity.trust_database import TrustDatabase
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
@@ -38,12 +38,11 @@ class RunClaims(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class RunToken(Struct, frozen=True):
-    """Nothing in it is to be believed before `is_signed_by`."""
+    """Nothing in it is to be believed until `PublicKey.signed` accepts its text."""
 
     thumbprint: str
     claims: RunClaims
-    message: bytes
-    signature: bytes
+    text: str
 
     def __repr__(self) -> str:
         return f"RunToken({self.claims!r})"
@@ -53,19 +52,12 @@ class RunToken(Struct, frozen=True):
         if len(token) > _LONGEST_TOKEN:
             return None
         try:
-            header, claims, signature = map(decode_base64url, token.split("."))
+            header, claims, _ = map(decode_base64url, token.split("."))
             return cls(
-                msgspec.json.decode(header, type=_Header).kid,
-                msgspec.json.decode(claims, type=RunClaims),
-                token.rpartition(".")[0].encode(),
-                signature,
+                msgspec.json.decode(header, type=_Header).kid, msgspec.json.decode(claims, type=RunClaims), token
             )
         except (ValueError, RecursionError):
             return None
-
-    def is_signed_by(self, key: PublicKey, book: TrustDatabase) -> bool:
-        proof = b"token %b %b %b" % (key.thumbprint.encode(), self.message, self.signature.hex().encode())
-        return book.holds(proof, lambda: key.signed(self.message, self.signature), self.claims.exp)
 
 
 def issue_run_token(
@@ -79,20 +71,14 @@ def issue_run_token(
     from joserfc.jwk import ECKey
 
     thumbprint = _choose(home, subject, grant_id, list(paths))
-    key = load_key(home, paths[thumbprint])
+    key = load_key(paths[thumbprint])
     now = time.time()
     claims = RunClaims(
         sub=subject, run_id=run_id, exp=ceil(now + lifetime), iat=int(now), grant_id=grant_id, operator=operator
     )
     header = _Header("ES256", "grantgate-run+jwt", thumbprint)
-    token = jwt.encode(
-        msgspec.to_builtins(header), msgspec.to_builtins(claims), ECKey.import_key(msgspec.to_builtins(key))
-    )
-    # Checked once here, so that none of the run's proxies has to.
-    with closing(TrustDatabase(home)) as book:
-        if parsed := RunToken.parse(token):
-            parsed.is_signed_by(key.public, book)
-    return token
+    signer = ECKey.import_key(msgspec.to_builtins(key))
+    return jwt.encode(msgspec.to_builtins(header), msgspec.to_builtins(claims), signer)
 
 
 def _choose(home: Home, subject: str, grant_id: str | None, thumbprints: list[str]) -> str:
@@ -100,10 +86,14 @@ def _choose(home: Home, subject: str, grant_id: str | None, thumbprints: list[st
     if len(thumbprints) > 1:
         with (
             suppress(GrantgateError),
-            closing(TrustDatabase(home)) as book,
+            closing(TrustDatabase(home)) as database,
             closing(EntityTable(locate({}, home))) as table,
         ):
-            keys = [key for key in read_survey(book, table, time.time(), subject).keys if key.thumbprint in thumbprints]
+            keys = [
+                key
+                for key in read_key_states(database, table, time.time(), subject).keys
+                if key.thumbprint in thumbprints
+            ]
             if keys and (key := preferred(keys, table, grant_id)).state != "revoked":
                 return key.thumbprint
     return thumbprints[0]

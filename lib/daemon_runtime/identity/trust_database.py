@@ -1,17 +1,14 @@
-"""What this host knows of keys: whom it trusts, and the verdict on each statement that it has seen.
+"""What this host knows of keys: whom it trusts, and the verdict on each statement that it has met.
 
 It is a file of its own, beside the store, and a statement with a good signature never leaves it.
 """
 
-import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from hashlib import sha256
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
-from daemon_runtime.base.errors import StoreError
 from daemon_runtime.database import LocalDatabase
 from daemon_runtime.home import Home
 
@@ -26,15 +23,13 @@ CREATE TABLE statements (
   text TEXT NOT NULL, signature TEXT NOT NULL, verdict TEXT NOT NULL, detail TEXT NOT NULL);
 CREATE INDEX statements_by_subject ON statements (subject);
 CREATE INDEX statements_by_thumbprint ON statements (thumbprint);
-CREATE TABLE proofs (digest TEXT PRIMARY KEY, kept_until REAL NOT NULL) WITHOUT ROWID;
-CREATE INDEX proofs_by_time ON proofs (kept_until);
 CREATE TABLE stamp (value TEXT NOT NULL);
 INSERT INTO stamp VALUES ('')
 """
-# Held by whoever changes the book.
+# Held by whoever changes the database.
 LOCK = "keys"
 
-Verdict = Literal["unchecked", "signed", "refused"]
+SignatureVerdict = Literal["unchecked", "signed", "refused"]
 
 
 class Signer(Struct, frozen=True):
@@ -57,7 +52,7 @@ class CheckedStatement(Struct, frozen=True):
     thumbprint: str
     text: str
     signature: str
-    verdict: Verdict = "unchecked"
+    verdict: SignatureVerdict = "unchecked"
     detail: str = ""
     """The signer's fingerprint, why it was refused, or why it could not be checked."""
 
@@ -107,43 +102,19 @@ class TrustDatabase:
             rows = self._database.query(f"SELECT * FROM statements WHERE thumbprint IN ({keys})", (subject,))
         return [CheckedStatement(*row) for row in rows]
 
-    def note(self, statements: Sequence[CheckedStatement], forget: Sequence[str] = ()) -> None:
+    def save(self, statements: Sequence[CheckedStatement], forget: Sequence[str] = ()) -> None:
         with self._database.transaction() as execute:
             for it in statements:
                 execute(
                     "INSERT INTO statements VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (digest) DO UPDATE SET"
                     " verdict = excluded.verdict, detail = excluded.detail WHERE verdict != 'signed'",
-                    (
-                        it.digest,
-                        it.entity_type,
-                        it.subject,
-                        it.thumbprint,
-                        it.text,
-                        it.signature,
-                        it.verdict,
-                        it.detail,
-                    ),
+                    astuple(it),
                 )
             for digest in forget:
                 execute("DELETE FROM statements WHERE digest = ? AND verdict != 'signed'", (digest,))
 
-    def holds(self, proof: bytes, check: Callable[[], bool], kept_until: float) -> bool:
-        """Whether a piece of curve arithmetic comes out right; `proof` is all that it depends on.
-
-        Once it has, gates only look that up, and so never load the 9 MB library that does the sum.
-        """
-        digest = sha256(proof).hexdigest()
-        if self._database.query("SELECT 1 FROM proofs WHERE digest = ?", (digest,)):
-            return True
-        if not check():
-            return False
-        with suppress(StoreError), self._database.transaction() as execute:
-            execute("DELETE FROM proofs WHERE kept_until < ?", (time.time(),))
-            execute("INSERT OR IGNORE INTO proofs VALUES (?, ?)", (digest, kept_until))
-        return True
-
     def stamp(self) -> str:
-        """Names the entities that were last absorbed."""
+        """Names the entities that were last checked."""
         return str(self._database.query("SELECT value FROM stamp")[0][0])
 
     def set_stamp(self, stamp: str) -> None:

@@ -34,11 +34,11 @@ def _may_have_key(subject: str | None, home: Home, table: EntityTable) -> bool:
         return True
     if not TrustDatabase.exists(home):
         return False
-    with closing(TrustDatabase(home)) as book:
-        return book.knows(subject)
+    with closing(TrustDatabase(home)) as database:
+        return database.knows(subject)
 
 
-def absorb(home: Home, table: EntityTable) -> None:
+def check_statements(home: Home, table: EntityTable) -> None:
     """Called after each refresh and each write of policy, away from the path of a call."""
     if TrustDatabase.exists(home) or table.digest_of(KEY, REVOCATION):
         from daemon_runtime.identity.check_signatures import check_new_statements

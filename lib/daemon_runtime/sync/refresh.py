@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.home import REFRESH_LOCK
-from daemon_runtime.identity.verification import absorb
+from daemon_runtime.identity.verification import check_statements
 from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of, is_raised_flag
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, POLICY_TYPES, Change, Entity, EntityStore
@@ -34,7 +34,7 @@ def follow_up(store: EntityStore, unsent_flags: Sequence[str]) -> None:
         with suppress(StoreError):
             store.write([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in unsent_flags])
     with closing(EntityTable(store.location)) as table:
-        absorb(store.location.home, table)
+        check_statements(store.location.home, table)
 
 
 def note_failure(location: StoreLocation, error: Exception) -> None:

@@ -176,7 +176,7 @@ def publish(
         if file:
             revocations = registry.read_revocations(store.location.home, file)
         else:
-            revocations = [Signed.parse(seen.text, seen.signature) for seen in registry.list_keys(store).lost]
+            revocations = [Signed.parse(it.text, it.signature) for it in registry.list_keys(store).lost]
         registry.publish(store, revocations)
     _print_revocations(revocations, "published")
     if revocations and not trust.trusted(store.location):

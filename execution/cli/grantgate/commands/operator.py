@@ -11,7 +11,9 @@ from mcp_gateway.address import DEFAULT_URL, PUBLIC_URL, origin_of
 
 app = new_app("Manage who may use this home's console and HTTP API.", group=True)
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The OPERATOR_ID under which this person's agents run.")]
+OperatorName = Annotated[
+    str, typer.Argument(metavar="NAME", help="The OPERATOR_ID under which this person's agents run.")
+]
 
 
 def _operators() -> AbstractContextManager[Operators]:
@@ -29,7 +31,7 @@ def _print(operators: Sequence[Operator]) -> None:
 
 @app.command()
 def add(
-    name: Name,
+    name: OperatorName,
     admin: Annotated[bool, typer.Option("--admin", help="An admin of every agent.")] = False,
     admin_of: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="An admin of the agents that match. May be repeated.")
@@ -52,7 +54,7 @@ def list_(as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def revoke(name: Name, as_json: JsonFlag = False) -> None:
+def revoke(name: OperatorName, as_json: JsonFlag = False) -> None:
     """End an operator's token and sessions, at once."""
     refuse_inside_agent()
     with _operators() as operators:
@@ -61,7 +63,7 @@ def revoke(name: Name, as_json: JsonFlag = False) -> None:
 
 @app.command()
 def link(
-    name: Name,
+    name: OperatorName,
     url: Annotated[str, typer.Option(envvar=PUBLIC_URL, help="Where the console is served.")] = DEFAULT_URL,
 ) -> None:
     """Print a link that signs a browser in, once, within 15 minutes."""

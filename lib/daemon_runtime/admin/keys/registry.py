@@ -10,7 +10,7 @@ from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.home import Home
 from daemon_runtime.identity.key_files import write_new
-from daemon_runtime.identity.key_states import Fault, KeyStates, read_survey
+from daemon_runtime.identity.key_states import Fault, KeyStates, read_key_states
 from daemon_runtime.identity.statements import (
     MOST_CHARACTERS,
     UNTRUSTED,
@@ -21,7 +21,7 @@ from daemon_runtime.identity.statements import (
     text_of,
 )
 from daemon_runtime.identity.trust_database import TrustDatabase
-from daemon_runtime.identity.verification import absorb
+from daemon_runtime.identity.verification import check_statements
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import REVOCATION, Change, EntityStore
@@ -32,11 +32,11 @@ from daemon_runtime.sync.refresh import commit, refresh
 def local_keys(location: StoreLocation, subject: str | None = None) -> KeyStates:
     """As the home last saw them."""
     with closing(EntityTable(location)) as table:
-        absorb(location.home, table)
+        check_statements(location.home, table)
         if not TrustDatabase.exists(location.home):
             return KeyStates([], [], [])
-        with closing(TrustDatabase(location.home)) as book:
-            return read_survey(book, table, time.time(), subject)
+        with closing(TrustDatabase(location.home)) as database:
+            return read_key_states(database, table, time.time(), subject)
 
 
 def list_keys(store: EntityStore) -> KeyStates:
@@ -54,8 +54,8 @@ def sign_statements(home: Home, statements: Sequence[Statement], sign_with: str)
         raise InputError("the reason or the issuer is not UTF-8 text; type it again") from None
     if any(len(text) > MOST_CHARACTERS for text in texts):
         raise InputError(f"a statement has at most {MOST_CHARACTERS} characters; shorten the reason or the issuer")
-    with closing(TrustDatabase(home)) as book:
-        roots, signers = book.roots(), book.signers()
+    with closing(TrustDatabase(home)) as database:
+        roots, signers = database.roots(), database.signers()
     signed = []
     with openpgp.open_keyring(roots.values()) as keyring:
         for text in texts:
@@ -84,7 +84,7 @@ def sign_revocations(home: Home, found: KeyStates, name: str, sign_with: str, re
     if not chosen:
         hint = suggestion(name, {key.subject for key in found.keys})
         raise InputError(f"no key has the subject or thumbprint `{name}`{hint}; see `grantgate key list`")
-    lost, now = {seen.thumbprint for seen in found.lost}, format_time(time.time())
+    lost, now = {statement.thumbprint for statement in found.lost}, format_time(time.time())
     statements = [
         Revocation(agent_sub=key.subject, thumbprint=key.thumbprint, reason=reason.strip() or None, created_at=now)
         for key in chosen
@@ -117,8 +117,8 @@ def read_revocations(home: Home, path: str | Path) -> list[Signed]:
     remedy = "make the file with `grantgate key revoke --out FILE`"
     if not items or not all(isinstance(item, dict) for item in items):
         raise InputError(f"{path} holds no revocation; {remedy}")
-    with closing(TrustDatabase(home)) as book:
-        roots = book.roots()
+    with closing(TrustDatabase(home)) as database:
+        roots = database.roots()
     try:
         revocations = [Signed.from_fields(REVOCATION, item) for item in items]
         if roots:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.identity.trust_database import LOCK, Signer, TrustDatabase
-from daemon_runtime.identity.verification import absorb
+from daemon_runtime.identity.verification import check_statements
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 
@@ -18,8 +18,8 @@ def trusted(location: StoreLocation) -> list[Signer]:
     """The primary keys."""
     if not TrustDatabase.exists(location.home):
         return []
-    with closing(TrustDatabase(location.home)) as book:
-        return [signer for signer in book.signers().values() if signer.fingerprint == signer.root]
+    with closing(TrustDatabase(location.home)) as database:
+        return [signer for signer in database.signers().values() if signer.fingerprint == signer.root]
 
 
 def trust(location: StoreLocation, path: str | Path) -> None:
@@ -33,25 +33,25 @@ def trust(location: StoreLocation, path: str | Path) -> None:
         raise InputError(f"cannot read {path} ({error.strerror}); give a file from `gpg --armor --export`") from error
     if len(data) > _MOST_BYTES:
         raise InputError(f"{path} is larger than 1 MiB; export one key, with `--export-options export-clean`")
-    with _changing(location) as book, open_keyring(book.roots().values()) as keyring:
+    with _changing(location) as database, open_keyring(database.roots().values()) as keyring:
         keyring.add(data.removeprefix(codecs.BOM_UTF8), str(path))
         signers = list(keyring.signers())
-        book.pin({root: keyring.export(root) for root in dict.fromkeys(it.root for it in signers)}, signers)
+        database.pin({root: keyring.export(root) for root in dict.fromkeys(it.root for it in signers)}, signers)
 
 
 def distrust(location: StoreLocation, fingerprint: str) -> None:
     """The keys that it vouched for stop working. Its revocations that this host has accepted stand."""
-    with _changing(location) as book:
-        roots = book.roots()
+    with _changing(location) as database:
+        roots = database.roots()
         if roots.pop("".join(fingerprint.split()).upper(), None) is None:
             raise InputError(f"`{fingerprint}` is not trusted here; take a fingerprint from `grantgate key operators`")
-        book.pin(roots, [])
+        database.pin(roots, [])
 
 
 @contextmanager
 def _changing(location: StoreLocation) -> Iterator[TrustDatabase]:
     home = location.home
     with closing(EntityTable(location)) as table:
-        with closing(TrustDatabase(home)) as book, home.locked(LOCK):
-            yield book
-        absorb(home, table)
+        with closing(TrustDatabase(home)) as database, home.locked(LOCK):
+            yield database
+        check_statements(home, table)
