@@ -11,13 +11,26 @@ from daemon_runtime.admin.keys.findings import examine_keys
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.identity.key_files import key_paths, save_key
 from daemon_runtime.store.protocol import KEY, REVOCATION
-from tests.identity.helpers import OTHER, copy_store, decided, entities, private_key
+from tests.identity.helpers import OTHER, copy_store, decided, entities, private_key, with_token
 from tests.support.host import AGENT
 from tests.support.keys import Operator
 
 
 def signing(host, operator, *arguments, **options):
     return host.run("key", *arguments, "--sign-with", operator.fingerprint, **operator.env, **options)
+
+
+def test_token_prints_what_a_gate_accepts_until_the_key_is_revoked(host, operator):
+    host.grant("tool:bank:send")
+    assert "no usable key" in host.run("key", "token", AGENT, status=2).stderr
+    operator.mint(host)
+    token = host.run("key", "token", AGENT, "--run-id", "run-7", "--operator", "ada").stdout.strip()
+    gate = with_token(host, token)
+    assert decided(gate) == "granted"
+    assert [(it["run_id"], it["operator_id"]) for it in host.records()] == [("run-7", "ada")]
+    assert not host.run("key", "token", AGENT, status=2, GRANTGATE_DISPATCHED="1").stdout
+    operator.revoke(host)
+    assert "no usable key" in host.run("key", "token", AGENT, status=2).stderr
 
 
 def test_trust_mint_rotate_revoke_and_list(host, operator):

@@ -8,10 +8,13 @@ import typer
 
 from daemon_runtime.admin.keys import registry, trust
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.base.timestamps import format_time, parse_duration
+from daemon_runtime.identity.claim import new_run_id, operator_name
 from daemon_runtime.identity.key_files import PrivateKey, key_paths
 from daemon_runtime.identity.key_states import Fault, Key
 from daemon_runtime.identity.statements import Signed
+from daemon_runtime.identity.tokens import issue_run_token
+from daemon_runtime.policy.subject import checked_subject
 from daemon_runtime.store.location import StoreLocation, locate
 from grantgate.shell import (
     JsonFlag,
@@ -130,6 +133,29 @@ def import_(
     else:
         _print_new(key, None, install(_local(), key))
         note("The key works only where the store binds it. If it does not yet, run this again with --sign-with.")
+
+
+@app.command()
+def token(
+    subject: Annotated[str, typer.Argument(metavar="SUB")],
+    lifetime: Annotated[str, typer.Option(help="How long it works, such as 10m or 8h.")] = "1h",
+    grant_id: Annotated[str | None, typer.Option(metavar="ID", help="Tie the run to this grant.")] = None,
+    operator: Annotated[str | None, typer.Option(metavar="NAME", help="Whom the run is for; you by default.")] = None,
+    run_id: Annotated[str | None, typer.Option(metavar="ID", help="By default, a new one.")] = None,
+) -> None:
+    """Print a run token, for the gateway or GRANTGATE_RUN_TOKEN. Needs the subject's key file in this home."""
+    location, subject = _local(), checked_subject(subject)
+    if (seconds := parse_duration(lifetime)) <= 0:
+        raise InputError("a token that lasts no time is of no use; give a longer --lifetime")
+    paths = key_paths(location.home, subject)
+    if paths.keys() <= {
+        key.thumbprint for key in registry.local_keys(location, subject).keys if key.state == "revoked"
+    }:
+        raise InputError(f"this home has no usable key of `{subject}`; run `grantgate key mint` or `key import`")
+    run_id, operator = run_id or new_run_id(), operator or operator_name()
+    print(
+        issue_run_token(location.home, subject, grant_id=grant_id, run_id=run_id, lifetime=seconds, operator=operator)
+    )
 
 
 def _print_revocations(revocations: list[Signed], action: str) -> None:
