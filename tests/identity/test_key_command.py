@@ -27,7 +27,7 @@ def test_token_prints_what_a_gate_accepts_until_the_key_is_revoked(host, operato
     token = host.run("key", "token", AGENT, "--run-id", "run-7", "--operator", "ada").stdout.strip()
     gate = with_token(host, token)
     assert decided(gate) == "granted"
-    assert [(it["run_id"], it["operator_id"]) for it in host.records()] == [("run-7", "ada")]
+    assert [(it["run_id"], it["operator"]) for it in host.records()] == [("run-7", "ada")]
     assert not host.run("key", "token", AGENT, status=2, GRANTGATE_DISPATCHED="1").stdout
     operator.revoke(host)
     assert "no usable key" in host.run("key", "token", AGENT, status=2).stderr
@@ -132,7 +132,7 @@ BAD_FILES = {
     "public only": ({"sub": AGENT, **P256.as_dict(private=False)}, "no private key"),
     "a list": ([], "no private key"),
     "no subject": (as_jwk(P256, sub=None), "add the agent's subject"),
-    "a blank subject": (as_jwk(P256, sub=" "), "a subject is"),
+    "a blank subject": (as_jwk(P256, sub=" "), "a subject has"),
     "halves that differ": (as_jwk(P256, d=ANOTHER.as_dict(private=True)["d"]), "matching"),
     "PEMs that differ": (as_pem(P256, public_key_pem=ANOTHER.as_pem(False).decode()), "matching"),
     "a number": (as_jwk(P256, x=5), "matching"),

@@ -47,6 +47,11 @@ class RunToken(Struct, frozen=True):
     def __repr__(self) -> str:
         return f"RunToken({self.claims!r})"
 
+    @property
+    def message(self) -> bytes:
+        """The part that is signed."""
+        return self.text.rpartition(".")[0].encode()
+
     @classmethod
     def parse(cls, token: str) -> "RunToken | None":
         if len(token) > _LONGEST_TOKEN:
