@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -19,8 +19,7 @@ from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.sync.keep_alive import WorkerKeepAlive
-from mcp_gateway.agents import Gateway
+from mcp_gateway.agents.gateway import Gateway
 from mcp_gateway.api import acl, agents, audit, consent, session
 from mcp_gateway.api.routing import ApiCall, explain, reply, route
 from mcp_gateway.feed import Feed
@@ -31,17 +30,6 @@ from mcp_gateway.services import Services
 from mcp_gateway.webhook import Webhook
 
 _CONSOLE = Path(__file__).with_name("console")
-_UPKEEP_SECONDS = 1.0
-
-
-async def _keep_worker(location: StoreLocation) -> None:
-    """A remote store's copy stays fresh while the server runs, also with no agent about."""
-    if location.is_remote:
-        with closing(WorkerKeepAlive(location)) as keep_alive:
-            while True:
-                with suppress(OSError, GrantgateError):
-                    keep_alive.ensure_worker()
-                await asyncio.sleep(_UPKEEP_SECONDS)
 
 
 def create_app(
@@ -52,7 +40,7 @@ def create_app(
     services = Services(location)
     feed = Feed(services)
     migration = MigrationReport(location)
-    metrics = Metrics(services, lambda: gateway.session_count)
+    metrics = Metrics(services, lambda: len(gateway.sessions))
     policy = LivePolicy(location, Claim(subject="health check", operator=""))
     stopping = asyncio.Event()
 
@@ -77,7 +65,7 @@ def create_app(
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         with closing(services), closing(policy):
             async with gateway.lifespan(), asyncio.TaskGroup() as group:
-                jobs = [feed.run(), _keep_worker(location), *([webhook.run(feed, url)] if webhook else [])]
+                jobs = [feed.run(), *([webhook.run(feed, url)] if webhook else [])]
                 tasks = [group.create_task(job) for job in jobs]
                 yield
                 for task in tasks:

@@ -7,7 +7,7 @@ import logging
 from contextlib import suppress
 
 import httpx
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from daemon_runtime.admin.prompts.display import prompt_fields
 from daemon_runtime.base import exact_json
@@ -18,6 +18,7 @@ from mcp_gateway.feed import Feed
 
 _TIMEOUT_SECONDS = 5
 _ATTEMPTS = 4
+_PAUSES = wait_exponential(multiplier=0.5)
 _LONGEST_NAME = 200
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,12 @@ def _is_web_url(url: str) -> bool:
         parsed = httpx.URL(url)
         return parsed.scheme in ("http", "https") and bool(parsed.host) and 0 < (parsed.port or 80) < 65536
     return False
+
+
+@retry(retry=retry_if_exception(_may_pass), stop=stop_after_attempt(_ATTEMPTS), wait=_PAUSES, reraise=True)
+async def _post(client: httpx.AsyncClient, url: str, body: bytes, headers: dict[str, str]) -> None:
+    async with client.stream("POST", url, content=body, headers=headers) as response:
+        response.raise_for_status()
 
 
 class Webhook:
@@ -67,17 +74,8 @@ class Webhook:
         headers = {"Content-Type": "application/json"}
         if self._secret:
             headers["X-Grantgate-Signature"] = f"sha256={hmac.digest(self._secret.encode(), body, 'sha256').hex()}"
-        attempts = AsyncRetrying(
-            retry=retry_if_exception(_may_pass),
-            stop=stop_after_attempt(_ATTEMPTS),
-            wait=wait_exponential(multiplier=0.5),
-            reraise=True,
-        )
         try:
-            async for attempt in attempts:
-                with attempt:
-                    async with client.stream("POST", self._url, content=body, headers=headers) as response:
-                        response.raise_for_status()
+            await _post(client, self._url, body, headers)
         except httpx.HTTPError as error:
             cause = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
             log.warning("the webhook did not take prompt %s (%s); check its URL", prompt.consent_id, cause)

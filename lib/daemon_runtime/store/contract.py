@@ -48,27 +48,20 @@ class StoreContract:
         assert written not in store.entities(GRANT)
         assert store.get("ent_" + "0" * 24) is None
 
-    def test_the_same_identity_is_the_same_entity(self, store: EntityStore, name: str) -> None:
-        [first] = store.write([rule(name)])
+    def test_a_change_merges_by_identity_and_none_removes_a_field(self, store: EntityStore, name: str) -> None:
+        [first] = store.write([rule(name, created_by="ops")])
         [second] = store.write([Change(ACL, {"rule_id": name, "effect": "allow"})])
         assert second.entity_id == first.entity_id
         assert second.snapshot == first.snapshot | {"effect": "allow"}
+        [third] = store.write([Change(ACL, {"created_by": None}, first.entity_id)])
+        assert "created_by" not in third.snapshot
 
-    def test_none_removes_a_field(self, store: EntityStore, name: str) -> None:
-        [first] = store.write([rule(name, created_by="ops")])
-        [second] = store.write([Change(ACL, {"created_by": None}, first.entity_id)])
-        assert "created_by" not in second.snapshot
-
-    def test_going_back_to_an_earlier_state_works(self, store: EntityStore, name: str) -> None:
+    def test_each_change_is_kept_also_one_back_to_an_earlier_state(self, store: EntityStore, name: str) -> None:
         for effect in ("deny", "allow", "deny"):
             [entity] = store.write([rule(name, effect=effect)])
             assert (store.get(entity.entity_id), entity.snapshot["effect"]) == (entity, effect)
-
-    def test_each_change_is_kept_as_an_observation(self, store: EntityStore, name: str) -> None:
-        [entity] = store.write([rule(name)])
-        store.write([Change(ACL, {"effect": "allow"}, entity.entity_id)])
         history = store.history(entity.entity_id)
-        assert [it.fields["effect"] for it in history if "effect" in it.fields] == ["deny", "allow"]
+        assert [it.fields["effect"] for it in history if "effect" in it.fields] == ["deny", "allow", "deny"]
         assert history[0].observed_at <= history[-1].observed_at
 
     def test_a_write_with_a_wrong_id_changes_nothing(self, store: EntityStore, name: str) -> None:
@@ -101,11 +94,8 @@ class StoreContract:
         [grant] = [AgentGrant.from_entity(it) for it in store.entities(GRANT) if it.entity_id == first.entity_id]
         assert (grant.status, grant.ops, grant.expires_at) == ("revoked", {"tool:files:read"}, None)
 
-    def test_our_schemas_register_once(self, store: EntityStore, name: str) -> None:
-        assert check_schemas(store) == []
-        assert register_schemas(store) == []
-
-    def test_a_schema_only_grows(self, store: EntityStore, name: str) -> None:
+    def test_schemas_register_once_and_only_grow(self, store: EntityStore, name: str) -> None:
+        assert check_schemas(store) == register_schemas(store) == []
         kind = "note_" + "".join(chr(ord("g") + int(digit, 16) % 10) for digit in name) + "_item"
         text = {"type": "string"}
         assert store.schema(kind) is None
@@ -115,17 +105,13 @@ class StoreContract:
         [entity] = store.write([Change(kind, {"slug": name, "b": "x"})])
         assert store.entities(kind) == [entity]
 
-    def test_a_repeated_delivery_doubles_nothing(self, store: EntityStore, name: str) -> None:
+    def test_deliveries_merge_by_call_and_double_nothing(self, store: EntityStore, name: str) -> None:
         records = [record(name, number) for number in range(5)]
         for batch in (records, records, records[2:]):
             assert store.deliver(batch) == {}
-        assert list(store.records(RecordQuery(agent=name))) == records
-
-    def test_an_amendment_joins_its_record(self, store: EntityStore, name: str) -> None:
-        first = record(name, 0)
-        store.deliver([first])
-        store.deliver([{"call_id": first["call_id"], "outcome": "ok", "latency_ms": 1.5}])
-        assert list(store.records(RecordQuery(agent=name))) == [first | {"outcome": "ok", "latency_ms": 1.5}]
+        amendment = {"call_id": records[0]["call_id"], "outcome": "ok", "latency_ms": 1.5}
+        store.deliver([amendment])
+        assert list(store.records(RecordQuery(agent=name))) == [records[0] | amendment, *records[1:]]
 
     def test_records_are_filtered_and_ordered(self, store: EntityStore, name: str) -> None:
         records = [record(name, number, operator=f"{name}-{number % 2}") for number in range(6)]

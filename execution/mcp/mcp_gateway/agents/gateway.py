@@ -43,18 +43,14 @@ class Gateway:
     def __init__(self, location: StoreLocation, mcp_config: str | None) -> None:
         self._limits = Limits.from_environment(location.environ)
         self._servers = read_servers(mcp_config, location) if mcp_config else {}
-        self._runs, self._sessions = Runs(location), Sessions(self._limits)
-        transport = Transport(self._servers, self._runs, self._sessions)
+        self._runs, self.sessions = Runs(location), Sessions(self._limits)
+        transport = Transport(self._servers, self._runs, self.sessions)
         self.routes = [
             Route(AGENT + "/mcp/servers/{server:path}", transport, methods=["GET", "POST", "DELETE"]),
             Route(AGENT + "/mcp/servers", self._route(self._list_servers)),
             Route(AGENT + "/hook", self._route(self._hook), methods=["POST"]),
             Route(AGENT + "/run", self._route(self._run), methods=["GET", "DELETE"]),
         ]
-
-    @property
-    def session_count(self) -> int:
-        return len(self._sessions)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -74,12 +70,12 @@ class Gateway:
         Call it before the web server waits for its connections to close, as streams of events never would.
         """
         self._runs.stopping = True
-        await self._sessions.close("the gateway stopped", drain_seconds=self._limits.drain_seconds)
+        await self.sessions.close("the gateway stopped", drain_seconds=self._limits.drain_seconds)
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            self._sessions.expire()
+            self.sessions.expire()
             await self._runs.expire()
 
     def _route(
@@ -113,7 +109,7 @@ class Gateway:
 
     async def _run(self, request: Request, run: VerifiedRun) -> JsonReply:
         if request.method == "DELETE":
-            await self._sessions.close("the run ended", run)
+            await self.sessions.close("the run ended", run)
         return {"calls": await run.at_gate(partial(_calls, run))}
 
 
@@ -132,8 +128,7 @@ def _calls(run: VerifiedRun, gate: Gate) -> list[Any]:
 def _allow_descriptors(wanted: int) -> None:
     """The usual soft limit of 1,024 would run out long before the limit on sessions."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
         with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -47,8 +47,7 @@ class Pump(asyncio.Protocol):
         cause = await self._over
         self._reader.close()
         self.session.close(f"{cause} before an answer came, so the outcome is unknown; check before you retry")
-        if not self._writer.is_closing():
-            self._writer.abort()
+        self._writer.abort()
         await asyncio.sleep(0)  # The transports close their pipes on the next turn.
 
     def _failed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

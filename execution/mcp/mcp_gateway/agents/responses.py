@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+from starlette.datastructures import Headers
 from starlette.types import Receive, Send
 
 from mcp_gateway.agents.streams import Stream
@@ -48,8 +49,7 @@ async def is_whole(stream: Stream) -> bool:
 
 
 async def _start(send: Send, status: int, headers: Mapping[str, str]) -> None:
-    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": status, "headers": pairs})
+    await send({"type": "http.response.start", "status": status, "headers": Headers(headers).raw})
 
 
 async def _write(send: Send, body: bytes, is_last: bool) -> None:
@@ -59,9 +59,8 @@ async def _write(send: Send, body: bytes, is_last: bool) -> None:
 
 
 async def send_json(send: Send, status: int, body: bytes, headers: Mapping[str, str]) -> None:
-    await _start(
-        send, status, {**headers, "content-length": str(len(body)), **({"content-type": JSON} if body else {})}
-    )
+    media_type = {"content-type": JSON} if body else {}
+    await _start(send, status, {**headers, **media_type, "content-length": str(len(body))})
     await _write(send, body, True)
 
 

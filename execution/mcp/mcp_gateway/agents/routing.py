@@ -42,6 +42,10 @@ class _PendingRequest(Struct):
             line = line.replace(ours, theirs)
         return line
 
+    def tell(self, line: bytes) -> None:
+        if self.stream.takes_events:
+            self.stream.put(self.restore(line), is_event=True)
+
 
 class Router:
     """Runs on the session's thread."""
@@ -109,17 +113,13 @@ class Router:
         assert isinstance(message, Envelope)  # The session is never given a batch.
         if message.method == _PROGRESS:
             request = self._by_token.get(messages.read_object(message.params)["progressToken"])
-            self._tell(request, line) if request else self._server_initiated(message, line)
+            request.tell(line) if request else self._server_initiated(message, line)
         elif message.method is not None:
             self._server_initiated(message, line)
         elif self._at_once is not None:
             self._at_once.append((message, line))
         elif message.id is not None and (request := self._forget(message.id)):
             self._answer(request, message, line)
-
-    def _tell(self, request: _PendingRequest, line: bytes) -> None:
-        if request.stream.takes_events:
-            request.stream.put(request.restore(line), is_event=True)
 
     def _server_initiated(self, message: Envelope, line: bytes) -> None:
         raise NotImplementedError
@@ -159,7 +159,7 @@ class SessionRouter(Router):
         # Logs and questions mostly belong to a request, and must not arrive after its answer.
         belongs = message.id is not None or message.method == "notifications/message"
         if running and (belongs or not self._listener):
-            self._tell(running, line)
+            running.tell(line)
         elif self._listener:
             self._listener.put(line, is_event=True)
         elif len(line) <= _MOST_QUEUED_BYTES:
@@ -210,7 +210,7 @@ class StatelessRouter(Router):
         else:
             return
         if len(found) == 1:
-            self._tell(found[0], line)
+            found[0].tell(line)
 
     def _left(self, session: Session, id: Id) -> None:
         session.from_client(messages.notification(_CANCELLED, {"requestId": id, "reason": "the client went away"}))

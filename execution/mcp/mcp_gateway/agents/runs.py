@@ -67,7 +67,6 @@ class VerifiedRun:
 class Runs:
     def __init__(self, location: StoreLocation) -> None:
         self._location, self._operator = location, operator_name(location.environ)
-        self._recorder: Recorder | None = None
         self._runs: dict[str, VerifiedRun] = {}
         self._verifiers = CapacityLimiter(_VERIFIERS)
         self._requests: Counter[str] = Counter()
@@ -75,6 +74,7 @@ class Runs:
         self.stopping = False
 
     def open(self) -> None:
+        """The recorder also keeps a remote store's copy fresh, with no agent about too."""
         self._recorder = Recorder(self._location, WorkerKeepAlive(self._location))
 
     def check_running(self) -> None:
@@ -158,8 +158,7 @@ class Runs:
 
     async def close(self) -> None:
         await self._forget(list(self._runs), time.monotonic())
-        if self._recorder:
-            await to_thread.run_sync(self._recorder.close)
+        await to_thread.run_sync(self._recorder.close)
 
 
 def _check(claims: RunClaims, subject: str) -> None:

@@ -32,12 +32,8 @@ class ConfiguredServer:
             raise InputError(f"the command {entry.strings()[0]!r} is not found; install it, or give its full path")
 
     def guard(self) -> Guard | None:
-        entry = self._entry
-        return guard_for(
-            self._location,
-            url=entry.url if isinstance(entry, HttpServer) else None,
-            given=[self.name, *entry.strings()],
-        )
+        url = self._entry.url if isinstance(self._entry, HttpServer) else None
+        return guard_for(self._location, url=url, given=[self.name, *self._entry.strings()])
 
     def start(self) -> Upstream:
         entry, environ = self._entry, self._location.environ

@@ -28,7 +28,7 @@ class Stream:
         self.error_code: int | None = None
         self._backlog = backlog
         self._loop = asyncio.get_running_loop()
-        self._waiter: asyncio.Future[None] | None = None
+        self._changed = asyncio.Event()
 
     def put(self, line: bytes, *, is_event: bool = False, is_last: bool = False) -> None:
         self._backlog.put += len(line)
@@ -41,18 +41,14 @@ class Stream:
         if line:
             self.lines.append(line)
         self.ended, self.has_events = is_last, self.has_events or is_event
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._changed.set()
 
     async def wait(self, seconds: float) -> None:
         """Until anything changes."""
-        self._waiter = self._loop.create_future()
-        timer = self._loop.call_later(seconds, self._wake)
+        self._changed.clear()
+        timer = self._loop.call_later(seconds, self._changed.set)
         try:
-            await self._waiter
+            await self._changed.wait()
         finally:
             timer.cancel()
 
@@ -63,7 +59,7 @@ class Stream:
 
     def end(self) -> None:
         self.ended = True
-        self._wake()
+        self._changed.set()
 
     def abandon(self) -> None:
         """The client has gone."""

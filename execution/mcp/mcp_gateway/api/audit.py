@@ -99,14 +99,12 @@ def summary(call: ApiCall) -> Response:
             elif observed_at := position(record)[0]:
                 oldest = observed_at
                 if passes(record):
-                    calls.append(
-                        (parse_time(observed_at), "allowed" if record.get("result") == "allowed" else "denied")
-                    )
+                    calls.append((parse_time(observed_at), record.get("result") == "allowed"))
     start = min(parse_time(query.since if complete and query.since else oldest), end - 1)
     width = (end - start) / _BUCKETS
     counts = [{"allowed": 0, "denied": 0} for _ in range(_BUCKETS)]
-    for moment, result in calls:
-        counts[max(0, min(int((moment - start) / width), _BUCKETS - 1))][result] += 1
+    for moment, allowed in calls:
+        counts[max(0, min(int((moment - start) / width), _BUCKETS - 1))]["allowed" if allowed else "denied"] += 1
     buckets = [{"start": format_time(start + index * width), **count} for index, count in enumerate(counts)]
     return reply({"since": format_time(start), "until": format_time(end), "complete": complete, "buckets": buckets})
 

@@ -52,7 +52,7 @@ class ApiCall(Struct, frozen=True):
         try:
             return msgspec.json.decode(self.content.decode("utf-8-sig"), type=model)
         except exact_json.DECODE_ERRORS as error:
-            raise _misfit("body", error, f"a JSON object with {_fields(model)}") from error
+            raise _misfit("body", error, "a JSON object with", model) from error
 
     def query(self, model: type[_Model]) -> _Model:
         given = {name: value.strip() for name, value in self.request.query_params.items() if value.strip()}
@@ -61,15 +61,13 @@ class ApiCall(Struct, frozen=True):
         try:
             return msgspec.convert(given, model, strict=False)
         except msgspec.ValidationError as error:
-            raise _misfit("query", error, f"any of {_fields(model)}") from error
+            raise _misfit("query", error, "any of", model) from error
 
 
-def _fields(model: type[Struct]) -> str:
-    return ", ".join(model.__struct_fields__)
-
-
-def _misfit(part: str, error: BaseException, wanted: str) -> InputError:
-    return InputError(f"the {part} does not fit ({str(error)[:200]}); send {wanted}")
+def _misfit(part: str, error: BaseException, wanted: str, model: type[Struct]) -> InputError:
+    return InputError(
+        f"the {part} does not fit ({str(error)[:200]}); send {wanted} {', '.join(model.__struct_fields__)}"
+    )
 
 
 def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
