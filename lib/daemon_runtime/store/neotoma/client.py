@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -19,7 +19,7 @@ from daemon_runtime.base.errors import InputError, StoreError, StoreUnavailable
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.neotoma.rate_limit import RateLimiter, number
-from daemon_runtime.store.neotoma.replies import Stored, Written, structure
+from daemon_runtime.store.neotoma.replies import Stored, Written
 from daemon_runtime.store.token import is_loopback, remember_token
 
 # A 500 can be permanent, so both the attempts and their time are bounded.
@@ -69,14 +69,12 @@ def _retry_after(response: httpx.Response) -> float | None:
 
 def _decode(content: bytes) -> Any:
     """None for what is not JSON."""
-    try:
-        try:
-            return msgspec.json.decode(content)
-        except msgspec.DecodeError:
-            # JavaScript stores half a surrogate pair. One such label must not make a whole page unreadable.
-            return msgspec.json.decode(json.dumps(json.loads(content), ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return None
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(content)
+    with suppress(ValueError, RecursionError):
+        # JavaScript stores half a surrogate pair. One such label must not make a whole page unreadable.
+        return msgspec.json.decode(json.dumps(json.loads(content), ensure_ascii=False).encode(errors="replace"))
+    return None
 
 
 class Client:
@@ -176,10 +174,8 @@ class Client:
 
     def _read(self, response: httpx.Response, reply: type[_Reply]) -> _Reply:
         if response.is_success and isinstance(body := _decode(response.content), dict) and body.get("success", True):
-            try:
-                return structure(body, reply)
-            except (KeyError, TypeError, ValueError, AttributeError):
-                pass
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(body, reply)
         raise self._failure(response)
 
     def _failure(self, response: httpx.Response) -> NeotomaError:

@@ -19,13 +19,9 @@ def _blames_content(error: NeotomaError) -> bool:
 class Delivery:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._refused: dict[str, str] = {}
+        self.refused: dict[str, str] = {}
         self._control: Record | None = None
         """A record that the store took by itself. Sending it again writes nothing, and shows that the store works."""
-
-    def run(self, records: Sequence[Record]) -> dict[str, str]:
-        self._deliver(list(records), ATTEMPTS)
-        return self._refused
 
     def _send(self, records: Sequence[Record], attempts: int) -> None:
         entities = [{**record, "entity_type": RECORD} for record in records]
@@ -34,7 +30,7 @@ class Delivery:
         if is_guessed or len({it.entity_id for it in written}) < len({it["call_id"].lower() for it in records}):
             raise StoreUnavailable(f"{self._client.url} merges calls into one entity; run `grantgate schema register`")
 
-    def _deliver(self, records: list[Record], attempts: int = 1) -> None:
+    def deliver(self, records: list[Record], attempts: int = 1) -> None:
         while records:
             try:
                 return self._send(records, attempts)
@@ -42,7 +38,7 @@ class Delivery:
                 refused = {at: why for at, why in error.refused.items() if 0 <= at < len(records)}
                 if not refused:
                     return self._bisect(records, error)
-                self._refused |= {records[at]["call_id"]: why for at, why in refused.items()}
+                self.refused |= {records[at]["call_id"]: why for at, why in refused.items()}
                 records = [record for at, record in enumerate(records) if at not in refused]
         return None
 
@@ -53,12 +49,12 @@ class Delivery:
                 raise error
             if self._control is None:
                 self._control = self._find_control(records, error)
-                return self._deliver([record for record in records if record is not self._control])
+                return self.deliver([record for record in records if record is not self._control])
         if len(records) > 1:
-            self._deliver(records[: len(records) // 2])
-            self._deliver(records[len(records) // 2 :])
+            self.deliver(records[: len(records) // 2])
+            self.deliver(records[len(records) // 2 :])
         elif _blames_content(error) or self._fails_alone(records[0]):
-            self._refused[records[0]["call_id"]] = str(error)
+            self.refused[records[0]["call_id"]] = str(error)
         return None
 
     def _find_control(self, records: list[Record], error: NeotomaError) -> Record:

@@ -4,7 +4,7 @@ import time
 from typing import Any
 from urllib.parse import quote
 
-from attrs import define
+from msgspec import Struct
 
 from daemon_runtime.base.errors import StoreUnavailable
 from daemon_runtime.store.neotoma.client import Client
@@ -49,8 +49,7 @@ def observations(client: Client, entity_id: str) -> list[ObservationRow]:
     return found[::-1]
 
 
-@define
-class _Listing:
+class _Listing(Struct):
     rows: dict[str, Row]
     changed_at: str
     """Every change before this, by the server's clock, is in `rows`."""

@@ -2,17 +2,13 @@
 
 from typing import Any
 
-from attrs import field, frozen
-from cattrs import Converter
-
-structure = Converter(detailed_validation=False).structure
+from msgspec import Struct, field
 
 # Set in place of a deletion: Neotoma hides a deleted entity for good, and cannot delete a restored one again.
 REMOVED = "grantgate_removed"
 
 
-@frozen
-class Row:
+class Row(Struct, frozen=True):
     entity_id: str
     entity_type: str
     snapshot: Any = None
@@ -29,53 +25,45 @@ class Row:
         return bool(self.fields) and self.fields.get(REMOVED) is not True
 
 
-@frozen
-class Page:
+class Page(Struct, frozen=True):
     entities: list[Row]
     total: int
     next_cursor: str | None = None
 
 
-@frozen
-class ObservationRow:
+class ObservationRow(Struct, frozen=True):
     entity_type: str
     fields: dict[str, Any]
     observed_at: str
 
 
-@frozen
-class Observations:
+class Observations(Struct, frozen=True):
     observations: list[ObservationRow]
     total: int
 
 
-@frozen
-class Written:
+class Written(Struct, frozen=True):
     entity_id: str
     identity_basis: str | None = None
 
 
-@frozen
-class Stored:
+class Stored(Struct, frozen=True):
     entities: list[Written]
     replayed: bool = False
 
 
-@frozen
-class Done:
+class Done(Struct, frozen=True):
     success: bool
 
 
-@frozen
-class ActiveSchema:
+class ActiveSchema(Struct, frozen=True):
     schema_version: str
     schema_definition: dict[str, Any]
-    reducer_config: dict[str, Any] = field(factory=lambda: {"merge_policies": {}})
+    reducer_config: dict[str, Any] = field(default_factory=lambda: {"merge_policies": {}})
     scope: str | None = None
 
 
-@frozen
-class Subscription:
+class Subscription(Struct, frozen=True):
     subscription_id: str
     delivery_method: str = "sse"
     active: bool = True
@@ -84,6 +72,5 @@ class Subscription:
     watch_event_types: list[str] | None = None
 
 
-@frozen
-class Subscriptions:
+class Subscriptions(Struct, frozen=True):
     subscriptions: list[Subscription]

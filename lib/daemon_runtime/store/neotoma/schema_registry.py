@@ -37,43 +37,29 @@ def extend(client: Client, wanted: Schema) -> Schema:
         current = as_schema(wanted.entity_type, active) if active else None
         if (goal := merged(current, wanted)) is current:
             return goal
-        if active and current and goal.identity == current.identity:
-            _add_fields(client, active, goal)
+        # A user's own schema outranks the global one, so that is the one to change.
+        body = {"entity_type": goal.entity_type, "user_specific": bool(active and active.scope == "user")}
+        # None is `required`: an amendment holds only some fields, and Neotoma guesses types from required ones.
+        present = current.fields if current else {}
+        added = {name: {**spec, "required": False} for name, spec in goal.fields.items() if name not in present}
+        if current and goal.identity == current.identity:
+            fields = [{"field_name": name, "field_type": spec["type"]} for name, spec in added.items()]
+            client.post("/update_schema_incremental", body | {"fields_to_add": fields}, Done)
         else:
-            _register(client, active, goal)
+            client.post("/register_schema", body | _registration(active, goal, added), Done)
     raise StoreError(f"{client.url} does not keep the schema of {wanted.entity_type}; see Neotoma's log")
 
 
-def _added(active: ActiveSchema | None, goal: Schema) -> dict[str, dict[str, Any]]:
-    """None is `required`: an amendment holds only some fields, and Neotoma guesses types from required ones."""
-    present = active.schema_definition.get("fields") or {} if active else {}
-    return {name: {**spec, "required": False} for name, spec in goal.fields.items() if name not in present}
-
-
-def _add_fields(client: Client, active: ActiveSchema, goal: Schema) -> None:
-    fields = [{"field_name": name, "field_type": spec["type"]} for name, spec in _added(active, goal).items()]
-    body = {"entity_type": goal.entity_type, "fields_to_add": fields, **_scope(active)}
-    client.post("/update_schema_incremental", body, Done)
-
-
-def _register(client: Client, active: ActiveSchema | None, goal: Schema) -> None:
+def _registration(active: ActiveSchema | None, goal: Schema, added: dict[str, Any]) -> dict[str, Any]:
     """Only after a 404, or under a higher version: an older one would roll the type back."""
     definition = dict(active.schema_definition) if active else {}
     definition.pop("identity_opt_out", None)
-    definition["fields"] = {**goal.fields, **_added(active, goal)}
+    definition["fields"] = {**goal.fields, **added}
     rules = goal.identity
     definition["canonical_name_fields"] = rules if len(rules) == 1 else [{"composite": names_in(it)} for it in rules]
-    body = {
-        "entity_type": goal.entity_type,
+    return {
         "schema_version": goal.version,
         "schema_definition": definition,
         "reducer_config": active.reducer_config if active else {"merge_policies": {}},
         "activate": True,
-        **_scope(active),
     }
-    client.post("/register_schema", body, Done)
-
-
-def _scope(active: ActiveSchema | None) -> dict[str, bool]:
-    """A user's own schema outranks the global one, so that is the one to change."""
-    return {"user_specific": True} if active and active.scope == "user" else {}

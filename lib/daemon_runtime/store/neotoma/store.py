@@ -7,7 +7,7 @@ from daemon_runtime.base.errors import StoreError
 from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.neotoma import diagnosis, events, grant_shape, reading, schema_registry
-from daemon_runtime.store.neotoma.client import Client
+from daemon_runtime.store.neotoma.client import ATTEMPTS, Client
 from daemon_runtime.store.neotoma.delivery import Delivery
 from daemon_runtime.store.neotoma.records import record_rows
 from daemon_runtime.store.neotoma.replies import REMOVED, Done, Row
@@ -81,11 +81,12 @@ class NeotomaStore:
         if not self._has_record_schema:
             self.extend_schema(our_schemas()[RECORD])
             self._has_record_schema = True
-        refused = Delivery(self._client).run(records)
+        delivery = Delivery(self._client)
+        delivery.deliver(list(records), ATTEMPTS)
         if len(records) >= self.batch_size:
             fitting = int(_BATCH_SECONDS / max(self._client.seconds_per_entity, 1e-6))
             self.batch_size = max(min(fitting, _LARGEST_BATCH), _SMALLEST_BATCH)
-        return refused
+        return delivery.refused
 
     def records(self, query: RecordQuery) -> Iterator[Record]:
         return (row.fields for row in record_rows(self._client, query))

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from attrs import define
 
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.grant import AgentGrant, identity_of
@@ -56,8 +55,7 @@ def _name(schema: Schema, fields: Mapping[str, Any]) -> str:
     raise StoreError(f"this {schema.entity_type} has no identity; give it one of {schema.identity}")
 
 
-@define(eq=False)
-class _Edit:
+class _Edit(msgspec.Struct, eq=False):
     entity_type: str
     row: Row | None
     """None until a new entity is stored."""
