@@ -1,9 +1,9 @@
 """How `grantgate migrate` shows progress, diffs and steps."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -13,10 +13,6 @@ from daemon_runtime.admin.migration.replay import Breakage
 from daemon_runtime.admin.migration.steps import Step
 from daemon_runtime.base import exact_json
 from grantgate.shell import emit, note, print_table, say
-
-if TYPE_CHECKING:
-    from daemon_runtime.admin.migration.definitions import Problem
-    from daemon_runtime.admin.migration.derive import Derived
 
 NOBODY = "(no AGENT_SUB)"
 
@@ -42,21 +38,13 @@ def first_few(ops: Sequence[str], shown: int = 3) -> str:
     return ", ".join(ops[:shown]) + (f" and {len(ops) - shown} more" if len(ops) > shown else "")
 
 
-def print_breakages(breakages: Iterable[Breakage]) -> None:
-    print_table(
-        ["agent", "capability", "calls", "verdict", "last (UTC)", "why, and the last call's arguments"],
-        (
-            [
-                it.agent_sub or NOBODY,
-                it.op,
-                it.calls,
-                it.verdict,
-                short_time(it.observed_at),
-                f"{it.reason}  {it.args_summary}",
-            ]
-            for it in breakages
-        ),
-    )
+def print_breakages(breakages: Sequence[Breakage]) -> None:
+    def row(it: Breakage) -> list[object]:
+        why = f"{it.reason}  {it.args_summary}"
+        return [it.agent_sub or NOBODY, it.op, it.calls, it.verdict, short_time(it.observed_at), why]
+
+    headings = ["agent", "capability", "calls", "verdict", "last (UTC)", "why, and the last call's arguments"]
+    print_table(headings, map(row, breakages))
 
 
 def _entry(entry: Mapping[str, Any]) -> str:
@@ -88,19 +76,6 @@ def conclude(plans: Sequence[Plan], applied: bool) -> None:
         note(f"Agents changed: {count}. Let them run, then see `grantgate migrate status`.")
     else:
         note(f"Nothing was changed. Agents that --apply would change: {count}.")
-
-
-def describe(problem: "Problem") -> str:
-    place = "" if problem.reason.startswith(problem.source) else f"{problem.source}: "
-    what = f"cannot map `{problem.entry}`: " if problem.entry else ""
-    return place + what + problem.reason
-
-
-def print_derived(result: "Derived") -> None:
-    if result.plan:
-        print_plan(result.plan)
-    for problem in result.unmapped:
-        say(f"{'  ' if result.plan else ''}! {describe(problem)}")
 
 
 def print_steps(steps: Sequence[Step], otherwise: str) -> None:

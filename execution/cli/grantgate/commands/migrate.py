@@ -12,18 +12,16 @@ from daemon_runtime.admin.migration import stages
 from daemon_runtime.admin.migration.fleet import Fleet, read_fleet
 from daemon_runtime.admin.migration.plans import apply_plans
 from daemon_runtime.admin.migration.status import fleet_status
-from daemon_runtime.admin.migration.steps import Step, read_steps, standing
+from daemon_runtime.admin.migration.steps import Step, in_force, read_steps
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import parse_moment
 from daemon_runtime.identity.claim import operator_name
 from grantgate.migration_output import (
     NOBODY,
     conclude,
-    describe,
     first_few,
     plan_json,
     print_breakages,
-    print_derived,
     print_plan,
     print_steps,
     progress_bar,
@@ -130,9 +128,12 @@ def derive(
     for result in results:
         plan = plan_json(result.plan, apply) if result.plan else {"agent_sub": None}
         emit([plan | {"sources": result.sources, "unmapped": result.unmapped}])
-        print_derived(result)
+        if result.plan:
+            print_plan(result.plan)
+        for problem in result.unmapped:
+            say(f"{'  ' if result.plan else ''}! {problem}")
     if not plans:
-        causes = (describe(problem) for result in results for problem in result.unmapped)
+        causes = (str(problem) for result in results for problem in result.unmapped)
         raise InputError(f"found no agent definition: {next(causes, 'there is none; give its file or folder')}")
     if unmapped := sum(len(result.unmapped) for result in results):
         note(f"Not mapped, and so not granted: {unmapped}.")
@@ -244,10 +245,10 @@ def log(subject: Subject = None, as_json: JsonFlag = False) -> None:
         steps = [step for step in read_steps(store) if subject in (None, step.agent_sub)]
     if not steps:
         note("No step has been taken.")
-    in_force = {step.step_id for step in standing(steps)}
+    live = {step.step_id for step in in_force(steps)}
 
     def row(step: Step) -> list[object]:
-        remarks = {"forced": step.forced, "undone": not step.undoes and step.step_id not in in_force}
+        remarks = {"forced": step.forced, "undone": not step.undoes and step.step_id not in live}
         remark = ", ".join(word for word, applies in remarks.items() if applies)
         when = short_time(step.taken_at)
         return [when, step.taken_by, step.step, step.agent_sub, step.from_mode, step.to_mode, remark]

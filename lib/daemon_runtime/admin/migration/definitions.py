@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from daemon_runtime.admin.migration.tool_lists import Entry, ToolNames, checked, split_list
+from daemon_runtime.admin.migration.tool_lists import GrantEntry, ToolNames, checked, split_list
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import snake_case
@@ -38,8 +38,12 @@ class Unmapped(Struct, frozen=True):
     reason: str
     entry: str | None = None
 
+    def __str__(self) -> str:
+        place = "" if self.reason.startswith(self.source) else f"{self.source}: "
+        return place + (f"cannot map `{self.entry}`: " if self.entry else "") + self.reason
 
-class Definition(Struct, frozen=True):
+
+class AgentDefinition(Struct, frozen=True):
     source: str
     """A file, with the line of its list, or an entity."""
     subject: str | None
@@ -48,7 +52,7 @@ class Definition(Struct, frozen=True):
     problems: tuple[Unmapped, ...] = ()
 
 
-def read_paths(paths: Iterable[str]) -> list[Definition]:
+def read_paths(paths: Iterable[str]) -> list[AgentDefinition]:
     """Every file gives at least one result, so that none is passed over in silence."""
     files: dict[str, str] = {}
     for file in (file for path in paths for file in _files(path)):
@@ -56,7 +60,7 @@ def read_paths(paths: Iterable[str]) -> list[Definition]:
     return [definition for file in files.values() for definition in _read_file(file)]
 
 
-def read_entities(store: EntityStore) -> list[Definition]:
+def read_entities(store: EntityStore) -> list[AgentDefinition]:
     entities = store.entities(DEFINITION)
     return [_definition(entity.snapshot, f"{DEFINITION} {entity.entity_id}") for entity in entities]
 
@@ -79,14 +83,14 @@ def _files(path: str) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in sorted(names) if name.lower().endswith(_SUFFIXES))
 
 
-def _read_file(path: str) -> list[Definition]:
+def _read_file(path: str) -> list[AgentDefinition]:
     try:
         return parse_definitions(read_text(path), path)
     except InputError as error:
-        return [Definition(path, None, problems=(Unmapped(path, str(error).removeprefix(f"{path}: ")),))]
+        return [AgentDefinition(path, None, problems=(Unmapped(path, str(error).removeprefix(f"{path}: ")),))]
 
 
-def parse_definitions(text: str, name: str) -> list[Definition]:
+def parse_definitions(text: str, name: str) -> list[AgentDefinition]:
     """Markdown with front matter, or JSON or YAML that holds definitions or their entities. Pure."""
     if name.lower().endswith(".jsonl") and text.lstrip().startswith("{"):
         document = Document("[" + re.sub(r"\}(?=[ \t]*\n\s*+\{)", "},", text) + "]", name)
@@ -156,7 +160,7 @@ def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _definition(fields: Mapping[str, Any], source: str) -> Definition:
+def _definition(fields: Mapping[str, Any], source: str) -> AgentDefinition:
     subject = None
     try:
         subject = _subject(fields)
@@ -165,7 +169,7 @@ def _definition(fields: Mapping[str, Any], source: str) -> Definition:
         entries = split_list(fields[keys[0]])
         denied = {entry for key in _keys(fields, [_DENY_KEY]) for entry in split_list(fields[key])}
     except InputError as error:
-        return Definition(source, subject, problems=(Unmapped(source, str(error)),))
+        return AgentDefinition(source, subject, problems=(Unmapped(source, str(error)),))
     problems = [
         *(Unmapped(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:]),
         *(
@@ -173,7 +177,7 @@ def _definition(fields: Mapping[str, Any], source: str) -> Definition:
             for entry in sorted(denied)
         ),
     ]
-    return Definition(source, subject, [entry for entry in entries if entry not in denied], tuple(problems))
+    return AgentDefinition(source, subject, [entry for entry in entries if entry not in denied], tuple(problems))
 
 
 def _subject(fields: Mapping[str, Any]) -> str:
@@ -184,7 +188,7 @@ def _subject(fields: Mapping[str, Any]) -> str:
     return checked_subject(subject)
 
 
-def read_mapping(path: str | Path, names: ToolNames) -> dict[str, list[Entry]]:
+def read_mapping(path: str | Path, names: ToolNames) -> dict[str, list[GrantEntry]]:
     """What entries mean: {entry: target or [targets]}. An empty list drops the entry on purpose."""
     document = Document.read(path)
     if len(document.values) != 1 or not isinstance(document.values[0], dict):
@@ -199,7 +203,7 @@ def read_mapping(path: str | Path, names: ToolNames) -> dict[str, list[Entry]]:
     return mapping
 
 
-def _target(target: object, names: ToolNames) -> list[Entry]:
+def _target(target: object, names: ToolNames) -> list[GrantEntry]:
     if not isinstance(target, str) or "," in target.partition("(")[0]:
         raise InputError("it names no one tool; give it SERVER:TOOL, a [list] of those, or [] to drop it")
     server, colon, _ = target.partition(":")

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from daemon_runtime.admin.migration.definitions import Definition, Unmapped, read_mapping
+from daemon_runtime.admin.migration.definitions import AgentDefinition, Unmapped, read_mapping
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.merge import one_per_op
 from daemon_runtime.admin.migration.plans import Plan, plan_for
-from daemon_runtime.admin.migration.tool_lists import Entry, ToolNames
+from daemon_runtime.admin.migration.tool_lists import GrantEntry, ToolNames
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.mcp.config import read_config
 
@@ -44,8 +44,8 @@ def _ask_servers(config: str, environ: Mapping[str, str]) -> tuple[ToolNames, li
     return ToolNames(tools, {name: server.alias or name for name, server in servers.items()}), failures
 
 
-def derive(fleet: Fleet, definitions: Iterable[Definition], names: ToolNames, *, tighten: bool) -> list[Derived]:
-    by_subject: dict[str, list[Definition]] = defaultdict(list)
+def derive(fleet: Fleet, definitions: Iterable[AgentDefinition], names: ToolNames, *, tighten: bool) -> list[Derived]:
+    by_subject: dict[str, list[AgentDefinition]] = defaultdict(list)
     nameless = []
     for definition in definitions:
         if definition.subject:
@@ -55,8 +55,10 @@ def derive(fleet: Fleet, definitions: Iterable[Definition], names: ToolNames, *,
     return [*(_derive_one(fleet, *found, names, tighten) for found in sorted(by_subject.items())), *nameless]
 
 
-def _derive_one(fleet: Fleet, agent: str, definitions: list[Definition], names: ToolNames, tighten: bool) -> Derived:
-    wanted: list[Entry] = []
+def _derive_one(
+    fleet: Fleet, agent: str, definitions: list[AgentDefinition], names: ToolNames, tighten: bool
+) -> Derived:
+    wanted: list[GrantEntry] = []
     unmapped = [problem for definition in definitions for problem in definition.problems]
     for definition in definitions:
         for entry in definition.entries or ():

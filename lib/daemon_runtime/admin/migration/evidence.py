@@ -11,7 +11,7 @@ from typing import Any
 
 from daemon_runtime.admin.migration.commands import COMMAND, command_parts, is_covered, rule_for
 from daemon_runtime.admin.migration.history import hides, visible_start
-from daemon_runtime.admin.migration.tool_lists import Entry
+from daemon_runtime.admin.migration.tool_lists import GrantEntry
 from daemon_runtime.base.spelling import snake_case
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.capability import SHELLS
@@ -103,7 +103,7 @@ class Evidence:
     def _rule_for(self, part: str) -> str | None:
         return next((rule for rule in self._held_rules if is_covered(part, [rule])), None) or rule_for(part)
 
-    def entry(self, *, with_terms: bool = True) -> Entry:
+    def entry(self, *, with_terms: bool = True) -> GrantEntry:
         """The narrowest capability that the calls support."""
         if not with_terms:
             return {"op": self.call.op}

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from daemon_runtime.admin.migration.evidence import Evidence, Summary
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.history import OnProgress, hides, read_arguments, read_batches
 from daemon_runtime.admin.migration.plans import Plan, plan_for
-from daemon_runtime.admin.migration.tool_lists import Entry, checked
+from daemon_runtime.admin.migration.tool_lists import GrantEntry, checked
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.store.protocol import Record
@@ -28,19 +28,18 @@ class ObservedOp(Struct, frozen=True):
 
 
 class Learned(Struct, frozen=True):
-    capabilities: list[Entry]
+    capabilities: list[GrantEntry]
     """The smallest grant that covers the calls, by itself."""
     evidence: list[ObservedOp]
     plan: Plan
 
 
-class Traffic:
+class Traffic(Struct):
     """What one agent did."""
 
-    def __init__(self) -> None:
-        self.by_op: dict[str, Evidence] = {}
-        self.skipped: Counter[str] = Counter()
-        """Calls that teach nothing, by cause."""
+    by_op: dict[str, Evidence] = {}
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Calls that teach nothing, by cause."""
 
 
 def read_traffic(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from daemon_runtime.admin.migration.commands import is_covered
-from daemon_runtime.admin.migration.tool_lists import Entry
+from daemon_runtime.admin.migration.tool_lists import GrantEntry
 from daemon_runtime.admin.migration.verdicts import decider_over
 from daemon_runtime.policy.capability import Capability, parse_capability
 from daemon_runtime.policy.grant import AgentGrant
@@ -13,9 +13,9 @@ _CONSTRAINTS = "param_constraints"
 _TOOLS = ("tool", "builtin")
 
 
-def one_per_op(entries: Iterable[Entry]) -> list[Entry]:
+def one_per_op(entries: Iterable[GrantEntry]) -> list[GrantEntry]:
     """Rules add up, and a shell listed without any has none."""
-    by_op: dict[str, Entry] = {}
+    by_op: dict[str, GrantEntry] = {}
     for entry in entries:
         known = by_op.setdefault(entry["op"], dict(entry))
         if "rules" in known and "rules" in entry:
@@ -32,13 +32,15 @@ class GrantMerge:
     With `narrow`, an entry that is there already takes on wanted constraints for arguments that it leaves free.
     """
 
-    def __init__(self, grants: Sequence[AgentGrant], wanted: Sequence[Entry], *, tighten: bool, narrow: bool) -> None:
+    def __init__(
+        self, grants: Sequence[AgentGrant], wanted: Sequence[GrantEntry], *, tighten: bool, narrow: bool
+    ) -> None:
         self.notes: list[str] = []
         self._grants = grants
         self._tighten, self._narrow = tighten, tighten or narrow
         self._decider = decider_over(list(grants), "agent")
-        self._amended: dict[str, Entry] = {}
-        self._added: list[list[Entry]] = [[] for _ in grants]
+        self._amended: dict[str, GrantEntry] = {}
+        self._added: list[list[GrantEntry]] = [[] for _ in grants]
         capabilities = [parse_capability(entry) for entry in wanted]
         self._wanted_ops = {it.op for it in capabilities}
         self._dropped_ops = self._wildcards_to_drop(capabilities) if tighten else set()
@@ -111,7 +113,7 @@ class GrantMerge:
         self._amended[held.op] = _narrowed(entry, held, wanted) if self._narrow else entry
 
 
-def _narrowed(entry: Entry, held: Capability, wanted: Capability) -> Entry:
+def _narrowed(entry: GrantEntry, held: Capability, wanted: Capability) -> GrantEntry:
     """`entry` with those of the wanted terms that concern arguments which `held` leaves free."""
     constrained = {field.name for check in held.constraints.checks for field in check.fields}
     keys = [it.key for it in wanted.constraints.checks if constrained.isdisjoint(field.name for field in it.fields)]

@@ -8,7 +8,7 @@ from msgspec import Struct
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.merge import GrantMerge
 from daemon_runtime.admin.migration.steps import Entries, Move, move_agent, take
-from daemon_runtime.admin.migration.tool_lists import Entry
+from daemon_runtime.admin.migration.tool_lists import GrantEntry
 from daemon_runtime.base.exact_json import canonical
 from daemon_runtime.policy.grant import AgentGrant, Mode
 
@@ -26,7 +26,7 @@ class Plan(Struct, frozen=True):
 
 
 def plan_for(
-    fleet: Fleet, action: str, agent: str, wanted: Sequence[Entry], *, tighten: bool, narrow: bool = False
+    fleet: Fleet, action: str, agent: str, wanted: Sequence[GrantEntry], *, tighten: bool, narrow: bool = False
 ) -> Plan:
     """A permissive agent goes into shadow; any other keeps its mode."""
     mode, state = fleet.mode(agent), fleet.stopped(agent)
@@ -55,7 +55,7 @@ def _without(entries: Entries, others: Entries) -> list[Mapping[str, Any]]:
     return [entry for entry in entries if canonical(entry) not in known]
 
 
-def apply_plans(fleet: Fleet, plans: Iterable[Plan], by: str) -> int:
-    """All or none. Says how many agents changed."""
+def apply_plans(fleet: Fleet, plans: Iterable[Plan], by: str) -> None:
+    """All or none."""
     moves = [plan.move for plan in plans if plan.move]
-    return len(take(fleet, moves, by, for_all=len(moves) > 1))
+    take(fleet, moves, by, for_all=len(moves) > 1)

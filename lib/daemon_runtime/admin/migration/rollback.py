@@ -3,7 +3,7 @@
 from daemon_runtime.admin.grants.registry import StoredGrant
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.stages import fallback_change
-from daemon_runtime.admin.migration.steps import Edit, Move, Step, capabilities_digest, read_steps, standing, take
+from daemon_runtime.admin.migration.steps import Edit, Move, Step, capabilities_digest, in_force, read_steps, take
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.policy.grant import AgentGrant, identity_of, mode_of
@@ -16,7 +16,7 @@ def rollback(fleet: Fleet, name: str | None, by: str, *, force: bool = False) ->
 
     Refuses to overwrite what someone has changed since, unless forced.
     """
-    undos = [_Undo(fleet, step, by) for step in _chosen(standing(read_steps(fleet.store)), name)]
+    undos = [_Undo(fleet, step, by) for step in _chosen(in_force(read_steps(fleet.store)), name)]
     drifted = [undo for undo in undos if undo.drift]
     if drifted and not force:
         step = drifted[0].step

@@ -129,8 +129,8 @@ def read_steps(store: EntityStore) -> list[Step]:
     return sorted(steps, key=lambda step: (step.sequence, step.taken_at, step.agent_sub or ""))
 
 
-def standing(steps: Iterable[Step]) -> list[Step]:
-    """Those that are in force: neither undone nor a rollback."""
+def in_force(steps: Iterable[Step]) -> list[Step]:
+    """Neither undone nor a rollback."""
     steps = list(steps)
     undone = {step.undoes for step in steps}
     return [step for step in steps if step.undoes is None and step.step_id not in undone]

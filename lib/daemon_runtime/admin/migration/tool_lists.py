@@ -16,7 +16,7 @@ from daemon_runtime.policy.acl import escape_glob, matches
 from daemon_runtime.policy.builtins import BUILTINS, MCP_PREFIX, claude_spelling
 from daemon_runtime.policy.capability import SHELLS, parse_capability
 
-Entry = dict[str, Any]
+GrantEntry = dict[str, Any]
 
 _LONGEST_ENTRY = 1000
 _OLD_BASH = "bash:"
@@ -89,7 +89,7 @@ class ToolNames:
 
         `aliases` holds the client's name for a server, where that is not the one that grants go by.
         """
-        self.mapping: Mapping[str, Sequence[Entry]] = {}
+        self.mapping: Mapping[str, Sequence[GrantEntry]] = {}
         """What the operator says entries mean. It comes before all else."""
         self._servers = servers
         self._prefixes = {it: MCP_PREFIX + claude_spelling(aliases.get(it, it)) for it in servers or ()}
@@ -105,14 +105,14 @@ class ToolNames:
                 self._by_claude_name[f"{prefix}__{claude_spelling(tool)}"].append(f"tool:{server}:{tool}")
                 self._by_bare_name[tool].append(f"tool:{server}:{tool}")
 
-    def resolve(self, entry: str) -> list[Entry]:
+    def resolve(self, entry: str) -> list[GrantEntry]:
         if entry in self.mapping:
             return [dict(it) for it in self.mapping[entry]]
         if len(entry) > _LONGEST_ENTRY:
             raise InputError(f"it is longer than {_LONGEST_ENTRY} characters; look for an unclosed parenthesis")
         return [checked(it) for it in self._resolve(entry)]
 
-    def _resolve(self, entry: str) -> list[Entry]:
+    def _resolve(self, entry: str) -> list[GrantEntry]:
         if entry == "*":
             raise InputError("the agent is unrestricted; let it run, then use `grantgate migrate learn`")
         if entry.startswith(MCP_PREFIX):
@@ -177,13 +177,13 @@ def _only(ops: Sequence[str]) -> str:
     return ops[0]
 
 
-def _old_rule(rule: str) -> Entry:
+def _old_rule(rule: str) -> GrantEntry:
     if any(word in BUILTINS or word.lower().startswith((MCP_PREFIX, _OLD_BASH)) for word in rule.split()):
         raise InputError("it is unclear where the command ends; put commas between the entries")
     return _with_rule("Bash", rule)
 
 
-def _with_rule(tool: str, rule: str) -> Entry:
+def _with_rule(tool: str, rule: str) -> GrantEntry:
     if tool not in SHELLS:
         raise InputError(
             f"only Bash takes a rule, and all of {tool} would be more than it says;"
@@ -192,7 +192,7 @@ def _with_rule(tool: str, rule: str) -> Entry:
     return {"op": f"builtin:{tool}"} | ({} if rule == "*" else {"rules": [rule]})
 
 
-def checked(entry: Entry) -> Entry:
+def checked(entry: GrantEntry) -> GrantEntry:
     """Refuses an entry that the gate would not read as written."""
     capability = parse_capability(entry)
     if capability.problem:
