@@ -24,7 +24,7 @@ _HARMLESS = frozenset(
 )
 _OTHER_NAMES = {"expires": "expires_at", "expiry": "expires_at", "expiration": "expires_at"}
 
-_Choice = TypeVar("_Choice", bound=str)
+_Word = TypeVar("_Word", bound=str)
 
 
 class HasSnapshot(Protocol):
@@ -177,7 +177,7 @@ def mode_of(grants: Iterable[AgentGrant], *, was_enforced: bool = False, default
     return "enforced" if mode == "permissive" and default_ended else mode
 
 
-def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Choice, ...]) -> _Choice | None:
+def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Word, ...]) -> _Word | None:
     if key not in fields:
         return None
     for choice in choices:

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from daemon_runtime.policy.fields import Field, as_number
 
-Schema = Mapping[str, Any]
-Step = str | int | None
+InputSchema = Mapping[str, Any]
+SchemaStep = str | int | None
 
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 
@@ -19,7 +19,7 @@ def type_of(value: object) -> str:
     return "number" if as_number(value) is not None else names.get(type(value), "null")
 
 
-def _object(value: object) -> Schema:
+def _object(value: object) -> InputSchema:
     return value if isinstance(value, dict) else {}
 
 
@@ -27,11 +27,11 @@ def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _choices(schema: Schema) -> list[Any] | None:
+def _choices(schema: InputSchema) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else _list(schema.get("enum")) or None
 
 
-def _types(schema: Schema) -> set[str] | None:
+def _types(schema: InputSchema) -> set[str] | None:
     """None where the schema allows any."""
     if declared := schema.get("type"):
         return {"number" if name == "integer" else str(name) for name in _list(declared) or [declared]}
@@ -40,14 +40,14 @@ def _types(schema: Schema) -> set[str] | None:
     return {"object"} if "properties" in schema else {"array"} if "items" in schema else None
 
 
-class Place(Struct, frozen=True):
+class SchemaPlace(Struct, frozen=True):
     """The schemas that a value may follow, with references and combinations opened. None of them: no such value."""
 
-    root: Schema
-    schemas: Sequence[Schema]
+    root: InputSchema
+    schemas: Sequence[InputSchema]
 
     @classmethod
-    def of(cls, root: Schema, schemas: Sequence[object]) -> "Place":
+    def of(cls, root: InputSchema, schemas: Sequence[object]) -> "SchemaPlace":
         found, waiting, seen = [], list(schemas), set()
         while waiting:
             schema = waiting.pop()
@@ -61,7 +61,7 @@ class Place(Struct, frozen=True):
                 found.append(fields)
         return cls(root, found)
 
-    def _inner(self, schema: Schema, step: Step) -> Iterator[object]:
+    def _inner(self, schema: InputSchema, step: SchemaStep) -> Iterator[object]:
         types = _types(schema)
         if types is None:
             yield True
@@ -80,13 +80,13 @@ class Place(Struct, frozen=True):
             rest = [] if isinstance(schema.get("items"), list) else [schema.get("items", not listed)]
             yield from [*listed, *rest] if step is None else listed[step : step + 1] or rest
 
-    def step(self, step: Step) -> "Place":
-        return Place.of(self.root, [inner for schema in self.schemas for inner in self._inner(schema, step)])
+    def step(self, step: SchemaStep) -> "SchemaPlace":
+        return SchemaPlace.of(self.root, [inner for schema in self.schemas for inner in self._inner(schema, step)])
 
-    def elements(self) -> "Place":
+    def elements(self) -> "SchemaPlace":
         """The value itself, or each element where it is a list: what `allowed_`, `pattern_` and `paths_` test."""
         single = [schema for schema in self.schemas if _types(schema) != {"array"}]
-        return Place(self.root, [*single, *self.step(None).schemas])
+        return SchemaPlace(self.root, [*single, *self.step(None).schemas])
 
     @property
     def types(self) -> set[str] | None:
@@ -104,7 +104,7 @@ class Place(Struct, frozen=True):
         return [name for schema in self.schemas for name in _object(schema.get("properties"))]
 
 
-def _referenced(root: Schema, reference: object) -> object:
+def _referenced(root: InputSchema, reference: object) -> object:
     """Only within the schema: nothing is fetched."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return True
@@ -117,18 +117,18 @@ def _referenced(root: Schema, reference: object) -> object:
 
 
 class Missing(Struct, frozen=True):
-    step: Step
+    step: SchemaStep
     names: list[str]
     """What there is in its place."""
 
 
-def find(input_schema: object, field: Field) -> Place | Missing:
+def find(input_schema: object, field: Field) -> SchemaPlace | Missing:
     root = _object(input_schema)
     declared = _object(root.get("properties"))
     # As the gate reads it: beside listed arguments, no others count, and an argument's own name may hold a dot.
     if declared and field.name not in declared and field.root not in declared:
         return Missing(field.root, list(declared))
-    place = Place.of(root, [root])
+    place = SchemaPlace.of(root, [root])
     for step in [field.name] if field.name in declared else field.steps:
         inner = place.step(step)
         if not inner.schemas:

@@ -17,7 +17,7 @@ from daemon_runtime.base.exact_json import encode
 from daemon_runtime.base.spelling import near_miss
 from daemon_runtime.policy.acl import AclRow, is_glob
 from daemon_runtime.policy.builtins import BUILTINS
-from daemon_runtime.policy.calls import BUILTIN
+from daemon_runtime.policy.calls import BUILTIN, split_label
 from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.entity_table import EntityTable
@@ -68,15 +68,13 @@ def _check_row(row: AclRow, tools: Toolset, holders: Names, *, partial: bool) ->
             return None
         hint = tools.suggest(row.agent, holders.all)
         return "error", "acl_no_agent", f"the ACL row matches no agent that has a grant{hint}"
-    server, colon, _ = row.tool.partition(":")
-    silent = [name for name, offered in tools.listed.items() if offered is None]
+    (server, name), colon = split_label(row.tool), ":" in row.tool
+    silent = [it for it, offered in tools.listed.items() if offered is None]
     if tools.covered_by(row.tool) or (silent and (not colon or matching(silent, server))):
         return None
     hint = tools.suggest(row.tool, (tools.labels if colon else tools.names).all)
     # The row may be meant for the servers of other agents, or for a built-in tool that we do not know.
-    is_doubtful = (partial and is_glob(row.agent)) or (
-        server == BUILTIN and not _meant_builtin(row.tool.partition(":")[2])
-    )
+    is_doubtful = (partial and is_glob(row.agent)) or (server == BUILTIN and not _meant_builtin(name))
     return "warn" if is_doubtful else "error", "acl_no_tool", f"the ACL row matches no tool{hint}"
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from daemon_runtime.admin.lint.input_schema import Missing, Place, find, type_of
+from daemon_runtime.admin.lint.input_schema import Missing, SchemaPlace, find, type_of
 from daemon_runtime.base.exact_json import encode
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.base.spelling import suggestion
@@ -44,7 +44,7 @@ def terms_of(capability: Capability) -> Iterator[Term]:
 def misfit(term: Term, tool: str, input_schema: object) -> Misfit | None:
     """`tool` is only for the message."""
     found = [(field, find(input_schema, field)) for field in (*term.fields, *filter(None, [term.stand_in]))]
-    present = [(field, place) for field, place in found if isinstance(place, Place)]
+    present = [(field, place) for field, place in found if isinstance(place, SchemaPlace)]
     if not present:
         field, missing = found[0]
         assert isinstance(missing, Missing)
@@ -62,8 +62,8 @@ def _missing(term: Term, tool: str, field: Field, missing: Missing) -> Misfit:
     return Misfit("unknown_argument", f"{problem}; {remedy}")
 
 
-def _wrong_type(term: Term, tool: str, field: Field, place: Place) -> Misfit | None:
-    if not place.names and place.types is None and field.root not in Place.of(place.root, [place.root]).names:
+def _wrong_type(term: Term, tool: str, field: Field, place: SchemaPlace) -> Misfit | None:
+    if not place.names and place.types is None and field.root not in SchemaPlace.of(place.root, [place.root]).names:
         return Misfit(
             "unchecked_argument", f"{tool} does not list its arguments; see that it really reads `{field.name}`"
         )
