@@ -4,10 +4,11 @@ A command gives its result to programs with `emit`, and to people with `say` and
 both. `--json` decides which of the two is printed.
 """
 
+import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from typing import Annotated, Any
 
 import typer
@@ -47,10 +48,8 @@ def new_app(summary: str | None = None, *, group: bool = False) -> typer.Typer:
     )
 
 
-@contextmanager
-def reading_store() -> Iterator[EntityStore]:
-    with closing(open_store()) as store:
-        yield store
+def reading_store() -> closing[EntityStore]:
+    return closing(open_store())
 
 
 def refuse_inside_agent() -> None:
@@ -58,11 +57,9 @@ def refuse_inside_agent() -> None:
         raise InputError("a dispatched agent may not change policy or answer prompts; ask an operator to run this")
 
 
-@contextmanager
-def writing_store() -> Iterator[EntityStore]:
+def writing_store() -> closing[EntityStore]:
     refuse_inside_agent()
-    with reading_store() as store:
-        yield store
+    return reading_store()
 
 
 def say(text: str = "") -> None:
@@ -84,12 +81,7 @@ def hint(text: str) -> None:
 
 def emit(objects: Iterable[object]) -> None:
     for value in objects if _as_json else ():
-        sys.stdout.write(printable(exact_json.encode(value).decode(), _escaped) + "\n")
-
-
-def _escaped(character: str) -> str:
-    units = character.encode("utf-16-be").hex()
-    return "".join(f"\\u{units[start : start + 4]}" for start in range(0, len(units), 4))
+        print(printable(exact_json.encode(value).decode(), lambda character: json.dumps(character)[1:-1]))
 
 
 def print_row(cells: Sequence[object], widths: Sequence[int]) -> None:

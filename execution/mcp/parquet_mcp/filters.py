@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.redaction import shorten
-from parquet_mcp.values import Fields, array_of, field_named, plain_type
+from parquet_mcp.values import Object, array_of, field_named, plain_type
 
 RowFilter = Callable[[pa.Array], pa.Array]
 
@@ -18,7 +18,7 @@ OPERATORS = ("eq", "ne", *_ORDERINGS, "in", "contains")
 
 
 class Filter:
-    def __init__(self, conditions: Fields, schema: pa.Schema) -> None:
+    def __init__(self, conditions: Object, schema: pa.Schema) -> None:
         self.columns = list(conditions)
         self._tests = [
             (name, test)

@@ -58,13 +58,10 @@ class Folder:
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
         """Keeps other writers, in any process, from this table."""
-        with _explaining(name):
-            descriptor = os.open(self._file(name, ".{}.lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                yield
-            finally:
-                os.close(descriptor)
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        with _explaining(name), open(os.open(self._file(name, ".{}.lock"), flags, 0o666)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     @contextmanager
     def drafting(self, name: str, schema: pa.Schema, compression: str) -> Iterator[Draft]:

@@ -1,6 +1,6 @@
 """The tools. Each names its table `data_type`, which a grant's `tables` binds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -40,18 +40,20 @@ def new_server(folder: Folder, name: str) -> MCPServer[Any]:
     app: MCPServer[Any] = MCPServer(name, log_level="WARNING")
     protect(app)
 
-    @app.tool(annotations=_READS)
+    def tool(annotations: ToolAnnotations) -> Callable[[Callable[..., Any]], object]:
+        return lambda function: app.tool(annotations=annotations)(_for_the_model()(function))
+
+    @tool(_READS)
     def list_data_types() -> dict[str, Any]:
         """List the tables."""
         return {"data_types": folder.names()}
 
-    @app.tool(annotations=_READS)
+    @tool(_READS)
     def get_schema(data_type: DataType) -> dict[str, Any]:
         """Give a table's columns, their types, and its number of rows."""
-        with _for_the_model():
-            return tables.describe(folder, data_type)
+        return tables.describe(folder, data_type)
 
-    @app.tool(annotations=_READS)
+    @tool(_READS)
     def read_parquet(
         data_type: DataType,
         columns: Annotated[list[str] | None, Field(description="Only these; by default all.")] = None,
@@ -60,25 +62,21 @@ def new_server(folder: Folder, name: str) -> MCPServer[Any]:
         offset: Annotated[int, Field(ge=0, description="Matching rows to skip.")] = 0,
     ) -> dict[str, Any]:
         """Read a table's rows, in the order in which they are stored."""
-        with _for_the_model():
-            return tables.read(folder, data_type, columns, filters or {}, limit, offset)
+        return tables.read(folder, data_type, columns, filters or {}, limit, offset)
 
-    @app.tool(annotations=_ADDS)
+    @tool(_ADDS)
     def add_record(data_type: DataType, record: dict[str, Any]) -> dict[str, Any]:
         """Add one row; a column left out is null. A table that does not exist is made, with this row's types."""
-        with _for_the_model():
-            return tables.add(folder, data_type, record)
+        return tables.add(folder, data_type, record)
 
-    @app.tool(annotations=_DESTROYS)
+    @tool(_DESTROYS)
     def update_records(data_type: DataType, filters: Filters, updates: dict[str, Any]) -> dict[str, Any]:
         """Set the columns in `updates` on every row that matches."""
-        with _for_the_model():
-            return tables.update(folder, data_type, filters, updates)
+        return tables.update(folder, data_type, filters, updates)
 
-    @app.tool(annotations=_DESTROYS)
+    @tool(_DESTROYS)
     def delete_records(data_type: DataType, filters: Filters) -> dict[str, Any]:
         """Delete every row that matches."""
-        with _for_the_model():
-            return tables.delete(folder, data_type, filters)
+        return tables.delete(folder, data_type, filters)
 
     return app

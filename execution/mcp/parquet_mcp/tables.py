@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from daemon_runtime.base.errors import InputError
 from parquet_mcp.filters import Filter
 from parquet_mcp.folder import Folder
-from parquet_mcp.values import Fields, batch_of, field_named, plain_type, rows_of, schema_like, storable
+from parquet_mcp.values import Object, batch_of, field_named, plain_type, rows_of, schema_like, storable
 
 MOST_ROWS = 10_000
 # The answer holds the rows twice, as indented text and as structure, and TypeScript clients stop reading at 10 MiB.
@@ -24,17 +24,17 @@ _CODECS = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}
 BatchEdit = Callable[[pa.RecordBatch, pa.Array], pa.RecordBatch]
 
 
-def describe(folder: Folder, name: str) -> Fields:
+def describe(folder: Folder, name: str) -> Object:
     with folder.reading(name) as file:
         columns = [{"name": it.name, "type": str(it.type), "nullable": it.nullable} for it in file.schema_arrow]
         return {"data_type": name, "rows": file.metadata.num_rows, "columns": columns}
 
 
-def read(folder: Folder, name: str, columns: Sequence[str] | None, filters: Fields, limit: int, offset: int) -> Fields:
+def read(folder: Folder, name: str, columns: Sequence[str] | None, filters: Object, limit: int, offset: int) -> Object:
     with folder.reading(name) as file:
         schema = file.schema_arrow
         shown = [field_named(schema, column).name for column in dict.fromkeys(columns or schema.names)]
-        records: list[Fields] = []
+        records: list[Object] = []
         room = MOST_BYTES
         for batch in _matching(file, shown, Filter(filters, schema), offset):
             if len(records) == limit:
@@ -63,7 +63,7 @@ def _compression(file: pq.ParquetFile) -> str:
     return _CODECS.get(codec, codec)
 
 
-def add(folder: Folder, name: str, record: Fields) -> Fields:
+def add(folder: Folder, name: str, record: Object) -> Object:
     if not record:
         raise InputError("the record is empty; send at least one column")
     with folder.locked(name):
@@ -85,7 +85,7 @@ def add(folder: Folder, name: str, record: Fields) -> Fields:
         return {"added": 1, "created": False}
 
 
-def update(folder: Folder, name: str, filters: Fields, updates: Fields) -> Fields:
+def update(folder: Folder, name: str, filters: Object, updates: Object) -> Object:
     if not updates:
         raise InputError("`updates` is empty; send the columns to set")
 
@@ -108,11 +108,11 @@ def update(folder: Folder, name: str, filters: Fields, updates: Fields) -> Field
     return {"updated": _rewrite(folder, name, filters, editor)}
 
 
-def delete(folder: Folder, name: str, filters: Fields) -> Fields:
+def delete(folder: Folder, name: str, filters: Object) -> Object:
     return {"deleted": _rewrite(folder, name, filters, lambda _: lambda batch, gone: batch.filter(pc.invert(gone)))}
 
 
-def _rewrite(folder: Folder, name: str, filters: Fields, editor: Callable[[pa.Schema], BatchEdit]) -> int:
+def _rewrite(folder: Folder, name: str, filters: Object, editor: Callable[[pa.Schema], BatchEdit]) -> int:
     """Says how many rows matched."""
     if not filters:
         raise InputError("`filters` is empty, which would match every row; send at least one condition")

@@ -13,7 +13,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.base.spelling import suggestion
 
-Fields = dict[str, Any]
+Object = dict[str, Any]
 
 _MISFITS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
@@ -111,7 +111,7 @@ def storable(value: Any, field: pa.Field) -> pa.Array:
     return array_of([value], field)
 
 
-def batch_of(record: Fields, schema: pa.Schema) -> pa.RecordBatch:
+def batch_of(record: Object, schema: pa.Schema) -> pa.RecordBatch:
     for name in record:
         field_named(schema, name)
     return pa.record_batch([storable(record.get(it.name), it).cast(it.type) for it in schema], schema=schema)
@@ -122,7 +122,7 @@ def _is_vague(kind: pa.DataType) -> bool:
     return bool(types.is_null(kind) or (types.is_struct(kind) and not parts) or any(map(_is_vague, parts)))
 
 
-def schema_like(record: Fields) -> pa.Schema:
+def schema_like(record: Object) -> pa.Schema:
     fields = []
     for name, value in record.items():
         try:

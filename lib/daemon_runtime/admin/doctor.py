@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from functools import partial
+from math import inf
 
 from daemon_runtime.admin.grants.registry import local_grants
 from daemon_runtime.admin.keys.findings import examine_keys
@@ -40,17 +42,15 @@ def examine(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
 
 
 def _home(location: StoreLocation) -> Iterator[Finding]:
-    path = location.home.folder()
+    path, finding = location.home.folder(), partial(Finding, "home")
     if not os.access(path, os.W_OK):
-        yield Finding("home", "fail", f"{path} is read-only, so every call is denied; make it writable")
+        yield finding("fail", f"{path} is read-only, so every call is denied; make it writable")
     elif path.stat().st_mode & 0o022:
-        yield Finding("home", "fail", f"other users can write to {path}; run `chmod 700 {path}`")
+        yield finding("fail", f"other users can write to {path}; run `chmod 700 {path}`")
     elif shutil.disk_usage(path).free < _LOW_SPACE:
-        yield Finding(
-            "home", "warn", f"{path} is nearly full, and calls are denied once it is; run `grantgate audit prune`"
-        )
+        yield finding("warn", f"{path} is nearly full, and calls are denied once it is; run `grantgate audit prune`")
     else:
-        yield Finding("home", "ok", str(path))
+        yield finding("ok", str(path))
 
 
 def _settings(location: StoreLocation) -> Iterator[Finding]:
@@ -77,41 +77,33 @@ def _copy(location: StoreLocation) -> Iterator[Finding]:
         refreshed_at = table.state().get("refreshed_at")
     if not location.is_remote:
         return
-    if refreshed_at is None:
-        yield Finding("copy", "fail", "the policy was never read, so every call is denied; run `grantgate sync`")
-    elif (age := time.time() - refreshed_at) >= max_age:
-        yield Finding(
-            "copy", "fail", f"the policy is {format_duration(age)} old, so every call is denied; run `grantgate sync`"
-        )
+    age = inf if refreshed_at is None else time.time() - refreshed_at
+    state = "the policy was never read" if age == inf else f"the policy is {format_duration(age)} old"
+    if age >= max_age:
+        yield Finding("copy", "fail", f"{state}, so every call is denied; run `grantgate sync`")
     else:
-        yield Finding("copy", "ok", f"the policy is {format_duration(age)} old")
+        yield Finding("copy", "ok", state)
 
 
 def _grants(location: StoreLocation) -> Iterator[Finding]:
-    grants = local_grants(location)
+    grants, finding = local_grants(location), partial(Finding, "grants")
     counts = Counter({stored.agent.subject: stored.mode for stored in grants}.values())
     if grants:
-        yield Finding("grants", "ok", ", ".join(f"{count} {mode}" for mode, count in sorted(counts.items())))
+        yield finding("ok", ", ".join(f"{count} {mode}" for mode, count in sorted(counts.items())))
     else:
-        yield Finding(
-            "grants", "warn", "there are none, so every agent is permissive; run `grantgate grant apply FILE`"
-        )
+        yield finding("warn", "there are none, so every agent is permissive; run `grantgate grant apply FILE`")
     for grant in (stored.grant for stored in grants):
         if grant.problem:
-            yield Finding("grants", "fail", f"{grant.holder} ({grant.grant_id}) is unreadable: {grant.problem}")
+            yield finding("fail", f"{grant.holder} ({grant.grant_id}) is unreadable: {grant.problem}")
         elif not (grant.match_sub or grant.match_thumbprint):
-            yield Finding(
-                "grants", "fail", f"{grant.grant_id} names nobody, and so binds nobody; give it a `match_sub`"
-            )
+            yield finding("fail", f"{grant.grant_id} names nobody, and so binds nobody; give it a `match_sub`")
         for entry in grant.capabilities:
             if entry.problem:
-                yield Finding("grants", "fail", f"{grant.holder} is denied {entry.op}: {entry.problem}")
+                yield finding("fail", f"{grant.holder} is denied {entry.op}: {entry.problem}")
             elif entry.ignored:
                 keys = ", ".join(entry.ignored)
-                yield Finding(
-                    "grants",
-                    "warn",
-                    f"{grant.holder}, {entry.op}: {keys} is unknown and ignored; remove it, or upgrade",
+                yield finding(
+                    "warn", f"{grant.holder}, {entry.op}: {keys} is unknown and ignored; remove it, or upgrade"
                 )
 
 

@@ -5,21 +5,23 @@
 - A revocation that is not checked yet suspends its key.
 """
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from math import inf
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from daemon_runtime.home import Home
 from daemon_runtime.identity.statements import UNTRUSTED, BadStatement, Binding, Revocation, Signed
 from daemon_runtime.identity.trust_database import CheckedStatement, Signer, TrustDatabase
 from daemon_runtime.policy.grant import AgentGrant, key_holder
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.protocol import GRANT, KEY, REVOCATION, Entity
 
-KeyState = Literal["active", "pending", "unverified", "revoked"]
-_BEST_FIRST: tuple[KeyState, ...] = ("active", "pending", "unverified", "revoked")
+KeyState = Literal["active", "pending", "unverified", "revoked"]  # best first
 _SIGN_AGAIN = "sign the key again with `grantgate key import`, or run `grantgate key mint`"
 TRUST_REMEDY = "pin the operator's public key with `grantgate key trust FILE`, or run `grantgate key mint`"
 
@@ -73,14 +75,15 @@ def unchecked_statement(signed: Signed) -> CheckedStatement:
     )
 
 
-def read_key_states(database: TrustDatabase, table: EntityTable, now: float, subject: str | None = None) -> KeyStates:
+def read_key_states(home: Home, table: EntityTable, subject: str | None = None) -> KeyStates:
     """Of all subjects, or of one."""
     entities = [
         entity
         for kind in (KEY, REVOCATION)
         for entity in (table.of_type(kind) if subject is None else table.held_by(kind, subject))
     ]
-    found = key_states(entities, database.statements(subject), database.signers(), now)
+    with closing(TrustDatabase(home)) as database:
+        found = key_states(entities, database.statements(subject), database.signers(), time.time())
     return replace(found, keys=[key for key in found.keys if subject in (None, key.subject)])
 
 
@@ -127,7 +130,8 @@ def key_states(
     ended = [
         _revoked(key, revocations[key.thumbprint]) if key.thumbprint in revocations else key for key in keys.values()
     ]
-    published = {statements[it].thumbprint for it in stored if _is_good_revocation(statements[it])}
+    in_store = (statements[digest] for digest in stored)
+    published = {it.thumbprint for it in in_store if (it.entity_type, it.verdict) == (REVOCATION, "signed")}
     lost = [
         statement
         for statement in revocations.values()
@@ -136,16 +140,12 @@ def key_states(
     return KeyStates(sorted(ended, key=_created_at, reverse=True), faults, lost)
 
 
-def _is_good_revocation(statement: CheckedStatement) -> bool:
-    return statement.entity_type == REVOCATION and statement.verdict == "signed"
-
-
 def _created_at(key: Key) -> str:
     return key.binding.created_at if key.binding else ""
 
 
 def _preference(key: Key) -> tuple[int, str]:
-    return -_BEST_FIRST.index(key.state), _created_at(key)
+    return -get_args(KeyState).index(key.state), _created_at(key)
 
 
 def _unchecked(statement: CheckedStatement, what: str) -> tuple[KeyState, str]:

@@ -1,7 +1,6 @@
 """Checks the proof of a caller that needs one: a run token, or else a key file in the home. Never runs gpg."""
 
 import time
-from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from daemon_runtime.identity.claim import Claim
 from daemon_runtime.identity.key_files import key_paths, load_key
 from daemon_runtime.identity.key_states import TRUST_REMEDY, Key, KeyStates, preferred, read_key_states
 from daemon_runtime.identity.tokens import RunToken
-from daemon_runtime.identity.trust_database import LOCK, TrustDatabase
+from daemon_runtime.identity.trust_database import LOCK
 from daemon_runtime.policy.grant import key_holder
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable, holder_of
@@ -32,28 +31,27 @@ class _Unproved(Exception):
 def prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Identity:
     """`named` is the identity that the claim would have on its word."""
     started = busy_at = time.monotonic()
-    with closing(TrustDatabase(home)) as database:
-        while True:
-            try:
-                return _prove(claim, named, database, table)
-            except _Unproved as unproved:
-                code, reason, thumbprint = unproved.code, unproved.reason, unproved.thumbprint
-            now, is_pending = time.monotonic(), code == _CODES["pending"]
-            if is_pending and home.is_locked(LOCK):
-                busy_at = now
-            if not is_pending or now > min(busy_at + _WAIT_FOR_WORKER_SECONDS, started + _WAIT_FOR_VERDICT_SECONDS):
-                return replace(named, refusal=reason, refusal_code=code, thumbprint=thumbprint)
-            time.sleep(_POLL_SECONDS)
+    while True:
+        try:
+            return _prove(claim, named, home, table)
+        except _Unproved as unproved:
+            code, reason, thumbprint = unproved.code, unproved.reason, unproved.thumbprint
+        now, is_pending = time.monotonic(), code == _CODES["pending"]
+        if is_pending and home.is_locked(LOCK):
+            busy_at = now
+        if not is_pending or now > min(busy_at + _WAIT_FOR_WORKER_SECONDS, started + _WAIT_FOR_VERDICT_SECONDS):
+            return replace(named, refusal=reason, refusal_code=code, thumbprint=thumbprint)
+        time.sleep(_POLL_SECONDS)
 
 
-def _prove(claim: Claim, named: Identity, database: TrustDatabase, table: EntityTable) -> Identity:
+def _prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Identity:
     token = RunToken.parse(claim.token) if claim.token else None
     if claim.token and token is None:
         raise _bad_token("is not an ES256 run token")
     if claim.token_only and token is None:
         raise _Unproved("bad_token", "this caller needs a run token; send one that is signed with the agent's key")
     subject = token.claims.sub if token else claim.subject or ""
-    found = read_key_states(database, table, time.time(), subject)
+    found = read_key_states(home, table, subject)
     if token:
         key = _token_key(token, claim, found)
         claims = token.claims
@@ -66,8 +64,8 @@ def _prove(claim: Claim, named: Identity, database: TrustDatabase, table: Entity
             expires_at=claims.exp,
         )
     elif found.keys:
-        key = _own_key(claim, found, database.home, table)
-    elif key_paths(database.home, subject) or any(fault.entity.entity_type == KEY for fault in found.faults):
+        key = _own_key(claim, found, home, table)
+    elif key_paths(home, subject) or any(fault.entity.entity_type == KEY for fault in found.faults):
         raise _no_key(subject, found)
     else:
         return named  # All that named the subject was a revocation that nobody trusted had signed.

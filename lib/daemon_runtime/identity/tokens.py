@@ -13,7 +13,6 @@ from daemon_runtime.home import Home
 from daemon_runtime.identity.jwk import Bytes32, decode_base64url
 from daemon_runtime.identity.key_files import key_paths, load_key
 from daemon_runtime.identity.key_states import preferred, read_key_states
-from daemon_runtime.identity.trust_database import TrustDatabase
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
 
@@ -89,16 +88,8 @@ def issue_run_token(
 def _choose(home: Home, subject: str, grant_id: str | None, thumbprints: list[str]) -> str:
     """The key that a gate would take, where this home can tell; else the newest file."""
     if len(thumbprints) > 1:
-        with (
-            suppress(GrantgateError),
-            closing(TrustDatabase(home)) as database,
-            closing(EntityTable(locate({}, home))) as table,
-        ):
-            keys = [
-                key
-                for key in read_key_states(database, table, time.time(), subject).keys
-                if key.thumbprint in thumbprints
-            ]
+        with suppress(GrantgateError), closing(EntityTable(locate({}, home))) as table:
+            keys = [key for key in read_key_states(home, table, subject).keys if key.thumbprint in thumbprints]
             if keys and (key := preferred(keys, table, grant_id)).state != "revoked":
                 return key.thumbprint
     return thumbprints[0]

@@ -4,7 +4,7 @@ import sys
 import termios
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Annotated, Any
 
 import typer
@@ -36,10 +36,8 @@ _DONE: dict[Choice, str] = {
 }
 
 
-@contextmanager
-def _broker() -> Iterator[Broker]:
-    with closing(Broker.open(locate(os.environ))) as broker:
-        yield broker
+def _broker() -> closing[Broker]:
+    return closing(Broker.open(locate(os.environ)))
 
 
 def _with_arguments(broker: Broker, prompts: list[Prompt]) -> Iterator[tuple[Prompt, dict[str, Any]]]:

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -16,7 +16,7 @@ OperatorName = Annotated[
 ]
 
 
-def _operators() -> AbstractContextManager[Operators]:
+def _operators() -> closing[Operators]:
     return closing(Operators(Home.from_environment()))
 
 

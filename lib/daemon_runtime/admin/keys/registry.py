@@ -33,10 +33,11 @@ def local_keys(location: StoreLocation, subject: str | None = None) -> KeyStates
     """As the home last saw them."""
     with closing(EntityTable(location)) as table:
         check_statements(location.home, table)
-        if not TrustDatabase.exists(location.home):
-            return KeyStates([], [], [])
-        with closing(TrustDatabase(location.home)) as database:
-            return read_key_states(database, table, time.time(), subject)
+        return (
+            read_key_states(location.home, table, subject)
+            if TrustDatabase.exists(location.home)
+            else KeyStates([], [], [])
+        )
 
 
 def list_keys(store: EntityStore) -> KeyStates:

@@ -13,9 +13,8 @@ from daemon_runtime.store.location import StoreLocation
 def parse_choice(text: str) -> Choice:
     """Takes the API's spelling and the command line's."""
     written = snake_case(text[:40]).replace("allow_session", "allow_for_session")
-    for choice in CHOICES:
-        if choice == written:
-            return choice
+    if written in CHOICES:
+        return written
     raise InputError(f"`{text[:40]}` is not an answer; use allow, allow_for_session, deny or deny_forever")
 
 
