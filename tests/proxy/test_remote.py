@@ -8,17 +8,13 @@ import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import pairwise
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
 
 from daemon_runtime.base.errors import InputError
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.remote import RemoteServer
-from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge
 from tests.gateway.support import CONFORMANCE_SERVER, META, node_server, sdk_server
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE, need
@@ -313,17 +309,13 @@ def test_a_bad_url_or_header_is_refused_without_being_repeated(url, headers):
     assert SECRET not in str(refusal.value)
 
 
-@given(ending=st.sampled_from(["\n", "\r\n", "\r"]), cuts=st.lists(st.integers(0, 130)))
-def test_events_do_not_depend_on_line_endings_or_chunking(ending, cuts):
-    text = "\ufeffdata: é\ndata:€\n\n: note\n\nid: 7\ndata:\n\nevent: other\ndata: no\n\n"
-    text += "retry: 50\ndata: 🙂\n\nid: 8\ndata: cut"
-    stream, edges, reader = text.replace("\n", ending).encode(), [0, *sorted(cuts), None], EventReader()
-    found = [data.decode() for start, end in pairwise(edges) for data in reader.feed(stream[start:end])]
-    assert (found, reader.last_id, reader.retry_seconds) == (["é €", "🙂"], b"7", 0.05)
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_events_are_read_whatever_their_line_endings(host, server, ending):
+    def answer(http, message):
+        head, tail = json.dumps(result(message, "é€🙂"), ensure_ascii=False).split(" ", 1)
+        other = json.dumps(result(message, "not a message"))
+        text = f"\ufeffevent: other\ndata: {other}\n\n: note\n\nid: 7\ndata:\n\ndata: {head}\ndata:{tail}\n\n"
+        http.reply(200, text.replace("\n", ending).encode(), SSE)
 
-
-@pytest.mark.parametrize("stream", [b"data: " + b"x" * 21, b"data: xxxxxxx\n" * 3, b":" * 40 + b"\n"])
-def test_an_event_past_the_limit_is_refused_before_it_ends(stream):
-    assert EventReader(20).feed(b"data: " + b"x" * 20 + b"\n\n") == [b"x" * 20]
-    with pytest.raises(TooLarge):
-        EventReader(20).feed(stream)
+    server.on_call = answer
+    assert text_of(proxy(host, server.url).call("echo")) == "é€🙂"

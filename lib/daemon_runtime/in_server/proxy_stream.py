@@ -9,9 +9,10 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import anyio
+from anyio.abc import ObjectReceiveStream
 from mcp.server.lowlevel import Server
 from mcp.shared.message import ServerMessageMetadata, SessionMessage
 from pydantic import RootModel, ValidationError
@@ -67,7 +68,7 @@ def _unreadable_object(item: object) -> Mapping[str, Any]:
     return {}
 
 
-class ProxyStream:
+class ProxyStream(ObjectReceiveStream[SessionMessage | Exception]):
     """Stands in for the SDK's read stream: it marks each message, and takes the answers to consent frames out."""
 
     def __init__(self, read_stream: Any, write_stream: Any) -> None:
@@ -113,20 +114,5 @@ class ProxyStream:
     def last_context(self) -> Any:
         return getattr(self._read_stream, "last_context", None)
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> SessionMessage | Exception:
-        try:
-            return await self.receive()
-        except anyio.EndOfStream:
-            raise StopAsyncIteration from None
-
     async def aclose(self) -> None:
         await self._read_stream.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()

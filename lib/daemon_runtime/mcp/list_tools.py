@@ -1,5 +1,6 @@
 """Asks the servers of an MCP config for their tools. Loads the `mcp` SDK, so keep it off the path of a call."""
 
+import asyncio
 import logging
 import tempfile
 from collections.abc import AsyncIterator, Mapping
@@ -36,20 +37,16 @@ def list_tools(
     servers: Mapping[str, Server], environ: Mapping[str, str], timeout: float = LISTING_SECONDS
 ) -> dict[str, Definitions | GrantgateError]:
     """Each server's definitions as it sent them, or why it sent none. Takes the entries as `read_config` gives them."""
-    found: dict[str, Definitions | GrantgateError] = {}
 
-    async def ask(name: str, turns: anyio.Semaphore) -> None:
+    async def ask(server: Server, turns: asyncio.Semaphore) -> Definitions | GrantgateError:
         async with turns:
-            found[name] = await _tools_or_error(servers[name], environ, timeout)
+            return await _tools_or_error(server, environ, timeout)
 
-    async def ask_all() -> None:
-        turns = anyio.Semaphore(_AT_ONCE)
-        async with anyio.create_task_group() as group:
-            for name in servers:
-                group.start_soon(ask, name, turns)
+    async def ask_all() -> list[Definitions | GrantgateError]:
+        turns = asyncio.Semaphore(_AT_ONCE)
+        return await asyncio.gather(*(ask(server, turns) for server in servers.values()))
 
-    anyio.run(ask_all)
-    return {name: found[name] for name in servers}
+    return dict(zip(servers, asyncio.run(ask_all()), strict=True))
 
 
 async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: float) -> Definitions | GrantgateError:

@@ -11,10 +11,10 @@ from daemon_runtime.base import exact_json
 from daemon_runtime.mcp.requests import LISTEN, protocol_meta
 from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ListingFailed, ToolPages, named_tools
 from mcp_tool_grant_proxy import messages
+from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
 from mcp_tool_grant_proxy.remote import headers
-from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Lost, RemoteFailure, read_body
-from mcp_tool_grant_proxy.remote.events import EventReader, TooLarge
+from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Lost, RemoteFailure, TooLarge, read_body
 from mcp_tool_grant_proxy.remote.headers import EVENTS, SESSION, VERSION
 
 # Each takes a connection. Further requests wait their turn.
@@ -28,17 +28,24 @@ _LONGEST_PAUSE_SECONDS = 30.0
 _INITIALIZED = "notifications/initialized"
 _TOOLS_CHANGED = "notifications/tools/list_changed"
 
-Task = asyncio.Task[None]
+BridgeTask = asyncio.Task[None]
 AnswerLine = tuple[Envelope, bytes]
+
+
+class _Position:
+    """How to take a stream of events up again after it breaks."""
+
+    last_id = b""
+    retry_seconds = 1.0
 
 
 class Bridge:
     def __init__(self, endpoint: Endpoint, emit: Callable[[bytes], Awaitable[None]]) -> None:
         self._endpoint, self._emit = endpoint, emit
-        self._tasks: set[Task] = set()
-        self._requests: dict[Id, tuple[Task, Message]] = {}
+        self._tasks: set[BridgeTask] = set()
+        self._requests: dict[Id, tuple[BridgeTask, Message]] = {}
         # What later messages must not overtake: the opening, and notifications.
-        self._barrier: Task | None = None
+        self._barrier: BridgeTask | None = None
         self._turns, self._notices = asyncio.Semaphore(MOST_IN_FLIGHT), asyncio.Semaphore(_MOST_NOTICES)
         self._stateless = False
         self._mirrors: dict[str, list[headers.Mirror]] = {}
@@ -47,7 +54,7 @@ class Bridge:
         self._session: dict[str, str] = {}
         self._opening: Message = {}
         self._expired, self._reopening = False, asyncio.Lock()
-        self._listener: Task | None = None
+        self._listener: BridgeTask | None = None
 
     async def take(self, line: bytes) -> None:
         """`line` is a message that the session has checked and written."""
@@ -71,13 +78,13 @@ class Bridge:
             if method:
                 self._barrier = task
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> Task:
+    def _spawn(self, work: Coroutine[None, None, None]) -> BridgeTask:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _notify(self, method: str | None, line: bytes, barrier: Task | None) -> None:
+    async def _notify(self, method: str | None, line: bytes, barrier: BridgeTask | None) -> None:
         if barrier:
             await asyncio.wait([barrier])
         try:
@@ -91,7 +98,7 @@ class Bridge:
                 self._listener.cancel()
             self._listener = self._spawn(self._listen(self._session))
 
-    async def _request(self, message: Message, line: bytes, barrier: Task | None) -> None:
+    async def _request(self, message: Message, line: bytes, barrier: BridgeTask | None) -> None:
         id = message["id"]
         try:
             if barrier and not barrier.done():
@@ -184,52 +191,51 @@ class Bridge:
 
     async def _ask(self, id: Id, line: bytes, sent: dict[str, str], opens: bool = False) -> AnswerLine:
         """Posts a request, once. Returns its answer, and passes on all that comes before that."""
-        events = EventReader()
+        position = _Position()
         try:
             async with self._endpoint.send("POST", sent, line) as response:
                 if opens:
                     if (session_id := response.headers.get(SESSION, "")).isascii() and session_id:
                         sent[SESSION] = session_id
                     self._session = sent
-                if answer := await self._relay(response, events, id):
+                if answer := await self._relay(response, position, id):
                     return answer
         except Lost:
-            if SESSION not in sent or not events.last_id:
+            if SESSION not in sent or not position.last_id:
                 raise
         # A server may close the stream, and keep the rest of it for a client that asks.
         idle = 0
-        while SESSION in sent and events.last_id and idle < _MOST_IDLE_RESUMPTIONS:
-            before = events.last_id
-            await asyncio.sleep(min(events.retry_seconds, _LONGEST_PAUSE_SECONDS))
+        while SESSION in sent and position.last_id and idle < _MOST_IDLE_RESUMPTIONS:
+            before = position.last_id
+            await asyncio.sleep(position.retry_seconds)
             with suppress(RemoteFailure):
-                if answer := await self._resume(sent, events, id):
+                if answer := await self._resume(sent, position, id):
                     return answer
-            idle = idle + 1 if events.last_id == before else 0
+            idle = idle + 1 if position.last_id == before else 0
         raise Lost("the server's reply held no answer")
 
-    async def _resume(self, session: Mapping[str, str], events: EventReader, id: Id | None) -> AnswerLine | None:
-        events.restart()
-        sent = {**session, "accept": EVENTS, **({"last-event-id": events.last_id} if events.last_id else {})}
+    async def _resume(self, session: Mapping[str, str], position: _Position, id: Id | None) -> AnswerLine | None:
+        sent = {**session, "accept": EVENTS, **({"last-event-id": position.last_id} if position.last_id else {})}
         async with self._endpoint.send("GET", sent) as response:
             if headers.media_type(response.headers.get("content-type", "")) != EVENTS:
                 raise RemoteFailure("the server offers no stream", status=405)
-            return await self._relay(response, events, id)
+            return await self._relay(response, position, id)
 
     async def _listen(self, session: Mapping[str, str]) -> None:
         """The stream for what the server says unasked, for as long as it offers one."""
-        events, failures = EventReader(), 0
+        position, failures = _Position(), 0
         while True:
             try:
-                await self._resume(session, events, None)
+                await self._resume(session, position, None)
                 failures = 0
             except RemoteFailure as failure:
                 if 300 <= failure.status < 500 and failure.status not in (409, 429):
                     return
                 failures = min(failures + 1, 10)
-            await asyncio.sleep(min(max(events.retry_seconds, 0.1) * 2**failures, _LONGEST_PAUSE_SECONDS))
+            await asyncio.sleep(min(max(position.retry_seconds, 0.1) * 2**failures, _LONGEST_PAUSE_SECONDS))
 
-    async def _relay(self, response: httpx2.Response, events: EventReader, id: Id | None) -> AnswerLine | None:
-        async with aclosing(_messages(response, events)) as found:
+    async def _relay(self, response: httpx2.Response, position: _Position, id: Id | None) -> AnswerLine | None:
+        async with aclosing(_messages(response, position)) as found:
             async for message, line in found:
                 if id is not None and (answer := _as_answer(message, line, id)):
                     # Only a connection that was read to its end serves another request.
@@ -276,15 +282,18 @@ def _error(id: Id, error: Message) -> bytes:
     return messages.line_of({"jsonrpc": "2.0", "id": id, "error": error})
 
 
-async def _messages(response: httpx2.Response, events: EventReader) -> AsyncGenerator[tuple[Envelope, bytes], None]:
+async def _messages(response: httpx2.Response, position: _Position) -> AsyncGenerator[tuple[Envelope, bytes], None]:
     if headers.media_type(response.headers.get("content-type", "")) != EVENTS:
         for found in _parse((await read_body(response)).removeprefix(BOM_UTF8)):
             yield found
         return
-    async for chunk in response.aiter_bytes():
-        for data in events.feed(chunk):
-            for found in _parse(data):
-                yield found
+    response.encoding = "utf-8-sig"
+    async for event in httpx2.EventSource(response, MOST_BYTES):
+        position.last_id = event.id.encode() or position.last_id
+        if event.retry is not None:
+            position.retry_seconds = min(max(event.retry, 0), _LONGEST_PAUSE_SECONDS * 1000) / 1000
+        for found in _parse(event.data.encode()) if event.event == "message" else ():
+            yield found
 
 
 def _parse(data: bytes) -> list[tuple[Envelope, bytes]]:

@@ -16,7 +16,6 @@ from daemon_runtime.store.token import is_loopback
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.messages import Message
-from mcp_tool_grant_proxy.remote.events import TooLarge
 from mcp_tool_grant_proxy.remote.headers import EVENTS, JSON, TOKEN
 
 _CONNECT_SECONDS = 10.0
@@ -33,6 +32,10 @@ _REMEDIES = {
     405: "check that its URL speaks Streamable HTTP, and not the older SSE transport",
     413: "send less at once",
 }
+
+
+class TooLarge(Exception):
+    pass
 
 
 class RemoteFailure(Exception):
@@ -112,7 +115,7 @@ class Endpoint:
 
     @asynccontextmanager
     async def send(self, method: str, headers: Mapping[str, Any], body: bytes = b"") -> AsyncIterator[httpx2.Response]:
-        """Yields a successful response, whose body is still to be read. Raises RemoteFailure, also while that is read."""
+        """Yields a successful response, with its body unread. Raises RemoteFailure, also while the body is read."""
         if body:
             headers = {**headers, "content-type": JSON}
         try:
@@ -128,10 +131,10 @@ class Endpoint:
             raise RemoteFailure(
                 f"cannot reach {self._name} ({_cause(error)}); check its URL, and that it runs"
             ) from None
+        except (TooLarge, httpx2.SSEError):
+            raise Lost(f"{self._name} sent over {MOST_BYTES >> 20} MiB, the most that grantgate relays") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
             raise Lost(f"the connection to {self._name} broke ({_cause(error)})") from None
-        except TooLarge:
-            raise Lost(f"{self._name} sent over {MOST_BYTES >> 20} MiB, the most that grantgate relays") from None
 
     def _follow(self, response: httpx2.Response) -> bool:
         """Servers commonly move /mcp to /mcp/. These two statuses say that the request was not acted on."""
