@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from daemon_runtime.base.errors import StoreUnavailable
 from daemon_runtime.store.neotoma.client import Client
-from daemon_runtime.store.neotoma.replies import ObservationRow, Observations, Page, Row
+from daemon_runtime.store.neotoma.replies import ObservationReply, Observations, Page, Row
 
 PAGE = 500
 # So many of the latest changes are asked for, in place of a long listing.
@@ -39,9 +39,9 @@ def type_of(client: Client, entity_id: str) -> str | None:
     return next((observed.entity_type for observed in observations(client, entity_id)), None)
 
 
-def observations(client: Client, entity_id: str) -> list[ObservationRow]:
+def observations(client: Client, entity_id: str) -> list[ObservationReply]:
     """Oldest first."""
-    found: list[ObservationRow] = []
+    found: list[ObservationReply] = []
     while page := client.find(f"{entity_path(entity_id)}/observations?limit={PAGE}&offset={len(found)}", Observations):
         found += page.observations
         if not page.observations or len(found) >= page.total:

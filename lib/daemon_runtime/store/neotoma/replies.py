@@ -31,14 +31,14 @@ class Page(Struct, frozen=True):
     next_cursor: str | None = None
 
 
-class ObservationRow(Struct, frozen=True):
+class ObservationReply(Struct, frozen=True):
     entity_type: str
     fields: dict[str, Any]
     observed_at: str
 
 
 class Observations(Struct, frozen=True):
-    observations: list[ObservationRow]
+    observations: list[ObservationReply]
     total: int
 
 

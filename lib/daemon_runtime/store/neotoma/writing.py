@@ -55,7 +55,7 @@ def _name(schema: Schema, fields: Mapping[str, Any]) -> str:
     raise StoreError(f"this {schema.entity_type} has no identity; give it one of {schema.identity}")
 
 
-class _Edit(msgspec.Struct, eq=False):
+class _EntityEdit(msgspec.Struct, eq=False):
     entity_type: str
     row: Row | None
     """None until a new entity is stored."""
@@ -68,7 +68,7 @@ class Writer:
     def __init__(self, client: Client, listings: Listings, schemas: Mapping[str, Schema]) -> None:
         self._client, self._listings, self._schemas = client, listings, schemas
         self._index = cache(self._read_index)
-        self._by_id: dict[str, _Edit] = {}
+        self._by_id: dict[str, _EntityEdit] = {}
         self._is_long = False
 
     def write(self, changes: Sequence[Change]) -> list[Row]:
@@ -79,20 +79,20 @@ class Writer:
         rows = {edit: self._apply(edit) for edit in edits}
         return [rows[edit] for edit in planned]
 
-    def _edit_of(self, row: Row) -> _Edit:
-        edit = _Edit(row.entity_type, row, dict(row.fields) if row.exists else {})
+    def _edit_of(self, row: Row) -> _EntityEdit:
+        edit = _EntityEdit(row.entity_type, row, dict(row.fields) if row.exists else {})
         return self._by_id.setdefault(row.entity_id, edit)
 
-    def _read_index(self, entity_type: str) -> dict[object, _Edit]:
+    def _read_index(self, entity_type: str) -> dict[object, _EntityEdit]:
         """Each entity under its id, its name and, for a grant, its identity as we tell identities apart."""
-        index: dict[object, _Edit] = {}
+        index: dict[object, _EntityEdit] = {}
         for row in self._listings.rows(entity_type):
             index[row.entity_id] = index[(row.canonical_name or "").lower()] = edit = self._edit_of(row)
             if entity_type == GRANT and row.exists:
                 index[identity_of(row.fields)] = edit
         return index
 
-    def _plan(self, change: Change) -> _Edit:
+    def _plan(self, change: Change) -> _EntityEdit:
         fields = json.loads(msgspec.json.encode(change.fields), parse_int=_exact_integer)
         declared = self._schemas[change.entity_type].fields
         if unknown := [name for name in without_nulls(fields) if name not in declared]:
@@ -104,7 +104,7 @@ class Writer:
             edit.wanted = without_nulls(edit.wanted | fields)
         return edit
 
-    def _with_id(self, entity_type: str, entity_id: str) -> _Edit:
+    def _with_id(self, entity_type: str, entity_id: str) -> _EntityEdit:
         if self._is_long:
             edit = self._index(entity_type).get(entity_id)
         else:
@@ -113,11 +113,11 @@ class Writer:
             raise StoreError(f"there is no {entity_type} {entity_id}; list them to find its id")
         return edit
 
-    def _named(self, change: Change, fields: dict[str, Any]) -> _Edit:
+    def _named(self, change: Change, fields: dict[str, Any]) -> _EntityEdit:
         schema, index = self._schemas[change.entity_type], self._index(change.entity_type)
         present = without_nulls(fields)
         if change.entity_type != GRANT:
-            return index.setdefault(_name(schema, present), _Edit(change.entity_type, None, {}))
+            return index.setdefault(_name(schema, present), _EntityEdit(change.entity_type, None, {}))
         if not any(identity := identity_of(present)):
             raise StoreError(f"this {GRANT} has no identity; give it a `match_sub`")
         if identity not in index:
@@ -126,14 +126,14 @@ class Writer:
             if (taken := index.get(_name(schema, stored))) and taken.wanted:
                 fields.setdefault("match_thumbprint", grant_shape.placeholder(present))
                 stored = grant_shape.to_stored({}, fields)
-            edit = index.setdefault(_name(schema, stored), _Edit(GRANT, None, {}))
+            edit = index.setdefault(_name(schema, stored), _EntityEdit(GRANT, None, {}))
             if edit.wanted:
                 holder = AgentGrant.from_entity(edit.wanted).holder
                 raise StoreError(f"Neotoma would merge this grant into that of {holder}; give it another identity")
             index[identity] = edit
         return index[identity]
 
-    def _create(self, edits: list[_Edit]) -> None:
+    def _create(self, edits: list[_EntityEdit]) -> None:
         ids: list[str] = []
         for start in range(0, len(edits), _BATCH):
             entities = [{**edit.wanted, "entity_type": edit.entity_type} for edit in edits[start : start + _BATCH]]
@@ -143,14 +143,14 @@ class Writer:
         for edit, entity_id in zip(edits, ids, strict=True):
             edit.row = listed.get(entity_id) or row_of(self._client, entity_id) or self._restore(edit, entity_id)
 
-    def _restore(self, edit: _Edit, entity_id: str) -> Row:
+    def _restore(self, edit: _EntityEdit, entity_id: str) -> Row:
         """Someone deleted this identity in Neotoma, and storing it again leaves it hidden."""
         self._client.post("/restore_entity", {"entity_id": entity_id, "entity_type": edit.entity_type}, Done)
         # Its old fields come back with it, but show only after the next write.
         correct(self._client, entity_id, dict.fromkeys(self._schemas[edit.entity_type].fields) | edit.wanted)
         return self._read_back(entity_id)
 
-    def _apply(self, edit: _Edit) -> Row:
+    def _apply(self, edit: _EntityEdit) -> Row:
         assert edit.row is not None
         if not (changed := _changed(edit.row.fields, edit.wanted)):
             return edit.row
