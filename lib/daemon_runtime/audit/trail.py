@@ -2,12 +2,13 @@
 
 import heapq
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
 
-from daemon_runtime.audit.chain import all_journal_ids, read_journal, time_prefix
+from daemon_runtime.audit.chain import Line, all_journal_ids, read_journal, time_prefix
 from daemon_runtime.audit.shipper import ship, unshipped_lines
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.home import Home
@@ -26,52 +27,40 @@ def read_trail(store: EntityStore, query: RecordQuery) -> Iterator[Record]:
         ship(store)
         return store.records(query)
     # The journals come first: a record shipped meanwhile is then seen twice, and not missed.
-    local, amendments = _unshipped(store.location.home, query)
+    amendments: dict[str, Record] = {}
+    local = {it["call_id"]: it for it in _gather(unshipped_lines(store.location.home), query, amendments)}
     wider = replace(query, limit=query.limit and query.limit + len(local))
     stored = (
         {**record, **amendments.get(record["call_id"], {})}
         for record in store.records(wider)
         if record["call_id"] not in local
     )
-    ordered = sorted(local.values(), key=position, reverse=query.newest_first)
-    return islice(heapq.merge(stored, ordered, key=position, reverse=query.newest_first), query.limit)
+    return islice(heapq.merge(stored, local.values(), key=position, reverse=query.newest_first), query.limit)
 
 
 def read_journals(home: Home, query: RecordQuery, *, new_only: bool = False) -> Iterator[Record]:
     """This home's records alone. With `new_only`, only those of writers that began at or after `query.since`."""
     first = time_prefix(query.since or "") if new_only else ""
+    lines = (line for it in all_journal_ids(home) if it >= first for line in read_journal(home, it))
+    return islice(_gather(lines, query), query.limit)
+
+
+def _gather(lines: Iterable[Line], query: RecordQuery, amendments: dict[str, Record] | None = None) -> list[Record]:
+    """The calls that match, in the query's order. Lines that amend any other call are put in `amendments`."""
     records: dict[str, Record] = {}
-    for chain_id in all_journal_ids(home):
-        if chain_id >= first:
-            for line in read_journal(home, chain_id):
-                _gather(line.record, query, records)
-    return islice(sorted(records.values(), key=position, reverse=query.newest_first), query.limit)
-
-
-def _gather(record: Record | None, query: RecordQuery, records: dict[str, Record]) -> bool:
-    """False for an amendment to a call that is not among `records`."""
-    if record is None:
-        return True
-    if "result" in record:
-        if query.admits(record):
-            records[record["call_id"]] = record
-        if query.limit and len(records) > 2 * query.limit + _SLACK:
-            for dropped in sorted(records.values(), key=position, reverse=query.newest_first)[query.limit :]:
-                del records[dropped["call_id"]]
-    elif record["call_id"] in records:
-        records[record["call_id"]].update(record)
-    else:
-        return False
-    return True
-
-
-def _unshipped(home: Home, query: RecordQuery) -> tuple[dict[str, Record], dict[str, Record]]:
-    records: dict[str, Record] = {}
-    amendments: dict[str, Record] = {}
-    for line in unshipped_lines(home):
-        if line.record and not _gather(line.record, query, records):
-            amendments.setdefault(line.record["call_id"], {}).update(line.record)
-    return records, amendments
+    in_order = partial(sorted, key=position, reverse=query.newest_first)
+    for record in filter(None, (line.record for line in lines)):
+        call_id = record["call_id"]
+        if "result" in record:
+            if query.admits(record):
+                records[call_id] = record
+            if query.limit and len(records) > 2 * query.limit + _SLACK:
+                records = {kept["call_id"]: kept for kept in in_order(records.values())[: query.limit]}
+        elif call_id in records:
+            records[call_id].update(record)
+        elif amendments is not None:
+            amendments.setdefault(call_id, {}).update(record)
+    return in_order(records.values())
 
 
 def follow_trail(

@@ -56,7 +56,7 @@ class Worker:
         self._stop, self._changed, self._drain = threading.Event(), threading.Event(), threading.Event()
         self._refreshed = threading.Event()
         self._unsent_flags: list[str] = []
-        self._is_following_up = False
+        self._following_up = threading.Lock()
         self._recovery = threading.Condition()
         """Ends the other tasks' pauses when the store answers again."""
         self._errors: dict[_Task, Exception] = {}
@@ -72,7 +72,7 @@ class Worker:
             longest_pause = _SHIP_SECONDS if task == self._keep_fresh else _LONGEST_PAUSE
             threading.Thread(target=self._repeat, args=(task, longest_pause), daemon=True).start()
         try:
-            while not self._stop.wait(_TICK_SECONDS) and not self._has_lost_home() and not self._should_give_way():
+            while not self._stop.wait(_TICK_SECONDS) and self._is_running() and not self._should_give_way():
                 with suppress(GrantgateError):
                     self._release_waiting_gates()
                 if self._leave():
@@ -119,11 +119,8 @@ class Worker:
     def _follow_up(self, store: EntityStore) -> None:
         while self._refreshed.wait() and self._is_running():
             self._refreshed.clear()
-            self._is_following_up = True
-            try:
+            with self._following_up:
                 follow_up(store, self._unsent_flags[:_MOST_FLAGS])
-            finally:
-                self._is_following_up = False
 
     def _listen(self, store: EntityStore) -> None:
         for _ in store.watch(self._stop):
@@ -181,7 +178,7 @@ class Worker:
 
     def _is_done(self) -> bool:
         idle = time.monotonic() - self._needed_at
-        if self._is_following_up or (self._location.is_remote and idle < _LINGER_SECONDS):
+        if self._following_up.locked() or (self._location.is_remote and idle < _LINGER_SECONDS):
             return False
         if error := self._errors.get(self._ship):
             if not isinstance(error, StoreUnavailable) or idle > _OUTAGE_SECONDS:

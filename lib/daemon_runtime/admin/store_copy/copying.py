@@ -36,8 +36,8 @@ from daemon_runtime.store.protocol import (
 from daemon_runtime.store.schemas import merged, name_digest, our_schemas
 from daemon_runtime.sync.refresh import refresh
 
-# A source that is in use changes between rounds. The last only looks.
-_ROUNDS_THAT_WRITE = (True, True, False)
+# A source that is in use changes between rounds. Each says whether it writes: the last only looks.
+_ROUNDS = (True, True, False)
 _MOST_PROBLEMS = 50
 # Names the entities of a type that has no identity rule.
 _COPIED_FROM = "copied_from"
@@ -105,24 +105,21 @@ class StoreCopy:
                 self._written_digests = msgspec.json.decode(self._digests_path.read_bytes(), type=dict[str, str])
             for kind in kinds:
                 self._until_settled(kind, partial(self._entities, kind))
-            self._budgets()
+            self._until_settled("budget", self._budgets, rounds=(True,))
             target.extend_schema(merged(source.schema(RECORD), our_schemas()[RECORD]))
             self._until_settled(RECORD, partial(self._records, format_time(time.time())))
         if not target.location.is_remote or followed(self._home) == target.location.url:
             refresh(target)
         return self._report
 
-    def _until_settled(self, what: str, run_round: Callable[[_Round], None]) -> None:
+    def _until_settled(self, what: str, run_round: Callable[[_Round], None], rounds: Sequence[bool] = _ROUNDS) -> None:
         written = 0
-        for writes in _ROUNDS_THAT_WRITE:
+        for writes in rounds:
             self.on_progress(what)
             run_round(last := _Round(writes))
             written += last.written
             if not last.written:
                 break
-        self._note(what, last, written)
-
-    def _note(self, what: str, last: _Round, written: int) -> None:
         self._report.tallies.append(CopyCount(what, last.in_source, written))
         self._report.differences += last.differences
         self._report.problems += last.problems
@@ -195,16 +192,14 @@ class StoreCopy:
         fields: Snapshot = compare.renamed(portable(entity), self._report.grant_ids)
         return {_COPIED_FROM: entity.entity_id} | fields if schema.identity == [_COPIED_FROM] else fields
 
-    def _budgets(self) -> None:
+    def _budgets(self, this: _Round) -> None:
         """Or the move would give every agent a fresh budget. Two stores that keep them in this home share them."""
-        this = _Round(True)
         with closing(Ledger.open(self._source.location)) as old, closing(Ledger.open(self._target.location)) as new:
             for account in old.accounts():
                 this.in_source += 1
                 if (added := new.catch_up(old, account)) is None:
                     this.differs(f"budget {account}", "was spent from in both stores; the target's count stands")
                 this.written += bool(added)
-        self._note("budget", this, this.written)
 
     def _records(self, until: str, this: _Round) -> None:
         """Both stores list records in one order, so they are compared in one pass and in little memory."""
