@@ -21,6 +21,8 @@ with atheris.instrument_imports(include=["daemon_runtime", "mcp_tool_grant_proxy
     from daemon_runtime.policy.calls import Call
     from daemon_runtime.policy.decision import Decider
     from daemon_runtime.policy.grant import AgentGrant
+    from daemon_runtime.policy.shell.parser import parse_command_line
+    from daemon_runtime.policy.shell.rules import parse_rule
     from daemon_runtime.policy.subject import Identity, SubjectPolicy
     from mcp_tool_grant_proxy.framing import LineSplitter
     from mcp_tool_grant_proxy.session import Session
@@ -57,6 +59,14 @@ CONFIG = {
     }
 }
 DEFINITION = "<!-- c -->\n\n---\nname: a\ntools: Read, mcp__a__b mcp__c__* Bash(gh pr:*), bash:gh x, y, *\n---\n"
+SHELL_RULES = [parse_rule(it) for it in ("git push --force:*", "rm -rf /", "A=* p * b", "*x*", "curl --request=P*")]
+SHELL_LINES = [
+    "git commit -m \"$(cat <<'E'\na\nE\n)\" && cd ../s || cat <<-E >f 2>&1 | sort -k2\n\t`a` $(b) ${c:-d}\n\tE\n",
+    "for a in *.py {b,c} ~/d; do A=1 timeout 5 p $'\\n' \"$a\" <(q) b; done <f; case a in (b|c) export D=1;; esac",
+    'if [[ $a == b* ]] && [ -f "$c" ]; then (printf %s $((1+2))) & fi; while read -r a; do ! set -e; done',
+    "sudo -u a xargs -I{} sh -c 'git -c alias.p=push p -f' && find . -exec rm -rf {} + ; GIT_EDITOR=a uv run b",
+    "git push:*",
+]
 
 
 def framing(data, host, gate):
@@ -103,6 +113,19 @@ def configs(data, host, gate):
             server.expanded({"V": "v", "T": "t"})
 
 
+def shell(data, host, gate):
+    text = data.decode(errors="surrogateescape")
+    rules = list(SHELL_RULES)
+    with contextlib.suppress(InputError):
+        rules.append(parse_rule(text))
+    for command in parse_command_line(text).commands:
+        for rule in rules:
+            is_caught = rule.catches(command)
+            if rule.permits(command):
+                assert is_caught
+                assert rule.program in (None, command.words[0] if command.words else None)
+
+
 def saved(data, host):
     (path := host.folder / "input").write_bytes(data)
     return path
@@ -112,6 +135,7 @@ SEEDS = {
     framing: [CONVERSATION],
     grants: [json.dumps(GRANT), "- &a\n  match_sub: a\n  capabilities: [tool:*]\n- {<<: *a, match_iss: 1_000}\n"],
     tool_lists: [DEFINITION, '["Read", "Bash(a b:*)"]', "mcp__a__b, mcp__c Bash(npm run a:b:*) y"],
+    shell: SHELL_LINES,
     configs: [json.dumps(CONFIG)],
 }
 
