@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-_SEARCHES = ("Grep", "Glob")
-# The system refuses a longer path, though the client may shorten one by dropping `.` and `..`.
-_LONGEST_PATH = 4096
+from daemon_runtime.policy.calls import FileUse
+from daemon_runtime.policy.file_calls import file_targets
+from daemon_runtime.policy.file_calls import path_arguments as path_arguments
+from daemon_runtime.policy.files import escape, normalize
+
 _DEEPEST_FOLDER = 64
 
 
@@ -18,44 +21,28 @@ class ProtectedFiles:
         spellings = (resolve(path) for path in (*paths, "/proc") for resolve in (os.path.abspath, os.path.realpath))
         self.paths = list(dict.fromkeys(map(Path, spellings)))
 
-    def touched_by(self, event: Mapping[str, Any], *, above: bool = False) -> str | None:
+    def touched_by(self, event: Mapping[str, Any], uses: Iterable[FileUse] = (), *, above: bool = False) -> str | None:
         """Why the PreToolUse event's call must not run. With `above`, nor may a search of a folder that holds one."""
-        for path in _named_paths(event):
-            for protected in self.paths:
-                encloses = above and event.get("tool_name") in _SEARCHES and protected.is_relative_to(path)
+        arguments, cwd = event.get("tool_input"), str(event.get("cwd") or "/")
+        if not isinstance(arguments, Mapping):
+            return None
+        for target in file_targets(str(event.get("tool_name")), arguments, uses, cwd=cwd, home=os.path.expanduser("~")):
+            # A link in /proc leads out of it, so the spelling counts too.
+            spellings = (resolve(it) for it in target.readings for resolve in (normalize, os.path.realpath))
+            for path, protected in product(map(Path, dict.fromkeys(spellings)), self.paths):
+                encloses = above and target.access == "search" and protected.is_relative_to(path)
                 if encloses or _is_inside(path, protected):
                     return f"{protected} is closed to agents' file tools; use another path"
         return None
 
     def deny_rules(self) -> list[str]:
-        """The same as the client's own rules, which also keep these files out of a search of the folder above."""
-        patterns = ["/" + re.sub(r"([\\*?\[\]])", r"\\\1", str(path)) for path in self.paths]
-        return [f"{tool}({pattern}{tail})" for tool in ("Read", "Edit") for pattern in patterns for tail in ("", "/**")]
+        return deny_rules(escape(str(path)) for path in self.paths)
 
 
-def path_arguments(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """`file_path`, `notebook_path`, `scriptPath` and the like, of any tool."""
-    return {key: value for key, value in arguments.items() if key.lower().endswith("path") and isinstance(value, str)}
-
-
-def _named_paths(event: Mapping[str, Any]) -> Iterator[Path]:
-    arguments, folder = event.get("tool_input"), str(event.get("cwd") or "/")
-    if not isinstance(arguments, Mapping):
-        return
-    named = list(path_arguments(arguments).values())
-    if event.get("tool_name") in _SEARCHES:
-        root = str(arguments.get("path") or "").strip() or "."
-        pattern = str(arguments.get("pattern") or "") if event["tool_name"] == "Glob" else ""
-        # A pattern may name a folder of its own.
-        start, *rest = re.split(r"[*?\[{]", pattern, maxsplit=1)
-        start = os.path.dirname(start) if rest else start
-        named = [os.path.join(root, os.path.expanduser(start.replace("\0", "")))]
-    for text in named:
-        joined = os.path.join(folder, os.path.expanduser(text.replace("\0", "").strip())).replace("\0", "")
-        # The client drops `..` before the system follows links, and a link in /proc leads out of it.
-        plain = os.path.normpath("/" + joined.lstrip("/"))
-        real = (os.path.realpath(path) for path in (plain, joined) if len(path) <= _LONGEST_PATH)
-        yield from map(Path, dict.fromkeys([plain[:_LONGEST_PATH], *real]))
+def deny_rules(globs: Iterable[str]) -> list[str]:
+    """Absolute globs as the client's own rules, which also keep their files out of a search of the folder above."""
+    patterns = ["/" + re.sub(r"\[([*?\[])\]|(\\)", r"\\\1\2", glob) for glob in globs]
+    return [f"{tool}({pattern}{tail})" for tool in ("Read", "Edit") for pattern in patterns for tail in ("", "/**")]
 
 
 def _is_inside(path: Path, protected: Path) -> bool:

@@ -7,10 +7,12 @@ from msgspec import Struct
 
 from daemon_runtime.base.exact_json import by_value, digest
 
-Kind = Literal["tool", "builtin", "resource", "prompt"]
+Kind = Literal["tool", "builtin", "resource", "prompt", "network"]
 KINDS: tuple[Kind, ...] = ("tool", "builtin", "resource", "prompt")
 # Stands in for the server's name in calls of built-in tools.
 BUILTIN = "builtin"
+# And in connections, whose name is `host:port`.
+NETWORK = "network"
 
 # Follows `..` and symlinks, and gives "" for a path that is ambiguous. Handed in, because policy touches no file.
 ResolvePath = Callable[[str], str]
@@ -55,6 +57,12 @@ class Workspace(Struct, frozen=True):
     """Where the run started: `${CWD}` in a grant."""
     home: str
     """The user's home: `${HOME}` in a grant, and `~` in a call."""
+    scratch: tuple[str, ...] = ()
+    """Folders of the run's own, such as its temporary one, which it may read and write."""
+    provided: tuple[str, ...] = ()
+    """What the run is given to read, such as the user's skills."""
+    hidden: tuple[str, ...] = ()
+    """The globs of `files.deny` that the sandbox or the client's own rules keep out of a search's results."""
 
 
 class FileUse(Struct, frozen=True):
