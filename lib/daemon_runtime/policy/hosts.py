@@ -43,11 +43,15 @@ class Destination(Struct, frozen=True):
         return self.host if self.port in _WEB_PORTS else str(self)
 
     @property
-    def is_private(self) -> bool:
-        """As far as can be told without resolving it."""
+    def is_loopback(self) -> bool:
         if self.address is None:
             return self.host == "localhost" or self.host.endswith(".localhost")
-        return not _is_public(self.address)
+        return self.address.is_loopback
+
+    @property
+    def is_private(self) -> bool:
+        """As far as can be told without resolving it."""
+        return self.is_loopback if self.address is None else not _is_public(self.address)
 
 
 class HostRule(Struct, frozen=True):
