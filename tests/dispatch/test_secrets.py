@@ -5,9 +5,11 @@ import json
 import sys
 
 import psutil
+import pytest
 
 from daemon_runtime.dispatch.variables import for_agent
 from daemon_runtime.mcp.config import HttpServer, StdioServer
+from daemon_runtime.mcp.environment import server_environment
 from tests.dispatch.support import Bench, decide_next, decisions
 from tests.support.host import Host
 from tests.support.postgres import Postgres
@@ -90,7 +92,51 @@ def test_what_claude_needs_stays_even_if_a_server_names_it():
     environ = {"HOME": "/home/heron/of/ours", "PWD": "/home/heron/of/ours", "ANTHROPIC_API_KEY": "k", "AWS_KEY": "a"}
     servers = [StdioServer("a", "${HOME}/a", ("${AWS_KEY}",)), HttpServer("b", "u", {"key": "${ANTHROPIC_API_KEY}"})]
     assert for_agent(environ, servers).keys() == {"HOME", "PWD", "ANTHROPIC_API_KEY"}
-    assert "AWS_KEY" in for_agent(environ | {"CLAUDE_CODE_USE_BEDROCK": "1"}, servers)
+
+
+@pytest.mark.parametrize(
+    ("provider", "credential"),
+    [
+        *((provider, "AWS_SECRET_ACCESS_KEY") for provider in ("BEDROCK", "MANTLE", "ANTHROPIC_AWS")),
+        *((provider, "GOOGLE_APPLICATION_CREDENTIALS") for provider in ("VERTEX", "ANTHROPIC_GOOGLE_CLOUD")),
+        ("FOUNDRY", "AZURE_CLIENT_SECRET"),
+    ],
+)
+def test_a_cloud_credential_is_the_models_only_while_its_provider_is_on(provider, credential):
+    servers = [StdioServer("a", "a", env={"KEY": f"${{{credential}}}"})]
+    for switch, is_on in [("1", True), (" True", True), ("0", False), ("false", False), ("", False)]:
+        environ = {f"CLAUDE_CODE_USE_{provider}": switch, credential: "secret"}
+        assert (credential in for_agent(environ, servers)) == is_on
+        assert (credential in server_environment({}, environ, ())) != is_on
+
+
+def test_a_secret_is_withheld_inside_other_values_too():
+    servers = [
+        StdioServer("bank", "bank", env={"KEY": "${BANK_KEY}"}),
+        HttpServer("mail", "https://mail.example.org", {"Authorization": f"Bearer {MAIL_KEY}"}),
+    ]
+    environ = {"BANK_KEY": BANK_KEY, "HEADER": f"Bearer {BANK_KEY}", "BARE": MAIL_KEY, "PLAIN": "for everyone"}
+    assert for_agent(environ, servers) == {"PLAIN": "for everyone"}
+    assert server_environment({"KEY": "own"}, environ, servers) == {"PLAIN": "for everyone", "KEY": "own"}
+
+
+def test_a_server_gets_a_credential_of_the_model_only_by_naming_it():
+    names = [
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_AUTH_TOKEN",
+        "CLAUDE_CODE_OAUTH_TOKEN",
+        "CLAUDE_CODE_OAUTH_REFRESH_TOKEN",
+        "AWS_BEARER_TOKEN_BEDROCK",
+        "ANTHROPIC_AWS_API_KEY",
+        "ANTHROPIC_FOUNDRY_API_KEY",
+        "ANTHROPIC_FOUNDRY_AUTH_TOKEN",
+        "CLAUDE_CODE_CLIENT_KEY_PASSPHRASE",
+        "ANTHROPIC_CUSTOM_HEADERS",
+    ]
+    plain = {"PATH": "/bin", "CLAUDE_PROJECT_DIR": "/work"}
+    environ = dict.fromkeys(names, "model-key-0123456789") | {"COPY": "Bearer model-key-0123456789"} | plain
+    assert server_environment({}, environ, ()) == plain
+    assert server_environment({names[0]: "named"}, environ, (), minimal=True) == {"PATH": "/bin", names[0]: "named"}
 
 
 def test_shared_budgets_and_prompts_work_without_the_password_in_the_agent(tmp_path, background):

@@ -5,11 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
-
-# With these a server could speak into the client's session.
-_CLIENT_CHANNEL = ("CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN")
-# Under a dispatcher we know what a server's entry asks for, so it gets these only then.
-_MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+from daemon_runtime.mcp.environment import server_environment
 
 
 class Target:
@@ -27,10 +23,10 @@ class Target:
         """From a dispatcher, in place of what `claude` and its settings have made of ours."""
 
     def server_environ(self, name: str) -> dict[str, str]:
-        withheld = {*_CLIENT_CHANNEL, *self.withheld}
-        inherited = environment.without_store_credentials(os.environ)
-        kept = {variable: value for variable, value in inherited.items() if variable not in withheld}
-        return {**kept, **self.given, **self.identity, environment.PROXIED_SERVER: name}
+        inherited = {variable: value for variable, value in os.environ.items() if variable not in self.withheld}
+        # A dispatcher has already taken the other servers' secrets out.
+        kept = server_environment(self.given, inherited, None if self.gate_environ is None else ())
+        return {**kept, **self.identity, environment.PROXIED_SERVER: name}
 
 
 def _pairs(flags: Sequence[str]) -> dict[str, str]:
@@ -68,6 +64,5 @@ def handed_over(control_socket: str) -> Target:
     except (OSError, ValueError):
         raise InputError("this proxy's dispatcher is gone, or does not know it; dispatch the agent again") from None
     target = Target(entry.get("command", ()), entry.get("url"), entry["headers" if "url" in entry else "env"])
-    target.withheld = (environment.TICKET, *_MODEL_KEYS)
     target.identity, target.token, target.gate_environ = entry["identity"], entry["token"], entry["environ"]
     return target

@@ -1,6 +1,6 @@
 """The names of our environment variables. Imports nothing heavy: the proxy needs it before its server starts."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 
 HOME = "GRANTGATE_HOME"
 STORE = "GRANTGATE_STORE"
@@ -48,10 +48,15 @@ def store_credentials(environ: Mapping[str, str]) -> dict[str, str]:
 def without_store_credentials(environ: Mapping[str, str]) -> dict[str, str]:
     """`environ` less the store's credentials, under their own names or copied to others."""
     credentials = store_credentials(environ)
+    return without(environ, credentials, credentials.values())
+
+
+def without(environ: Mapping[str, str], names: Container[str], secrets: Iterable[str]) -> dict[str, str]:
+    """`environ` less these names, and less every variable that holds one of these values."""
     # A short value may equal an unrelated setting by chance.
-    secrets = [value for value in credentials.values() if len(value) >= 12]
+    secrets = [value for value in secrets if len(value) >= 12]
     return {
         name: value
         for name, value in environ.items()
-        if name not in credentials and not any(secret in value for secret in secrets)
+        if name not in names and not any(secret in value for secret in secrets)
     }
