@@ -16,6 +16,7 @@ PATH = os.pathsep.join(
         str(ROOT / ".tools/node/bin"),
         os.environ["PATH"],
         *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)),
+        "/usr/sbin",
     ]
 )
 
