@@ -23,6 +23,7 @@ has gpg && has gpg-agent || missing="$missing gnupg"
 has chromium || has chromium-browser || has google-chrome || missing="$missing chromium"
 has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 has pgbouncer || [ -x /usr/sbin/pgbouncer ] || missing="$missing pgbouncer"
+has zsh || missing="$missing zsh"
 has bwrap || missing="$missing bubblewrap"
 # srt, which the benchmark of the sandbox is compared with, needs these two.
 has socat || missing="$missing socat"
