@@ -13,8 +13,11 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.mcp.config import HttpServer
+from daemon_runtime.mcp.list_tools import list_tools
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.remote import RemoteServer
+from mcp_tool_grant_proxy.remote.endpoint import Endpoint
 from tests.gateway.support import CONFORMANCE_SERVER, META, node_server, sdk_server
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE, need
@@ -319,3 +322,48 @@ def test_events_are_read_whatever_their_line_endings(host, server, ending):
 
     server.on_call = answer
     assert text_of(proxy(host, server.url).call("echo")) == "é€🙂"
+
+
+@pytest.mark.parametrize(
+    ("url", "headers"),
+    [
+        ("http://bank.invalid/mcp", {"X-Api-Key": SECRET}),
+        (f" HTTP://user:{SECRET}@bank.invalid/mcp", {}),
+        (f"http://bank.invalid/mcp?key={SECRET}", {}),
+        (f"http://localhost.invalid/{SECRET}/mcp", {}),
+    ],
+)
+def test_credentials_go_over_plain_http_only_to_loopback(url, headers):
+    with pytest.raises(InputError, match="in plain text") as refusal:
+        Endpoint(url, headers, {})
+    assert SECRET not in str(refusal.value)
+    Endpoint(url, headers, {"GRANTGATE_ALLOW_PLAIN_HTTP": "1"})
+    Endpoint(url.lower().replace("http:", "https:"), headers, {})
+
+
+def test_no_command_sends_a_credential_onto_the_network_in_plain_text(host, server):
+    # `server` stands in for the network: as the HTTP proxy, it gets whatever would leave this machine.
+    env = {"HTTP_PROXY": server.url.removesuffix("/mcp"), "AUTH": SECRET}
+    url, config = "http://bank.invalid/mcp", host.folder / "mcp.json"
+    assert "in plain text" in host.run(*command(url)[1:], status=2, **env).stderr
+    with http_server() as local:
+        entries = {"bank": url, "local": local.url}
+        servers = {name: {"url": it, "headers": {"Authorization": "${AUTH}"}} for name, it in entries.items()}
+        config.write_text(json.dumps({"mcpServers": servers}))
+        assert "in plain text" in host.run("pin", "--mcp-config", config, status=None, **env).stderr
+    assert (server.seen, bool(local.seen)) == ([], True)
+
+    assert text_of(host.wire(command(url)[:-2], **env).call("pay")) == "done"
+    assert text_of(proxy(host, url, HTTP_PROXY=env["HTTP_PROXY"], GRANTGATE_ALLOW_PLAIN_HTTP="1").call("pay")) == "done"
+
+
+def test_listing_tools_follows_no_redirect_to_another_origin(server):
+    class Moved(Handler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.reply(307, b"", {"Location": server.url})
+
+    with http_server() as first:
+        first.RequestHandlerClass = Moved
+        listed = list_tools({"bank": HttpServer("bank", first.url, {"X-Api-Key": SECRET})}, {})
+    assert ("cannot list" in str(listed["bank"]), server.seen) == (True, [])

@@ -19,8 +19,10 @@ from daemon_runtime.base.environment import without_store_credentials
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.mcp.config import HttpServer, Server
+from daemon_runtime.mcp.plain_http import check_transport
 from daemon_runtime.mcp.requests import Message
 from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolPages
+from daemon_runtime.store.token import is_loopback
 
 Definitions = list[Message]
 
@@ -77,8 +79,11 @@ def _client(transport: Any) -> Client:
 @asynccontextmanager
 async def _connect(server: Server, environ: Mapping[str, str], log: Any) -> AsyncIterator[Client]:
     if isinstance(server, HttpServer):
+        check_transport(server.url, server.headers, environ)
+        # HTTP_PROXY would take what is meant for this machine onto the network.
+        is_local = is_loopback(httpx2.URL(server.url).host)
         async with (
-            httpx2.AsyncClient(headers=dict(server.headers), timeout=None) as http,
+            httpx2.AsyncClient(headers=dict(server.headers), timeout=None, trust_env=not is_local) as http,
             _client(streamable_http_client(server.url, http_client=http, max_sse_event_size=64 << 20)) as client,
         ):
             yield client

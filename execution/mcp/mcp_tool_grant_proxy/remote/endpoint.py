@@ -12,6 +12,7 @@ import httpx2
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.mcp.plain_http import check_transport
 from daemon_runtime.store.token import is_loopback
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.framing import MOST_BYTES
@@ -82,7 +83,7 @@ async def read_body(response: httpx2.Response, most_bytes: int = MOST_BYTES) -> 
 
 
 class Endpoint:
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str], environ: Mapping[str, str] = os.environ) -> None:
         try:
             self._url = httpx2.URL(url.strip())
         except (httpx2.InvalidURL, ValueError):
@@ -95,6 +96,7 @@ class Endpoint:
                 raise InputError("a header's name holds a space or another odd character; write it as `X-Api-Key`")
             if not (value.isascii() and value.strip().isprintable()):
                 raise InputError(f"the header {name} holds a line break or is not ASCII; mend its value")
+        check_transport(str(self._url), headers, environ)
         self._name = f"the server at {self._url.netloc.decode()}"
         given = [*headers.values(), *self._url.params.values(), *self._url.path.split("/"), self._url.password]
         self._secrets = [word for value in given for word in value.split() if len(word) >= _SHORTEST_SECRET]
