@@ -66,8 +66,11 @@ def test_past_the_limits_there_is_an_error_and_the_proxy_lives(wire):
     for id, depth in ((2, 250), (3, 100_000)):
         wire.write(head % id + b"[" * depth + b"]" * depth + b"}}}\n")
         assert "more than 200 deep" in wire.answer_to(id)["error"]["message"]
-    deep = wire.call("raw", {"lines": [RESULT % ("[" * 100_000 + "]" * 100_000)]})
-    assert "deep" in deep["error"]["message"]
+    # A server's result is only skipped over. How deep that can go depends on Python, and from 3.14 on the stack.
+    result = "[" * 100_000 + "]" * 100_000
+    wire.start_call("raw", {"lines": [RESULT % result]})
+    answer = wire.read_line().decode()
+    assert result in answer or "nested too deeply" in json.loads(answer)["error"]["message"]
     assert denial_of(wire.call("echo")) is None
     assert wire.calls_run() == ["raw", "echo"]
 
