@@ -10,6 +10,7 @@ from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver import MCPServer
 from mcp.shared.exceptions import MCPError
 
+from daemon_runtime import Gate
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import Broker
 from daemon_runtime.in_server import ask_consent, protect
@@ -274,3 +275,30 @@ async def test_other_ways_into_a_proxied_server_are_recorded_and_charged(host):
         ("send", "granted"),
         ("send", "limit"),
     ]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("step", ["begin", "poll"])
+async def test_an_unexpected_error_is_answered_and_recorded(host, app, capsys, monkeypatch, step):
+    host.grant("tool:bank:*")
+    async with Client(app) as client:
+        with monkeypatch.context() as broken:
+            broken.setattr(Gate, step, lambda *arguments, **options: 1 / 0)
+            with pytest.raises(MCPError, match="unexpected error"):
+                await said(client, "send", amount_sats=1)
+        assert await said(client, "send", amount_sats=2) == "sent 2"
+    assert "sent 1" not in capsys.readouterr().err
+    first = {"begin": ("internal_error", None), "poll": ("granted", "error")}[step]
+    assert trail(host, "decision", "outcome") == [first, ("granted", "ok")]
+
+
+@pytest.mark.anyio
+async def test_a_server_that_fails_to_list_its_tools_denies_as_the_proxy_does(host, app):
+    async def no_list(ctx, call_next):
+        return {"tools": 7} if ctx.method == "tools/list" else await call_next(ctx)
+
+    app.middleware.append(no_list)
+    host.grant(CAPPED)
+    async with Client(app) as client:
+        assert "did not list its tools" in await said(client, "send", amount_sats=1)
+    assert trail(host, "decision") == [("no_schema",)]

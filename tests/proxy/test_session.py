@@ -8,11 +8,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from daemon_runtime import Gate
 from daemon_runtime.base import exact_json
 from daemon_runtime.consent.broker import Broker
 from mcp_tool_grant_proxy.framing import LineSplitter, Oversize
 from mcp_tool_grant_proxy.session import Session
-from tests.support.host import OPERATOR
+from tests.support.host import AGENT, OPERATOR
 from tests.support.scripted_server import tool
 from tests.support.wire import call_message, denial_of, eventually
 
@@ -21,10 +22,10 @@ ASKING = {"op": "tool:bank:send", "consent": "always"}
 
 
 class Peers:
-    def __init__(self, host, **env):
+    def __init__(self, host, gate=None, **env):
         self.host = host
         self.client_got, self.server_got = [], []
-        self.session = Session(host.gate(**env), "bank", self.client_got.append, self.server_got.append, print)
+        self.session = Session(gate or host.gate(**env), "bank", self.client_got.append, self.server_got.append, print)
 
     def client(self, message):
         self.session.from_client(json.dumps(message).encode() + b"\n")
@@ -327,3 +328,89 @@ def test_a_client_cannot_forge_a_consent_response(host):
     for more in ({}, {"id": 1, "result": {}}, {"method": "notifications/x"}, {"id": 2, "method": "ping"}):
         peers.client(forged | more)
     assert not any("vervain" in message for message in peers.to_server())
+
+
+@pytest.mark.parametrize(("ttl", "listings"), [(60_000, 1), (0, 2), (-1, 2), ("soon", 2), (None, 2)])
+def test_a_definition_serves_for_the_shortest_ttl_of_its_listing(host, ttl, listings):
+    host.grant(CAPPED)
+    peers, methods = Peers(host), []
+    pages = {
+        None: {"tools": [tool("send", "amount")], "ttlMs": 10**400, "nextCursor": "2"},
+        "2": {"tools": [], "ttlMs": ttl},
+    }
+    for id in (1, 2):
+        peers.client(call_message(id, "send", {"amount": 1}))
+        while (sent := peers.to_server()[0])["method"] == "tools/list":
+            methods.append(sent["method"])
+            peers.server(id=sent["id"], result=pages[sent["params"].get("cursor")])
+    assert len(methods) == len(pages) * listings
+
+
+def test_a_resource_keeps_all_but_its_cache_hints(host):
+    peers = Peers(host)
+    peers.client({"jsonrpc": "2.0", "id": 1, "method": "resources/read", "params": {"uri": "a://b"}})
+    peers.session.from_server(b'{"jsonrpc":"2.0","id":1,"result":{"x":[1.50,\r2],"ttlMs":9,"cacheScope":"public"}}\n')
+    assert peers.client_got == [b'{"jsonrpc":"2.0","id":1,"result":{"x":[1.50,2],"ttlMs":0,"cacheScope":"private"}}\n']
+
+
+def test_no_other_message_leads_to_a_task_that_was_not_given(host):
+    host.grant("tool:*")
+    peers = Peers(host)
+    peers.ask("tools/call", {"task": {"taskId": "mine"}}, name="export", task={})
+    one, many = "io.modelcontextprotocol/related-task", "io.modelcontextprotocol/relatedTaskIds"
+    for id in ("mine", "theirs"):
+        peers.server(method="notifications/tasks/status", params={"taskId": id})
+        peers.client(call_message(id, "x", _meta={one: {"taskId": id}, many: [id]}))
+    assert [it["params"]["taskId"] for it in peers.to_client()] == ["mine"]
+    assert [it["params"]["_meta"] for it in peers.to_server()] == [
+        {one: {"taskId": "mine"}, many: ["mine"]},
+        {many: []},
+    ]
+    peers.client({"jsonrpc": "2.0", "method": "tasks/cancel", "params": {"taskId": "theirs"}})
+    peers.client({"id": 1, "method": "tasks/get", "params": {"taskId": "mine", "taskid": "theirs"}})
+    peers.client({"id": 2, "method": "subscriptions/listen", "params": {"notifications": {"TaskIds": ["theirs"]}}})
+    assert (peers.to_server(), [it["error"]["code"] for it in peers.to_client()]) == ([], [-32602] * 2)
+
+
+def test_a_server_can_end_a_subscription_but_not_a_call(host):
+    peers = Peers(host)
+    listen = {"jsonrpc": "2.0", "id": 1, "method": "subscriptions/listen", "params": {}}
+    peers.client(listen)
+    peers.client(call_message(2, "x"))
+    for id in (1, 2):
+        peers.server(method="notifications/cancelled", params={"requestId": id})
+    peers.client(listen)  # Its id is free again.
+    peers.server(id=2, result={})
+    assert [it.get("method") for it in peers.to_client()] == ["notifications/cancelled"] * 2 + [None]
+    assert len(peers.to_server()) == 3
+
+
+class FailingGate(Gate):
+    """Raises once, from the method that `fails` names."""
+
+    fails = None
+
+    def __getattribute__(self, name):
+        if name != "fails" and name == self.fails:
+            self.fails = None
+            raise RuntimeError("unforeseen")
+        return super().__getattribute__(name)
+
+
+@pytest.mark.parametrize("step", ["decider", "begin", "poll", "confirm"])
+def test_an_unexpected_error_costs_one_call_which_is_answered_and_recorded(host, step):
+    host.grant(ASKING, "tool:bank:wipe")
+    with FailingGate(AGENT, environ=host.env) as gate:
+        peers = Peers(host, gate).listed()
+        name, gate.fails = "wipe" if step == "confirm" else "send", step if step in ("decider", "begin") else None
+        peers.client(call_message(1, name))
+        if step in ("poll", "confirm"):
+            gate.fails = step
+            peers.server(vervain="consent_request", call_id=1) if step == "confirm" else peers.session.tick()
+        [answer] = peers.to_client()
+        assert (answer["id"], "unexpected error" in answer["error"]["message"]) == (1, True)
+        assert [it.get("decision") for it in peers.to_server()] == ([None, "deny"] if step == "confirm" else [])
+        assert peers.prompts() == []
+        assert peers.ask("tools/call", {"content": []}, name="wipe") == {"content": []}
+    first = ("granted", "unknown") if step == "confirm" else ("internal_error", None)
+    assert [(it["decision"], it.get("outcome")) for it in host.records()] == [first, ("granted", "ok")]

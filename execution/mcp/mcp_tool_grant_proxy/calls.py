@@ -2,11 +2,15 @@
 
 import re
 import time
+from collections.abc import Callable
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.gate.gate import Gate, Outcome, Ticket
-from daemon_runtime.mcp.results import DENIED, Continuations, denial_result, outcome_of
-from daemon_runtime.mcp.tool_pages import ListingFailed
+from daemon_runtime.mcp import results
+from daemon_runtime.mcp.requests import checked_params
+from daemon_runtime.mcp.tasks import Tasks
+from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, RECHECK_SECONDS, ListingFailed
+from daemon_runtime.policy.calls import ToolInfo
 from daemon_runtime.policy.decision import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.catalog import Catalog
@@ -14,88 +18,122 @@ from mcp_tool_grant_proxy.exchanges import Exchange, Exchanges, Send
 from mcp_tool_grant_proxy.messages import Envelope, Id
 
 _PROGRESS_SECONDS = 5.0
-_NO_LIST = "the server did not list its tools, so this call cannot be checked against its schema; try again"
 
 
 class Calls:
-    def __init__(self, gate: Gate, catalog: Catalog, exchanges: Exchanges, to_server: Send) -> None:
-        self._gate, self._catalog, self._exchanges, self._to_server = gate, catalog, exchanges, to_server
+    """`crashed` is told of a call that met an unexpected error, while that is being handled. The others go on."""
+
+    def __init__(
+        self, gate: Gate, catalog: Catalog, tasks: Tasks, exchanges: Exchanges, to_server: Send,
+        crashed: Callable[[Exchange], None],
+    ) -> None:  # fmt: skip
+        self._gate, self._catalog, self._tasks, self._exchanges = gate, catalog, tasks, exchanges
+        self._to_server, self._crashed = to_server, crashed
         self._awaiting_list: dict[Id, Exchange] = {}
         self.awaiting_person: dict[Id, Exchange] = {}
-        self._continuations = Continuations()
+        self._continuations = results.Continuations()
 
     @property
     def awaits_list(self) -> bool:
         return bool(self._awaiting_list)
 
     def start(self, exchange: Exchange, decider: Decider) -> None:
-        call, catalog = exchange.call, self._catalog
+        call = exchange.call
         assert call is not None
-        if call.kind == "tool" and (tool := catalog.tools.get(call.name)):
-            call.tool = tool
-        elif call.kind == "tool" and (self._gate.guard or decider.route("tool", call.server, call.name).needs_tool):
-            call.tool = catalog.unlisted(time.monotonic())
-            if call.tool is None:
-                self._awaiting_list[exchange.id] = exchange
-                if catalog.request_id is None:
-                    self._to_server(catalog.start_listing(exchange.message["params"], time.monotonic()))
+        if call.kind == "tool":
+            call.tool = self._catalog.tools.get(call.name, time.monotonic())
+            if call.tool is None and (self._gate.guard or decider.route("tool", call.server, call.name).needs_tool):
+                self._await_list(exchange)
                 return
-        continues = self._continuations.take(call, exchange.message["params"])
-        ticket = exchange.ticket = self._gate.begin(call, decider, continues)
-        self._advance(exchange, ticket)
+        self._begin(exchange, decider)
+
+    def _begin(self, exchange: Exchange, decider: Decider) -> None:
+        assert exchange.call is not None
+        continues = self._continuations.take(exchange.call, exchange.message["params"])
+        self._advance(exchange, self._gate.begin(exchange.call, decider, continues))
 
     def _advance(self, exchange: Exchange, ticket: Ticket) -> None:
+        exchange.ticket, params = ticket, exchange.message["params"]
         if ticket.question:
             self.awaiting_person[exchange.id] = exchange
         elif exchange.forwarded:
             self._answer_frames(exchange, ticket.confirmed)
         elif ticket.allowed:
+            line = messages.line_of(exchange.message | {"params": checked_params(params, ticket.call)})
             exchange.forwarded = True
-            self._to_server(messages.line_of(exchange.message))
-        elif ticket.call.kind == "tool":
-            denial = denial_result(ticket.decision.code, ticket.reason, ticket.call_id)
-            self._exchanges.end(exchange, messages.response(exchange.id, denial))
+            self._to_server(line)
         else:
-            self._exchanges.end(exchange, messages.error(exchange.id, DENIED, ticket.reason))
+            denial = results.denial(ticket.call, params, ticket.decision, ticket.call_id)
+            self._exchanges.end(exchange, messages.reply(exchange.id, denial))
+
+    def _await_list(self, exchange: Exchange) -> None:
+        self._awaiting_list[exchange.id] = exchange
+        if self._catalog.request_id is None:
+            self._to_server(self._catalog.start_listing(exchange.message["params"], time.monotonic()))
 
     def list_answered(self, answer: Envelope) -> None:
         try:
-            next_page = self._catalog.continue_listing(answer, time.monotonic())
+            next_page = self._catalog.continue_listing(answer, now := time.monotonic())
         except ListingFailed:
-            self.list_failed()
+            self.list_ended()
             return
         if next_page:
             self._to_server(next_page)
-            return
-        waiting, self._awaiting_list = self._awaiting_list, {}
-        for exchange in waiting.values():
-            self.start(exchange, self._gate.decider())
+        else:
+            self.list_ended(now)
 
-    def list_failed(self) -> None:
+    def list_ended(self, whole_at: float | None = None) -> None:
+        """Without `whole_at`, the listing failed."""
         self._catalog.request_id = None
         waiting, self._awaiting_list = self._awaiting_list, {}
         for exchange in waiting.values():
-            assert exchange.call is not None
-            decider = self._gate.decider()
-            call = exchange.call
-            if decider.mode == "enforced" or decider.route("tool", call.server, call.name).pin:
-                exchange.ticket = self._gate.refuse(call, "no_schema", _NO_LIST)
-            else:
-                exchange.ticket = self._gate.begin(call, decider)
-            self._advance(exchange, exchange.ticket)
+            try:
+                self._resume(exchange, whole_at)
+            except Exception:
+                self._crashed(exchange)
+
+    def _resume(self, exchange: Exchange, whole_at: float | None) -> None:
+        call = exchange.call
+        assert call is not None
+        tool = None if whole_at is None else self._catalog.tools.get(call.name, whole_at)
+        if exchange.ticket is not None:
+            # An approval is decided on again, and a tool that is not listed fits no pin.
+            exchange.ticket.call.tool = tool or ToolInfo()
+            exchange.recheck_due = time.monotonic() + RECHECK_SECONDS
+        elif tool is None and results.needs_schema(self._gate.decider(), call):
+            self._advance(exchange, self._gate.refuse(call, "no_schema", results.NO_SCHEMA))
+        else:
+            call.tool = tool
+            self._begin(exchange, self._gate.decider())
 
     def tick(self) -> None:
         now = time.monotonic()
         if self._catalog.request_id and now > self._catalog.deadline:
-            self.list_failed()
+            # A server that takes one request at a time lists its tools only after the call that it is running.
+            if any(exchange.call and exchange.forwarded for exchange in self._exchanges.open.values()):
+                self._catalog.deadline = now + LISTING_SECONDS
+            else:
+                self.list_ended()
         for exchange in list(self.awaiting_person.values()):
-            assert exchange.ticket is not None
-            if self._gate.poll(exchange.ticket):
-                del self.awaiting_person[exchange.id]
-                self._advance(exchange, exchange.ticket)
-            elif now >= exchange.progress_due:
-                exchange.progress_due = now + _PROGRESS_SECONDS
-                self._exchanges.report_waiting(exchange, "Waiting for an operator's consent")
+            try:
+                self._poll(exchange, now)
+            except Exception:
+                self._crashed(exchange)
+
+    def _poll(self, exchange: Exchange, now: float) -> None:
+        ticket = exchange.ticket
+        assert ticket is not None
+        if not exchange.forwarded and results.is_pinned(self._gate.decider(), ticket.call):
+            if tool := self._catalog.tools.get(ticket.call.name, now):
+                ticket.call.tool = tool
+            elif now >= exchange.recheck_due:
+                self._await_list(exchange)
+        if exchange.id not in self._awaiting_list and self._gate.poll(ticket):
+            del self.awaiting_person[exchange.id]
+            self._advance(exchange, ticket)
+        elif now >= exchange.progress_due:
+            exchange.progress_due = now + _PROGRESS_SECONDS
+            self._exchanges.report_waiting(exchange, "Waiting for an operator's consent")
 
     def server_asks(self, call_id: Id | None) -> None:
         """A consent frame. It counts only for a call in flight, whose tool is then the one that is asked about."""
@@ -105,8 +143,11 @@ class Calls:
             return
         exchange.consent_frames += (call_id,)
         if exchange.ticket.question is None:
-            self._gate.confirm(exchange.ticket)
-            self._advance(exchange, exchange.ticket)
+            try:
+                self._gate.confirm(exchange.ticket)
+                self._advance(exchange, exchange.ticket)
+            except Exception:
+                self._crashed(exchange)
 
     def _in_flight(self, call_id: Id | None) -> Exchange | None:
         # Servers often hand on the request's id as text.
@@ -119,31 +160,45 @@ class Calls:
         for call_id in frames:
             self._to_server(_consent_response(call_id, allowed))
 
-    def answered(self, exchange: Exchange, ticket: Ticket, answer: Envelope) -> None:
+    def answered(self, exchange: Exchange, ticket: Ticket, answer: Envelope, line: bytes) -> None:
         outcome: Outcome = "error"
         if answer.result:
             try:
                 result = messages.decode_call_result(answer.result)
             except exact_json.DECODE_ERRORS:
                 result = messages.CallResult(result_type="unreadable")
-            outcome = outcome_of(result.result_type, result.is_error, bool(result.task))
+            outcome = results.outcome_of(result.result_type, result.is_error, bool(result.task))
             if result.result_type == "input_required":
-                self._continuations.expect(ticket, result.request_state)
+                self._continuations.expect(ticket, exchange.message["params"], result.request_state)
+            elif outcome == "unknown":
+                self._tasks.note(messages.read_object(answer.result), ticket.call)
+            if ticket.call.kind != "tool":
+                # A read from the client's cache would be neither decided nor recorded.
+                line = messages.overwritten(exchange.id, answer.result, results.NOT_CACHEABLE) or line
         elif messages.read_object(answer.error).get("code") == messages.LOST:
             outcome = "unknown"
+        self._exchanges.end(exchange, line)
         self.ended(exchange, outcome)
 
     def ended(self, exchange: Exchange, outcome: Outcome) -> None:
         """The request is over. A call that was still held will never run."""
-        ticket = exchange.ticket
+        ticket, awaited_list = exchange.ticket, self._awaiting_list.pop(exchange.id, None)
         if ticket is None:
-            if self._awaiting_list.pop(exchange.id, None) and exchange.call:
-                self._gate.refuse(exchange.call, "withdrawn", "the call ended before it could be decided")
+            if awaited_list and exchange.call:
+                self._gate.refuse(exchange.call, "withdrawn", results.WITHDRAWN)
             return
         if self.awaiting_person.pop(exchange.id, None):
-            self._gate.withdraw(ticket)
             self._answer_frames(exchange, False)
+            self._gate.withdraw(ticket)
         self._gate.finish(ticket, outcome)
+
+    def drop(self, exchange: Exchange) -> None:
+        """Ends a request after an unexpected error, at whichever step, and records it if the gate still can."""
+        self._awaiting_list.pop(exchange.id, None)
+        self.awaiting_person.pop(exchange.id, None)
+        self._answer_frames(exchange, False)
+        if exchange.call:
+            results.record_crash(self._gate, exchange.call, exchange.ticket, exchange.forwarded)
 
 
 def _consent_response(call_id: Id | None, allowed: bool) -> bytes:

@@ -1,41 +1,25 @@
 """What the server says of its tools: learned from the client's listings, or from one of our own."""
 
-from typing import Any
-
 from daemon_runtime.mcp.requests import protocol_meta
-from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, MOST_TOOLS, ToolPages
-from daemon_runtime.policy.calls import ToolInfo
+from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolCache, ToolPages
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.messages import Envelope, Message
 
-# For this long after a whole listing, a tool that was not in it is taken to have no schema.
-_UNLISTED_SECONDS = 5.0
+_MOST_FRESH_SECONDS = 60.0
 
 
 class Catalog:
     def __init__(self) -> None:
-        self.tools: dict[str, ToolInfo] = {}
+        self.tools = ToolCache(_MOST_FRESH_SECONDS)
         self.request_id: str | None = None
         """Of our own `tools/list` that is under way."""
         self.deadline = 0.0
         self._params: Message = {}
         self._pages: ToolPages | None = None
-        self._whole_at = -_UNLISTED_SECONDS
-
-    def unlisted(self, now: float) -> ToolInfo | None:
-        return ToolInfo() if now - self._whole_at < _UNLISTED_SECONDS else None
-
-    def learn(self, definition: Any) -> ToolInfo | None:
-        if type(messages.member(definition, "name")) is not str:
-            return None
-        if len(self.tools) >= MOST_TOOLS:
-            self.forget()
-        tool = self.tools[definition["name"]] = ToolInfo.from_definition(definition)
-        return tool
 
     def forget(self) -> None:
-        self.tools.clear()
-        self._pages, self._whole_at = None, -_UNLISTED_SECONDS
+        self.tools.forget()
+        self._pages = None
 
     def start_listing(self, call_params: Message, now: float) -> bytes:
         self._params, self.deadline, self._pages = protocol_meta(call_params), now + LISTING_SECONDS, ToolPages()
@@ -54,7 +38,6 @@ class Catalog:
             self._pages.add(messages.read_object(answer.result), messages.read_object(answer.error).get("code"))
         if self._pages.next_params is not None:
             return self._page(self._pages.next_params)
-        for definition in self._pages.definitions:
-            self.learn(definition)
-        self._pages, self._whole_at = None, now
+        self.tools.learn_all(self._pages, now)
+        self._pages = None
         return None

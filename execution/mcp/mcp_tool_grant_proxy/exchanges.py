@@ -59,6 +59,8 @@ class Exchange(Struct, gc=False):
     own_progress: int = 0
     """How many progress notices we sent, by which the server's values are raised so that they keep rising."""
     progress_due: float = 0.0
+    recheck_due: float = 0.0
+    """When a pinned tool may next be listed again, while a person is asked about it."""
 
 
 class Exchanges:

@@ -13,6 +13,7 @@ import msgspec
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.exact_json import MOST_DEPTH, is_too_deep
+from daemon_runtime.mcp.requests import INVALID_PARAMS as INVALID_PARAMS
 from daemon_runtime.mcp.requests import META_PREFIX as META_PREFIX
 from daemon_runtime.mcp.requests import METHOD_NOT_FOUND as METHOD_NOT_FOUND
 from daemon_runtime.mcp.requests import Message as Message
@@ -25,14 +26,16 @@ _SHORT_BYTES = 4096
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
-INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 # Ours: a remote server may have got the request, but its answer never came.
 LOST = 5020
 SUBSCRIPTION_ID = META_PREFIX + "subscriptionId"
 
 ENVELOPE_KEYS = frozenset(["jsonrpc", "id", "method", "params", "result", "error"])
-PARAMS_KEYS = frozenset(["name", "arguments", "uri", "ref", "notifications", "_meta", "capabilities", "inputResponses"])
+_PARAMS_KEYS = frozenset([
+    "name", "arguments", "uri", "ref", "type", "notifications", "resourceSubscriptions", "_meta", "capabilities",
+    "inputResponses", "requestState", "task", "taskId", "taskIds",
+])  # fmt: skip
 
 _TOO_LARGE = f"the message is larger than {MOST_BYTES >> 20} MiB, the most that grantgate relays; send less at once"
 _TOO_DEEP = f"the message is nested more than {MOST_DEPTH} deep, the most that grantgate relays; flatten it"
@@ -91,6 +94,13 @@ def has_twin_key(holder: Message, known: Set[str]) -> bool:
     return any(key.casefold() in folded for key in holder.keys() - known)
 
 
+def has_twin_param(params: Message) -> bool:
+    if has_twin_key(params, _PARAMS_KEYS):
+        return True
+    inner = params.get("ref"), params.get("notifications")
+    return inner != (None, None) and any(type(it) is dict and has_twin_key(it, _PARAMS_KEYS) for it in inner)
+
+
 class Envelope(msgspec.Struct, gc=False):
     jsonrpc: str = ""
     id: Id | None = None
@@ -111,6 +121,7 @@ class CallResult(msgspec.Struct, rename="camel", gc=False):
 
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
 _decode_server_line = msgspec.json.Decoder(Envelope | list[msgspec.Raw]).decode
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 decode_call_result = msgspec.json.Decoder(CallResult).decode
 
 
@@ -129,7 +140,9 @@ def read_server_line(line: bytes | Oversize) -> Envelope | list[msgspec.Raw]:
         except msgspec.DecodeError:
             return _decode_envelope(_mend_surrogates(line))
     except RecursionError:
-        raise Unreadable(INTERNAL_ERROR, f"the server's answer: {_TOO_DEEP}", _edge_id(line)) from None
+        raise Unreadable(
+            INTERNAL_ERROR, "the server's answer is nested too deeply to read; mend the server", _edge_id(line)
+        ) from None
     except exact_json.DECODE_ERRORS:
         if b'"jsonrpc"' in line and (id := _edge_id(line)) is not None and b'"method"' not in line[:EDGE_BYTES]:
             raise Unreadable(INTERNAL_ERROR, "the server's answer is not valid JSON; mend the server", id) from None
@@ -143,6 +156,17 @@ def read_object(raw: msgspec.Raw) -> Message:
     except exact_json.DECODE_ERRORS:
         return {}
     return value if type(value) is dict and not is_too_deep(value) else {}
+
+
+def overwritten(id: Id, result: msgspec.Raw, members: Message) -> bytes | None:
+    """A response with other values for those of `members` that `result` has. None if it has none of them."""
+    try:
+        present = _decode_members(result)
+    except msgspec.ValidationError:
+        return None
+    if not present.keys() & members:
+        return None
+    return response(id, present | members).replace(b"\r", b"")
 
 
 def is_id(value: object) -> bool:
@@ -165,9 +189,14 @@ def notification(method: str, params: Message | None = None) -> bytes:
     return line_of({"jsonrpc": "2.0", "method": method, **({"params": params} if params else {})})
 
 
+def reply(id: Id | None, body: Message) -> bytes:
+    """`body` holds the `result` or the `error`."""
+    return line_of({"jsonrpc": "2.0", "id": id, **body})
+
+
 def response(id: Id, result: Message) -> bytes:
-    return line_of({"jsonrpc": "2.0", "id": id, "result": result})
+    return reply(id, {"result": result})
 
 
 def error(id: Id | None, code: int, text: str) -> bytes:
-    return line_of({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": f"grantgate: {text}"}})
+    return reply(id, {"error": {"code": code, "message": f"grantgate: {text}"}})

@@ -147,6 +147,9 @@ class Relay:
         try:
             self._loop(woken)
             return self._finish()
+        except Exception:
+            self._session.close("the proxy failed before the server answered, so the outcome is unknown; see its log")
+            raise
         finally:
             os.set_blocking(1, True)
 

@@ -3,13 +3,14 @@
 The revision is never assumed: each request is judged by itself, from the first line on.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome
-from daemon_runtime.mcp import requests
-from daemon_runtime.mcp.results import DENIED, filtered
+from daemon_runtime.mcp import requests, tasks
+from daemon_runtime.mcp.results import CRASHED, DENIED, filtered
 from daemon_runtime.policy.decision import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.calls import Calls
@@ -33,7 +34,8 @@ class Session:
         self._catalog = Catalog()
         self._exchanges = Exchanges(to_client)
         self._list_changes = ListChanges(server)
-        self._calls = Calls(gate, self._catalog, self._exchanges, to_server)
+        self._tasks = tasks.Tasks(gate, server)
+        self._calls = Calls(gate, self._catalog, self._tasks, self._exchanges, to_server, self._crashed)
         self._known_decider: Decider | None = None
         self._junk_lines = 0
 
@@ -50,9 +52,24 @@ class Session:
         return self._calls.awaits_list
 
     def tick(self) -> None:
-        if self._known_decider:
-            self._decider()
+        try:
+            if self._known_decider:
+                self._decider()
+        except Exception:
+            self._known_decider = None  # Not tried again before the next request.
+            self._crashed(None)
         self._calls.tick()
+
+    def _crashed(self, exchange: Exchange | None) -> None:
+        """An unexpected error is being handled. It costs the request that met it, and no other."""
+        import traceback
+
+        for line in traceback.format_exc().splitlines():
+            self._log(shorten(line, 4096))
+        if exchange is not None and self._exchanges.open.get(exchange.id) is exchange:
+            self._calls.drop(exchange)
+            text = f"the server may have acted, but {CRASHED}" if exchange.forwarded else CRASHED
+            self._end(exchange, messages.error(exchange.id, messages.INTERNAL_ERROR, text))
 
     def _decider(self) -> Decider:
         decider = self._gate.decider()
@@ -96,6 +113,8 @@ class Session:
             id = messages.member(message, "id")
             answer = messages.error(id if messages.is_id(id) else None, unreadable.code, str(unreadable))
             (batch.add if batch else self._to_client)(answer)
+        except Exception:
+            self._crashed(None)
 
     def _client_response(self, message: Message) -> None:
         if "method" in message or not message.keys() & {"result", "error"}:
@@ -108,7 +127,7 @@ class Session:
         exchange = Exchange(id, method, message, size, batch, self._junk_lines, None, call)
         code = messages.INVALID_PARAMS
         if type(params) is dict:
-            if messages.has_twin_key(params, messages.PARAMS_KEYS):
+            if messages.has_twin_param(params):
                 fault = "send each member of `params` once, in its usual letter case"
             if "_meta" in params and messages.is_id(token := messages.member(params, "_meta", "progressToken")):
                 exchange.token = token
@@ -117,21 +136,36 @@ class Session:
         elif not fault:
             code, fault = messages.INVALID_REQUEST, self._exchanges.begin(exchange) or ""
         if fault:
-            if call:
-                self._gate.refuse(call, "malformed", fault)
+            try:
+                if call:
+                    self._gate.refuse(call, "malformed", fault)
+            except Exception:
+                self._crashed(None)
             raise Unreadable(code, fault)
+        try:
+            self._start(exchange, params)
+        except Exception:
+            self._crashed(exchange)
+
+    def _start(self, exchange: Exchange, params: Any) -> None:
+        id, method = exchange.id, exchange.method
         decider = self._decider()
-        if decider.mode == "enforced" and type(params) is dict:
-            requests.withhold_roots(params)
-        if call:
+        if type(params) is dict:
+            if decider.mode == "enforced":
+                requests.withhold_roots(params)
+            if type(meta := params.get("_meta")) is dict:
+                self._tasks.withhold_related(meta)
+        if exchange.call:
             self._calls.start(exchange, decider)
         elif reason := requests.refusal(decider, self._server, method, params):
             self._exchanges.end(exchange, messages.error(id, DENIED, reason))
+        elif reason := self._tasks.refusal(method, params):
+            self._exchanges.end(exchange, messages.error(id, messages.INVALID_PARAMS, reason))
         else:
             if method == requests.LISTEN:
                 self._list_changes.listen(id, messages.member(params, "notifications"))
             exchange.forwarded = True
-            self._to_server(messages.line_of(message))
+            self._to_server(messages.line_of(exchange.message))
 
     def _client_notification(self, message: Message, method: str) -> None:
         params = message.get("params")
@@ -140,8 +174,7 @@ class Session:
             self._gate.refuse(call, "malformed", "the call has no `id`; send it as a request")
             return
         if method == _CANCELLED:
-            id = messages.member(params, "requestId")
-            if exchange := self._exchanges.open.get(id) if messages.is_id(id) else None:
+            if exchange := self._cancelled(params):
                 self._abandon(exchange, None, "cancelled")
                 if exchange.forwarded:
                     self._to_server(messages.line_of(message))
@@ -149,11 +182,15 @@ class Session:
         if method == "notifications/initialized":
             self._list_changes.initialized()
         decider = self._decider()
-        if method == "notifications/roots/list_changed" and decider.mode == "enforced":
+        if requests.is_about_roots(method) and decider.mode == "enforced":
             return
         # Some servers run a request that has no id.
-        if method.startswith("notifications/") or decider.opens(self._server):
+        if method.startswith("notifications/") or (decider.opens(self._server) and not method.startswith("tasks/")):
             self._to_server(messages.line_of(message))
+
+    def _cancelled(self, params: Any) -> Exchange | None:
+        id = messages.member(params, "requestId")
+        return self._exchanges.open.get(id) if messages.is_id(id) else None
 
     def withdraw(self, id: Id) -> None:
         """Ends a request that is still held, without an answer. One that is running goes on."""
@@ -184,11 +221,13 @@ class Session:
         except Unreadable as unreadable:
             self._log(str(unreadable))
             if unreadable.id is not None and unreadable.id == self._catalog.request_id:
-                self._calls.list_failed()
+                self._calls.list_ended()
             # Where the id cannot be made out, any open request may be the one that will never be answered.
             for exchange in list(self._exchanges.open.values()):
                 if exchange.forwarded and exchange.method != requests.LISTEN and unreadable.id in (None, exchange.id):
                     self._fail(exchange, str(unreadable), "unknown")
+        except Exception:
+            self._crashed(None)
 
     def _server_message(self, message: Envelope, line: bytes) -> None:
         if message.vervain is not None:
@@ -203,21 +242,29 @@ class Session:
         elif message.id == self._catalog.request_id:
             self._calls.list_answered(message)
         elif (exchange := self._exchanges.open.get(message.id)) and exchange.forwarded:
-            if exchange.ticket is not None:
-                self._exchanges.end(exchange, line)
-                self._calls.answered(exchange, exchange.ticket, message)
-            else:
-                self._server_response(exchange, message, line)
+            try:
+                if exchange.ticket is not None:
+                    self._calls.answered(exchange, exchange.ticket, message, line)
+                else:
+                    self._server_response(exchange, message, line)
+            except Exception:
+                self._crashed(exchange)
 
     def _server_response(self, exchange: Exchange, message: Envelope, line: bytes) -> None:
         method, amended = exchange.method, None
         if message.result and method in requests.LISTS:
             page = messages.read_object(message.result)
-            amended = filtered(method, page, self._decider(), self._server, self._catalog.learn)
+            if method == "tools/list":
+                self._catalog.tools.learn_page(page, time.monotonic())
+            amended = filtered(method, page, self._decider(), self._server)
+        elif message.result and method == tasks.LIST:
+            amended = self._tasks.filtered(messages.read_object(message.result))
         elif message.result and method in requests.OPENINGS:
             amended = self._list_changes.declare_changes(method, messages.read_object(message.result))
         elif method == requests.LISTEN:
             self._list_changes.stop_listening(exchange.id)
+        elif b'"taskId"' in line and not method.startswith("tasks/"):
+            self._tasks.note(messages.read_object(message.result), None)
         self._exchanges.end(exchange, line if amended is None else messages.response(exchange.id, amended))
 
     def _server_request(self, message: Envelope, line: bytes) -> None:
@@ -233,8 +280,16 @@ class Session:
             uri = messages.read_object(message.params).get("uri")
             if type(uri) is not str or not self._decider().shows("resource", self._server, uri):
                 return
+        elif method in tasks.NOTICES:
+            if not self._tasks.reaches(messages.read_object(message.params).get("taskId")):
+                return
         elif method == "notifications/tools/list_changed":
             self._catalog.forget()
+        elif method == _CANCELLED:
+            # This is how a server ends a subscription.
+            exchange = self._cancelled(messages.read_object(message.params))
+            if exchange and exchange.method == requests.LISTEN:
+                self._abandon(exchange, None, "cancelled")
         elif method == ACKNOWLEDGED:
             line = self._list_changes.acknowledge(messages.read_object(message.params)) or line
         self._to_client(line)
@@ -267,7 +322,14 @@ class Session:
         self._abandon(exchange, messages.error(exchange.id, messages.INTERNAL_ERROR, reason), outcome)
 
     def _abandon(self, exchange: Exchange, answer: bytes | None, outcome: Outcome) -> None:
-        self._calls.ended(exchange, outcome)
+        try:
+            self._calls.ended(exchange, outcome)
+        except Exception:
+            self._crashed(None)
+            self._calls.drop(exchange)
+        self._end(exchange, answer)
+
+    def _end(self, exchange: Exchange, answer: bytes | None) -> None:
         self._list_changes.stop_listening(exchange.id)
         self._exchanges.silence(exchange)
         self._exchanges.end(exchange, answer)

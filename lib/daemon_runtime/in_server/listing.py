@@ -1,17 +1,21 @@
 """What this server says of its own tools, exactly as a client would hear it."""
 
+import logging
 import time
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+import anyio
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from pydantic import BaseModel
 
 from daemon_runtime.mcp.requests import Message, protocol_meta
-from daemon_runtime.mcp.tool_pages import ToolPages
+from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolCache, ToolPages
 from daemon_runtime.policy.calls import ToolInfo
 
-# A server can change its tools without a word, and listing a thousand for each call would be slow.
+log = logging.getLogger(__name__)
+# The most, whatever `ttlMs` says: no notice of a change passes through a middleware.
 _FRESH_SECONDS = 1.0
 
 
@@ -24,16 +28,23 @@ def as_message(result: HandlerResult) -> Message:
 
 class OwnTools:
     def __init__(self) -> None:
-        self._by_version: dict[str, tuple[float, dict[str, Message]]] = {}
+        self._by_version: defaultdict[str, ToolCache] = defaultdict(lambda: ToolCache(_FRESH_SECONDS))
 
-    async def tool(self, name: str, ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> ToolInfo:
-        listed_at, definitions = self._by_version.get(ctx.protocol_version, (0.0, {}))
-        if name not in definitions or time.monotonic() - listed_at > _FRESH_SECONDS:
+    async def tool(self, name: str, ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> ToolInfo | None:
+        """None if the server fails to list its tools."""
 
-            async def ask(cursor: Message) -> Message:
-                params = protocol_meta(ctx.params) | cursor
-                return as_message(await call_next(replace(ctx, method="tools/list", params=params)))
+        async def ask(cursor: Message) -> Message:
+            params = protocol_meta(ctx.params) | cursor
+            return as_message(await call_next(replace(ctx, method="tools/list", params=params)))
 
-            definitions = {tool["name"]: tool for tool in await ToolPages().read(ask)}
-            self._by_version[ctx.protocol_version] = time.monotonic(), definitions
-        return ToolInfo.from_definition(definitions[name]) if name in definitions else ToolInfo()
+        cache, pages = self._by_version[ctx.protocol_version], ToolPages()
+        if tool := cache.get(name, time.monotonic()):
+            return tool
+        try:
+            with anyio.fail_after(LISTING_SECONDS):
+                await pages.read(ask)
+        except Exception:
+            log.exception("the server did not list its tools")
+            return None
+        cache.learn_all(pages, now := time.monotonic())
+        return cache.get(name, now)

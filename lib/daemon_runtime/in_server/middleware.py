@@ -6,26 +6,39 @@ A call that came from our proxy is checked again, but it is the proxy that asks,
 import atexit
 import logging
 import os
+import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import anyio
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
 from mcp.shared.exceptions import MCPError
-from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
+from mcp.types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome, Ticket
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.in_server.listing import OwnTools, as_message
 from daemon_runtime.in_server.proxy_stream import ProxyStream, watch_for_proxy
-from daemon_runtime.mcp.requests import CALLS, LISTS, read_call, refusal
-from daemon_runtime.mcp.results import DENIED, Continuations, denial_result, filtered, outcome_of
+from daemon_runtime.mcp import results, tasks
+from daemon_runtime.mcp.requests import (
+    CALLS,
+    LISTS,
+    Message,
+    checked_params,
+    is_about_roots,
+    member,
+    read_call,
+    refusal,
+    withhold_roots,
+)
+from daemon_runtime.mcp.results import DENIED, NOT_CACHEABLE, Continuations
+from daemon_runtime.mcp.tool_pages import RECHECK_SECONDS
 from daemon_runtime.policy.calls import Call, ToolInfo
 from daemon_runtime.policy.decision import Decision
 
@@ -74,6 +87,10 @@ class _Middleware:
         atexit.register(gate.close)
         return gate
 
+    @cached_property
+    def _tasks(self) -> tasks.Tasks:
+        return tasks.Tasks(self._gate, self._name)
+
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         proxy = ctx.request if isinstance(ctx.request, ProxyStream) else None
         if proxy:
@@ -87,71 +104,129 @@ class _Middleware:
                 self._gate.refuse(call, "malformed", fault)
                 raise MCPError(INVALID_PARAMS, f"grantgate: {fault}")
             return await (self._recheck(proxy, call, ctx, call_next) if proxy else self._run(call, ctx, call_next))
-        notifies = ctx.request_id is None and ctx.method.startswith("notifications/")
-        if notifies or (proxy and self._is_for_many):
+        if proxy and self._is_for_many:
             return await call_next(ctx)
+        self._withhold(ctx, is_proxied=bool(proxy))
+        if ctx.request_id is None and ctx.method.startswith("notifications/"):
+            return None if is_about_roots(ctx.method) and self._is_enforced() else await call_next(ctx)
         if reason := refusal(self._gate.decider(), server, ctx.method, ctx.params):
             raise MCPError(DENIED, f"grantgate: {reason}")
-        result = await call_next(ctx)
+        # The proxy sees the tasks that its calls start, and we do not note those.
+        result = await (call_next(ctx) if proxy else self._with_own_tasks(ctx, call_next))
         if ctx.method in LISTS:
-            page = filtered(ctx.method, as_message(result), self._gate.decider(), server, ToolInfo.from_definition)
-            return page or result
+            return results.filtered(ctx.method, as_message(result), self._gate.decider(), server) or result
         return result
+
+    async def _with_own_tasks(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        if reason := self._tasks.refusal(ctx.method, ctx.params):
+            raise MCPError(INVALID_PARAMS, f"grantgate: {reason}")
+        result = await call_next(ctx)
+        if ctx.method == tasks.LIST:
+            return self._tasks.filtered(as_message(result))
+        if not ctx.method.startswith("tasks/"):
+            self._tasks.note(as_message(result), None)
+        return result
+
+    def _is_enforced(self) -> bool:
+        return self._gate.decider().mode == "enforced"
+
+    def _withhold(self, ctx: Context, *, is_proxied: bool = False) -> None:
+        """Takes out an enforced agent's roots, and others' tasks. In place, since the SDK reads the request again."""
+        if type(ctx.params) is dict and self._is_enforced():
+            withhold_roots(ctx.params)
+        for meta in () if is_proxied else (member(ctx.params, "_meta"), ctx.meta):
+            if type(meta) is dict:
+                self._tasks.withhold_related(cast(Message, meta))
+        send = ctx.session.send_request
+
+        async def send_request(request: Any, *arguments: Any, **options: Any) -> Any:
+            if is_about_roots(request.method) and self._is_enforced():
+                raise MCPError(METHOD_NOT_FOUND, "grantgate: an enforced agent offers no roots")
+            return await send(request, *arguments, **options)
+
+        ctx.session.send_request = send_request  # type: ignore[method-assign]
 
     @cached_property
     def _is_for_many(self) -> bool:
         """The gateway knows each caller by its token and names none to the server, which then has no grant to check."""
         return not (self._subject or Claim.from_environment(os.environ).subject)
 
-    async def _describe(self, call: Call, ctx: Context, call_next: CallNext) -> None:
-        if self._gate.decider().route(call.kind, call.server, call.name).needs_tool:
-            call.tool = await self._own_tools.tool(call.name, ctx, call_next)
+    async def _describe(self, call: Call, ctx: Context, call_next: CallNext) -> bool:
+        """False if the decision needs the tool's definition, and the server gave none."""
+        if not self._gate.decider().route(call.kind, call.server, call.name).needs_tool:
+            return True
+        call.tool = await self._own_tools.tool(call.name, ctx, call_next)
+        return call.tool is not None
 
     async def _recheck(self, proxy: ProxyStream, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         if not self._is_for_many:
-            await self._describe(call, ctx, call_next)
-            if not (decision := self._gate.decider().decide(call)).allowed:
-                return _denial(call, decision, None)
+            self._withhold(ctx, is_proxied=True)
+            is_described, decider = await self._describe(call, ctx, call_next), self._gate.decider()
+            if not is_described and results.needs_schema(decider, call):
+                return _denial(call, ctx, decider.deny("no_schema", results.NO_SCHEMA), None)
+            if not (decision := decider.decide(call)).allowed:
+                return _denial(call, ctx, decision, None)
         assert ctx.request_id is not None
         return await _call(ctx, call_next, partial(proxy.ask, ctx.request_id, call))
 
     async def _run(self, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
-        gate = self._gate
-        try:
-            await self._describe(call, ctx, call_next)
-        except BaseException:
-            gate.refuse(call, "no_schema", "the server did not list its tools, so this call cannot be checked")
-            raise
-        ticket = gate.begin(call, continues=self._continuations.take(call, dict(ctx.params or {})))
-        await self._wait(ticket)
+        gate, params = self._gate, cast(Message, ctx.params)
+        ticket = await self._admit(call, ctx, call_next)
         if not ticket.allowed:
-            return _denial(call, ticket.decision, ticket.call_id)
+            return _denial(call, ctx, ticket.decision, ticket.call_id)
         outcome: Outcome = "error"
         try:
-            result = as_message(await _call(ctx, call_next, partial(self._confirm, ticket)))
-            outcome = outcome_of(result.get("resultType"), result.get("isError"), "task" in result)
+            checked = replace(ctx, params=checked_params(params, ticket.call))
+            result = as_message(await _call(checked, call_next, partial(self._confirm, ticket)))
+            outcome = results.outcome_of(result.get("resultType"), result.get("isError"), "task" in result)
             if result.get("resultType") == "input_required":
-                self._continuations.expect(ticket, result.get("requestState"))
-            return result
+                self._continuations.expect(ticket, params, result.get("requestState"))
+            self._tasks.note(result, call)
+            # A read from the client's cache would be neither decided nor recorded.
+            return result | NOT_CACHEABLE if result.keys() & NOT_CACHEABLE else result
         except anyio.get_cancelled_exc_class():
             outcome = "cancelled"
             raise
         finally:
             gate.finish(ticket, outcome)
 
+    async def _admit(self, call: Call, ctx: Context, call_next: CallNext) -> Ticket:
+        """However this ends, the call is on record."""
+        gate, ticket = self._gate, None
+        try:
+            self._withhold(ctx)
+            if not await self._describe(call, ctx, call_next) and results.needs_schema(gate.decider(), call):
+                return gate.refuse(call, "no_schema", results.NO_SCHEMA)
+            ticket = gate.begin(call, continues=self._continuations.take(call, cast(Message, ctx.params)))
+            recheck_due = 0.0
+            while not gate.poll(ticket):
+                await anyio.sleep(POLL_SECONDS)
+                if time.monotonic() >= recheck_due and results.is_pinned(gate.decider(), call):
+                    # An approval is decided on again, and a tool that is not listed fits no pin.
+                    ticket.call.tool = await self._own_tools.tool(call.name, ctx, call_next) or ToolInfo()
+                    recheck_due = time.monotonic() + RECHECK_SECONDS
+            return ticket
+        except anyio.get_cancelled_exc_class():
+            if ticket is None:
+                gate.refuse(call, "withdrawn", results.WITHDRAWN)
+            else:
+                gate.withdraw(ticket)
+            raise
+        except Exception as error:
+            log.exception("a call could not be decided")
+            results.record_crash(gate, call, ticket, has_run=False)
+            raise MCPError(INTERNAL_ERROR, f"grantgate: {results.CRASHED}") from error
+
     async def _confirm(self, ticket: Ticket) -> bool:
+        """Other requests flow meanwhile, and a cancellation withdraws the prompt."""
         if ticket.question is None:
             self._gate.confirm(ticket)
-        await self._wait(ticket)
-        return ticket.confirmed
-
-    async def _wait(self, ticket: Ticket) -> None:
-        """Other requests flow meanwhile, and a cancellation withdraws the prompt."""
         try:
             while not self._gate.poll(ticket):
                 await anyio.sleep(POLL_SECONDS)
         finally:
             self._gate.withdraw(ticket)
+        return ticket.confirmed
 
 
 async def _call(ctx: Context, call_next: CallNext, ask: Ask) -> HandlerResult:
@@ -164,7 +239,8 @@ async def _call(ctx: Context, call_next: CallNext, ask: Ask) -> HandlerResult:
         _asking.reset(token)
 
 
-def _denial(call: Call, decision: Decision, call_id: str | None) -> HandlerResult:
-    if call.kind != "tool":
-        raise MCPError(DENIED, f"grantgate: {decision.reason}")
-    return denial_result(decision.code, decision.reason, call_id)
+def _denial(call: Call, ctx: Context, decision: Decision, call_id: str | None) -> HandlerResult:
+    denial = results.denial(call, cast(Message, ctx.params), decision, call_id)
+    if "error" in denial:
+        raise MCPError(**denial["error"])
+    return cast(Message, denial["result"])

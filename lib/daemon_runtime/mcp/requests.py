@@ -10,6 +10,7 @@ Message = dict[str, Any]
 
 META_PREFIX = "io.modelcontextprotocol/"
 METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
 
 # method: (kind, the result's list, the member that names an item)
 LISTS: dict[str, tuple[Kind, str, str]] = {
@@ -59,6 +60,12 @@ def read_call(server: str, method: str, params: Any) -> tuple[Call, str]:
     return Call(server, name, arguments, None, kind), ""
 
 
+def checked_params(params: Message, call: Call) -> Message:
+    """What the server gets: the arguments as they were decided on, with any defaults that the decision filled in."""
+    is_same = not call.arguments or call.arguments is params.get("arguments")
+    return params if is_same else params | {"arguments": call.arguments}
+
+
 def refusal(decider: Decider, server: str, method: str, params: Any) -> str | None:
     """Why a request that is not a call may not reach the server."""
     if method in _ALWAYS:
@@ -101,3 +108,7 @@ def withhold_roots(params: Message) -> None:
         for answer in answers.values():
             if member(answer, "roots"):
                 answer["roots"] = []
+
+
+def is_about_roots(method: str | None) -> bool:
+    return method in ("roots/list", "notifications/roots/list_changed")

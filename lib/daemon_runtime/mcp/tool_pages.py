@@ -1,13 +1,20 @@
-"""Follows a server's `tools/list` through its pages."""
+"""Follows a server's `tools/list` through its pages, and keeps what it says for as long as the server allows."""
 
 from collections.abc import Awaitable, Callable
+from decimal import Decimal
+from math import inf
 
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.mcp.requests import METHOD_NOT_FOUND, Message, member
+from daemon_runtime.policy.calls import ToolInfo
 
 MOST_TOOLS = 100_000
 # As long as Claude Code gives a server to start, which a call may have to wait for.
 LISTING_SECONDS = 30.0
+# While a person is asked about a pinned tool, its definition is fetched again once it has been stale for this long.
+RECHECK_SECONDS = 1.0
+# For this long after a whole listing, a tool that was not in it is taken to have no schema.
+_UNLISTED_SECONDS = 5.0
 
 
 class ListingFailed(GrantgateError):
@@ -19,9 +26,16 @@ def named_tools(page: Message) -> list[Message]:
     return [tool for tool in tools if type(member(tool, "name")) is str] if type(tools) is list else []
 
 
+def _fresh_seconds(page: Message) -> float:
+    """Revisions before 2026-07-28 give no `ttlMs`. One that cannot be read counts as 0."""
+    ttl = page.get("ttlMs", inf)
+    return float(max(0, min(ttl, 10**12))) / 1000 if isinstance(ttl, int | float | Decimal) else 0.0
+
+
 class ToolPages:
     def __init__(self) -> None:
         self.definitions: list[Message] = []
+        self.fresh_seconds = inf
         self.next_params: Message | None = {}
         """What to ask for next. None once the list is whole."""
 
@@ -30,6 +44,7 @@ class ToolPages:
         if type(page.get("tools")) is not list and (error_code != METHOD_NOT_FOUND or self.next_params):
             raise ListingFailed("its answer holds no list of tools")
         self.definitions += named_tools(page)
+        self.fresh_seconds = min(self.fresh_seconds, _fresh_seconds(page))
         if len(self.definitions) > MOST_TOOLS:
             raise ListingFailed(f"it lists more than {MOST_TOOLS:,}")
         # An empty cursor is a valid one.
@@ -45,3 +60,40 @@ class ToolPages:
                     raise
                 self.add({}, METHOD_NOT_FOUND)
         return self.definitions
+
+
+class ToolCache:
+    """A server can change its tools without a notice, so nothing is kept for longer than `most_seconds`."""
+
+    def __init__(self, most_seconds: float) -> None:
+        self._most_seconds = most_seconds
+        # By name: until when it is fresh, and its definition, which is read when a call first needs it.
+        self._tools: dict[str, tuple[float, Message | ToolInfo]] = {}
+        self._whole_until = -inf
+
+    def get(self, name: str, now: float) -> ToolInfo | None:
+        """None if the server has to be asked. What was learned at `now` counts, also with a `ttlMs` of 0."""
+        if name not in self._tools:
+            return ToolInfo() if now <= self._whole_until else None
+        until, tool = self._tools[name]
+        if now > until:
+            return None
+        if not isinstance(tool, ToolInfo):
+            self._tools[name] = until, (tool := ToolInfo.from_definition(tool))
+        return tool
+
+    def learn_page(self, page: Message, now: float) -> None:
+        if len(self._tools) > MOST_TOOLS:
+            self.forget()
+        self._keep(named_tools(page), now + min(_fresh_seconds(page), self._most_seconds))
+
+    def learn_all(self, pages: ToolPages, now: float) -> None:
+        seconds = min(pages.fresh_seconds, self._most_seconds)
+        self._tools, self._whole_until = {}, now + min(seconds, _UNLISTED_SECONDS)
+        self._keep(pages.definitions, now + seconds)
+
+    def _keep(self, definitions: list[Message], until: float) -> None:
+        self._tools |= {definition["name"]: (until, definition) for definition in definitions}
+
+    def forget(self) -> None:
+        self._tools, self._whole_until = {}, -inf

@@ -111,7 +111,11 @@ class Bridge:
                 else:
                     answer = await self._ask_in_session(id, line)
         except RemoteFailure as failure:
-            answer = _error(id, failure.error)
+            answer = messages.reply(id, {"error": failure.error})
+        except Exception as error:
+            # Its text may quote a credential.
+            lost = Lost(f"an unexpected {type(error).__name__} stopped the exchange with the server")
+            answer = messages.reply(id, {"error": lost.error})
         self._requests.pop(id, None)
         await self._emit(answer)
 
@@ -273,13 +277,9 @@ def _as_answer(message: Envelope, line: bytes, id: Id) -> AnswerLine | None:
     if message.method is not None or message.vervain is not None:
         return None
     if message.id is None and message.error:
-        return message, _error(id, messages.read_object(message.error))
+        return message, messages.reply(id, {"error": messages.read_object(message.error)})
     is_answer = message.id == id and message.jsonrpc == "2.0" and (message.result or message.error)
     return (message, line) if is_answer else None
-
-
-def _error(id: Id, error: Message) -> bytes:
-    return messages.line_of({"jsonrpc": "2.0", "id": id, "error": error})
 
 
 async def _messages(response: httpx2.Response, position: _Position) -> AsyncGenerator[tuple[Envelope, bytes], None]:
