@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import IO, Any
 
@@ -36,9 +36,17 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 def list_tools(
-    servers: Mapping[str, Server], environ: Mapping[str, str], timeout: float = LISTING_SECONDS
+    servers: Mapping[str, Server],
+    environ: Mapping[str, str],
+    timeout: float = LISTING_SECONDS,
+    *,
+    only: Iterable[str] | None = None,
 ) -> dict[str, Definitions | GrantgateError]:
-    """Each server's definitions as it sent them, or why it sent none. Takes the entries as `read_config` gives them."""
+    """Each server's definitions as it sent them, or why it sent none.
+
+    `servers` is the whole config as `read_config` gives it, also with `only`: no server may inherit another's secrets.
+    """
+    names = list(servers if only is None else only)
 
     async def ask(server: Server, turns: asyncio.Semaphore) -> Definitions | GrantgateError:
         async with turns:
@@ -46,9 +54,9 @@ def list_tools(
 
     async def ask_all() -> list[Definitions | GrantgateError]:
         turns = asyncio.Semaphore(_AT_ONCE)
-        return await asyncio.gather(*(ask(server, turns) for server in servers.values()))
+        return await asyncio.gather(*(ask(servers[name], turns) for name in names))
 
-    return dict(zip(servers, asyncio.run(ask_all()), strict=True))
+    return dict(zip(names, asyncio.run(ask_all()), strict=True))
 
 
 async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: float) -> Definitions | GrantgateError:
