@@ -1,6 +1,6 @@
 """Keeps an agent from editing its own policy, or the record, through a server that can reach our store.
 
-`guard_for` says which servers those are. What their calls may not name is in store_calls.py.
+`guard_for` says which servers those are. Which of their calls pass is in store_calls.py.
 """
 
 import re
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _URL = re.compile(r"\b(?:https?|postgres(?:ql)?)://[^\s\"']+", re.IGNORECASE)
 _PORTS = {"http": 80, "https": 443, "postgres": 5432, "postgresql": 5432}
+# The ways in which Neotoma's own server is started.
+_RUNS_NEOTOMA = re.compile(r"\bneotoma(@\S+)? mcp\b|\bneotoma@\w|\bneotoma/dist/|\brun_neotoma_mcp")
 # A shorter secret may occur in an unrelated string by chance, so it counts only as a whole word.
 _LONG_SECRET = 12
 
@@ -43,13 +45,13 @@ def guard_for(location: StoreLocation, *, url: str | None, given: Iterable[str])
         for text in texts
     )
     # Neotoma's own server can find the token in its config file, or open the database itself.
-    if not (reaches or (location.is_neotoma and any("neotoma" in text.lower() for text in texts))):
+    command = " ".join(texts).lower() if location.is_neotoma else ""
+    if not (reaches or "neotoma" in command):
         return None
-    from daemon_runtime.gate.store_calls import WRITES, StoreGuard
+    from daemon_runtime.gate.store_calls import StoreGuard
 
-    objection = StoreGuard(location).objection
-    # The name alone may be a folder's or a repository's, so only tools that are named as Neotoma's are suspect.
-    return objection if reaches else lambda call: objection(call) if call.name in WRITES else None
+    # The name alone may be a folder's or a repository's, so then only tools that are named as Neotoma's are suspect.
+    return StoreGuard(location, only_neotoma_tools=not (reaches or _RUNS_NEOTOMA.search(command))).objection
 
 
 def _secrets(location: StoreLocation) -> list[str]:

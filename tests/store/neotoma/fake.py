@@ -111,8 +111,16 @@ class FakeNeotoma(Data):
         return response
 
     def store(self, body):
-        if body.keys() - {"idempotency_key", "entities", "observation_source"}:
+        if body.keys() - {"idempotency_key", "entities", "observation_source", "commit"}:
             raise Refusal(400, "ERR_UNKNOWN_FIELD")
+        for policy in self.snapshots("instance_policy"):
+            barred = policy.get("out_of_scope_entity_types", [])
+            if denied := [
+                {"entity_index": at} for at, it in enumerate(body["entities"]) if it["entity_type"] in barred
+            ]:
+                raise Refusal(400, "ERR_STORE_POLICY_DENIED", denied=denied)
+        if body.get("commit") is False:
+            return {"success": True}
         source = hashlib.sha256(json.dumps(body["entities"]).encode()).hexdigest()
         if seen := self._keys.get(body["idempotency_key"]):
             if seen[0] != source:

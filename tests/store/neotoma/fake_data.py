@@ -12,7 +12,8 @@ _OPS = {"store", "store_structured", "create_relationship", "correct", "retrieve
 _COMPARISONS = {"eq": operator.eq, "gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 _GRANT_TEXT = ("label", "status", "match_sub", "match_iss", "match_thumbprint", "notes")
 _GRANT = {
-    "fields": {"capabilities": {"type": "array"}} | {name: {"type": "string"} for name in _GRANT_TEXT},
+    "fields": {"capabilities": {"type": "array", "required": True}}
+    | {name: {"type": "string", "required": name in ("label", "status")} for name in _GRANT_TEXT},
     "canonical_name_fields": [
         {"composite": names} for names in (["match_thumbprint"], ["match_sub", "match_iss"], ["match_sub"])
     ],

@@ -76,11 +76,11 @@ def test_a_broken_grant_is_read_found_and_repaired(store, neotoma, theirs, level
     existing(neotoma, *theirs, CAPPED)
     before = only_grant(store)
     assert before.tool_constraints("wallet", "send") == CAPPED["param_constraints"]
-    [finding] = store.diagnose()
+    [_, finding] = store.diagnose()
     assert (finding.level, "`grantgate schema repair`" in finding.detail) == (level, True)
     commit(store, [change for _, change in repairs(store)])
     assert replace(only_grant(store), fields=before.fields) == before
-    assert (list(store.diagnose()), repairs(store)) == ([], [])
+    assert ([it.level for it in store.diagnose()], repairs(store)) == (["ok"], [])
     assert neotoma.admits(AGENT, grants=neotoma.states) == neotoma.admits(AGENT) == bool(theirs)
     # A gate may read the grant between any two of its fields.
     states = [AgentGrant.from_entity(state) for state in neotoma.states if "label" in state]

@@ -142,11 +142,11 @@ def test_hosts_share_one_subscription(store, neotoma):
 
 
 def test_doctor_hears_of_full_subscriptions_and_of_arrays_that_never_shrink(store, neotoma):
-    assert list(store.diagnose()) == []
+    assert [it.level for it in store.diagnose()] == ["ok"]
     for _ in range(50):
         neotoma.subscribe({"entity_types": ["note"], "delivery_method": "sse"})
     neotoma.active[GRANT]["reducer_config"]["merge_policies"]["tool_capabilities"] = {"strategy": "merge_array"}
-    assert [(it.check, it.level) for it in store.diagnose()] == [("schema", "fail"), ("store", "warn")]
+    assert [(it.check, it.level) for it in store.diagnose()][1:] == [("schema", "fail"), ("store", "warn")]
 
 
 @pytest.mark.parametrize("url", ["http://neotoma.example.org", "http://localhost.example.org", "HTTP://192.0.2.1:3180"])
@@ -172,3 +172,16 @@ def test_a_broken_token_is_not_repeated(host, neotoma):
     with pytest.raises(InputError, match="copy it again") as caught:
         host.store()
     assert TOKEN not in str(caught.value)
+
+
+def test_doctor_finds_out_whether_we_can_write(store, neotoma):
+    def finding():
+        return next(f"{it.level}: {it.detail}" for it in store.diagnose() if it.check == "writes")
+
+    assert (finding()[:2], neotoma.entities) == ("ok", {})
+    for answer, start in ((html(429), "warn: could not"), (html(403), "fail: grants cannot be revoked")):
+        neotoma.fault = lambda request, answer=answer: request.url.path == "/store" and answer
+        assert finding().startswith(start)
+    neotoma.fault = None
+    neotoma.put("instance_policy", policy_id="a", out_of_scope_entity_types=[GRANT])
+    assert finding().startswith(f"fail: Neotoma's instance_policy forbids writing {GRANT};")

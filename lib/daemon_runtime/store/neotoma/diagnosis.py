@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from daemon_runtime.base.findings import Finding
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.neotoma import events, grant_shape
-from daemon_runtime.store.neotoma.client import Client
-from daemon_runtime.store.neotoma.schema_registry import active_schema
+from daemon_runtime.store.neotoma.client import Client, NeotomaError, new_key
+from daemon_runtime.store.neotoma.replies import Done
+from daemon_runtime.store.neotoma.schema_registry import active_schema, names_in
 from daemon_runtime.store.protocol import GRANT, Change, Entity, EntityStore
 from daemon_runtime.store.schemas import our_schemas
 
@@ -24,6 +25,7 @@ def repairs(store: EntityStore) -> list[tuple[AgentGrant, Change]]:
 
 
 def diagnose(client: Client, grants: list[Entity]) -> Iterator[Finding]:
+    yield _write_access(client)
     for entity in grants:
         yield from _grant_findings(entity)
     active = active_schema(client, GRANT)
@@ -35,6 +37,22 @@ def diagnose(client: Client, grants: list[Entity]) -> Iterator[Finding]:
     if len(subscriptions) >= events.MOST_SUBSCRIPTIONS and not any(map(events.covers_policy, subscriptions)):
         detail = "Neotoma takes no more subscriptions, so changes arrive only by polling; unsubscribe one"
         yield Finding("store", "warn", detail)
+
+
+def _write_access(client: Client) -> Finding:
+    """A dry run meets the same checks as a write, and stores no entity."""
+    types = list(our_schemas())
+    entities = [{"entity_type": kind, names_in(our_schemas()[kind].identity[0])[0]: "doctor"} for kind in types]
+    try:
+        client.post("/store", {"idempotency_key": new_key(), "entities": entities, "commit": False}, Done, attempts=1)
+    except NeotomaError as error:
+        if error.status == 429:
+            return Finding("writes", "warn", f"could not be tried: {error}")
+        if error.code != "ERR_STORE_POLICY_DENIED":
+            return Finding("writes", "fail", f"grants cannot be revoked, nor records shipped: {error}")
+        refused = ", ".join(kind for at, kind in enumerate(types) if at in error.refused) or "our types"
+        return Finding("writes", "fail", f"Neotoma's instance_policy forbids writing {refused}; allow them there")
+    return Finding("writes", "ok", "Neotoma takes each of our types")
 
 
 def _grant_findings(entity: Entity) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 
+from daemon_runtime.base.errors import StoreUnavailable
 from daemon_runtime.store.neotoma.client import Client
 from daemon_runtime.store.neotoma.replies import Subscription, Subscriptions
 from daemon_runtime.store.protocol import POLICY_TYPES
@@ -25,9 +26,15 @@ def watch(client: Client, stop: threading.Event) -> Iterator[None]:
     subscription = next(filter(covers_policy, subscriptions(client)), None) or client.post(
         "/subscribe", {"entity_types": POLICY_TYPES, "delivery_method": "sse"}, Subscription, attempts=1
     )
-    for number, line in enumerate(client.lines("/events/stream", {"subscription_id": subscription.subscription_id})):
-        if stop.is_set():
-            return
-        field, _, value = line.partition(":")
-        if number == 0 or (field == "event" and value.strip() != "ping"):
-            yield
+    lines = client.lines("/events/stream", {"subscription_id": subscription.subscription_id})
+    try:
+        for number, line in enumerate(lines):
+            if stop.is_set():
+                return
+            field, _, value = line.partition(":")
+            if number == 0 or (field == "event" and value.strip() != "ping"):
+                yield
+    except StoreUnavailable:
+        # Whoever stopped the watch may have closed the store under it.
+        if not stop.is_set():
+            raise
