@@ -57,7 +57,7 @@ def is_caught(text, rule):
         'case "$1" in a|b) git a;; *) git b;; esac',
         "set -euo pipefail; export CI=1; x=$(git rev-parse HEAD); printf '%s\\n' \"$x\"; unset x",
         "(cd sub; git status) & wait; { git a; git b; } >/dev/null 2>&1; ! git diff --quiet",
-        "GIT_PAGER=cat GIT_AUTHOR_NAME=a PYTHONUNBUFFERED=1 git log",
+        "LC_ALL=C GIT_PAGER=cat GIT_AUTHOR_NAME=a PYTHONUNBUFFERED=1 git log",
         "git diff <(git show a) `git a` `git b` $((1 + 2)) $'a\\n' <<< x",
         'python3 -c "\nimport re\nprint(re.match(\'a$\', \\"b\\"))\n"',
         "'git' \"status\"; \\git st\\atus",
@@ -84,6 +84,7 @@ def test_everyday_lines_run(text):
         *("PATH=. git a", "PATH=.; git a", "export PATH=.; git a", "env PATH=. git a", "PATH+=:. git a", "path=. git"),
         *("GIT_SSH_COMMAND=rm git a", "LD_PRELOAD=a git", "PYTHONPATH=. python3", "PAGER=rm git", "HOME=. git a"),
         *("printf -v PATH .; git", "printf %n PATH; git", "read PATH; git", "for PATH in .; do git; done"),
+        *("command export A=$a", "'export' A=$a", "LC_ALL=zh_TW.BIG5\ngit", "printf %d 'path[$(rm a)]'"),
         *("unset PATH; git", "echo ${PATH:=.}", "echo {PATH}>f", "wait -p PATH", "declare -n a=PATH", "set -k"),
         *("echo $((a))", "((a))", "echo $[a]", "echo ${a[b]}", "echo ${a:b}", "echo ${!a}", "echo ${a@P}", "a[b]=1"),
         *("[[ $a -eq 1 ]]", "[[ -v $a ]]", "[ -v 'a[$(rm a)]' ]", "[ $a ]", '[ "$a" "$b" ]', "RANDOM=$a", "PS4=$a"),
@@ -187,13 +188,14 @@ PUSHES = [
     *("xargs git push", "xargs git", "xargs -I X git X", "find . -exec git push \\;", "ssh host 'git push'"),
     *("bash -c 'git push'", "sh -ec 'cd a; git -C \"a b\" push'", 'bash -c "$X"', "echo a | sh", "env -S 'git push'"),
     *("git -c alias.p=push p", "git config alias.p push", "git submodule foreach git push",),
+    *('git -c "$A" p', "echo a | sudo -s", "export GIT_SSH_COMMAND='git push'"),
     *("git-push", "timeout $T git push"),
     *("git rebase -x 'git push'", "GIT_EDITOR='git push' git commit", "uv run git push", "my-wrapper git push"),
 ]  # fmt: skip
 NO_PUSHES = [
     *('git commit -m "push the fix"', "git log --grep push", "git stash push", "git --no-pager log --grep push"),
     *('git -C "$DIR" status', "git add *.py $X", "echo git push", "sudo ls $X", "xargs git add"),
-    *("bash -c 'git status'", COMMIT),
+    *("git -c alias.p=", "command -v git", "bash -c 'git status'", COMMIT),
     *("bash build.sh", 'find "$DIR" -name "*.py"', "find . -exec wc {} +", "git checkout push", "uv run pytest $X"),
 ]  # fmt: skip
 

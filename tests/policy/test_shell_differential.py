@@ -72,6 +72,10 @@ BUILTINS = [
     *(
         "OPTIND=$v",
         "RANDOM=$v",
+        "export PIPESTATUS='($(r))'",
+        "command export A=$v",
+        "v='a PATH=s'",
+        "v='path[$(r)]'",
         "PATH=s",
         "path=s",
         "printf -v PATH s",

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from daemon_runtime.policy.shell.commands import Word
+from daemon_runtime.policy.shell.commands import ANYTHING, Word
 from daemon_runtime.policy.shell.launchers import program_name
 
 # The pieces of text between a word's wildcards.
@@ -135,7 +135,7 @@ def _could_be(word: Word, pattern: Pieces) -> bool:
 
 def _sets(word: Word, variable: Pieces) -> bool:
     if word.value is None:
-        return word.unquoted.startswith(variable[0].partition("=")[0] + "=")
+        return word is ANYTHING or word.unquoted.startswith(variable[0].partition("=")[0] + "=")
     return fits(variable, word.value)
 
 

@@ -18,7 +18,7 @@ _LAUNCHERS = {
         ["sudo", "doas", "pkexec", "env", "exec", "nice", "ionice", "nohup", "time", "stdbuf", "setsid", "unbuffer",
          "strace", "ltrace", "valgrind", "busybox", "caffeinate", "fakeroot", "unshare", "nsenter", "setpriv",
          "prlimit", "systemd-run", "xvfb-run", "proxychains", "torsocks", "chronic", "npx", "bunx", "uvx", "cross-env",
-         "dotenv", "watch", "entr", "xargs", "parallel"], 0),
+         "dotenv", "watch", "entr", "xargs", "parallel", "command"], 0),
     **dict.fromkeys(["timeout", "gtimeout", "flock", "chroot", "taskset", "chrt", "ssh", "su", "runuser", "script"], 1),
 }  # fmt: skip
 # These hand their words to a shell, joined by spaces.
@@ -32,6 +32,10 @@ _CONTAINERS = frozenset(["docker", "podman", "kubectl"])
 _FIND_ACTIONS = frozenset(["-exec", "-execdir", "-ok", "-okdir"])
 _GIT_SETTING = re.compile(r"(?i)(core\.(pager|editor|sshcommand|fsmonitor)|sequence\.editor|diff\.external)=(.*)", re.S)
 _GIT_SCRIPT_OPTION = re.compile(r"(?:--(?:exec|extcmd|upload-pack|receive-pack|\w+-filter)(?:=|$)|-x)(.*)", re.DOTALL)
+_GIT_RUNS_SCRIPTS = frozenset(["rebase", "difftool", "filter-branch", "fetch", "pull", "push", "clone", "ls-remote"])
+_GIT_ALIAS = re.compile(r"(--config-env=)?alias\.[^ =]+(?:=(.*))?", re.DOTALL | re.IGNORECASE)
+_HOLDS_COMMAND = ("COMMAND", "CMD", "EDITOR", "PAGER", "VISUAL", "BROWSER", "ASKPASS", "_SSH", "_DIFF")
+_LOOKUPS = ((Word.of("-v"),), (Word.of("-V"),))
 _A_PATH = Word(None, "", "", expands_to="several")
 
 
@@ -48,11 +52,12 @@ def launched_by(words: Words) -> Iterator[Launched]:
         yield from special(arguments)
     if name in _SHELLS:
         yield from _by_shell(arguments)
-    elif name in _LAUNCHERS:
+    elif name in _LAUNCHERS and not (name == "command" and arguments[:1] in _LOOKUPS):
         if name in ("xargs", "parallel"):
             arguments = _with_input(arguments)
         yield from _by_launcher(arguments, _LAUNCHERS[name], joins=name in _JOINING)
-        if name in ("su", "script", "chroot", "ssh") and len(arguments) <= 1:
+        operands = sum(not it.unquoted.startswith("-") for it in arguments)
+        if name in ("su", "sudo", "script", "chroot", "ssh") and operands <= _LAUNCHERS[name]:
             yield (ANYTHING,)  # a shell that reads its input
     elif name in _RUNNERS or name in _CONTAINERS:
         for index, word in enumerate(arguments):
@@ -147,20 +152,32 @@ def _by_find(arguments: Words) -> Iterator[Launched]:
 
 def _by_git(arguments: Words) -> Iterator[Launched]:
     values = [it.value for it in arguments]
-    runs_scripts = not {"rebase", "difftool", "filter-branch", "fetch", "push", "clone", "ls-remote"}.isdisjoint(values)
-    for index, word in enumerate(arguments):
-        rest = arguments[index + 1 : index + 2]
+    runs_scripts = not _GIT_RUNS_SCRIPTS.isdisjoint(values)
+    for index, (word, following) in enumerate(pairwise((*arguments, Word.of("")))):
         if word.value == "foreach" or (word.value == "run" and "bisect" in values[:8]):
             yield from _by_launcher(arguments[index + 1 :], 0, joins=True)
+        elif word.value == "-c" and following.value is None and "=" not in following.start and index < 8:
+            yield (ANYTHING,)
         elif setting := _GIT_SETTING.fullmatch(word.unquoted):
             yield (ANYTHING,) if word.value is None else setting[3]
         elif runs_scripts and (option := _GIT_SCRIPT_OPTION.fullmatch(word.unquoted)):
-            yield (ANYTHING,) if word.value is None else option[1] or _script(rest[0] if rest else ANYTHING)
-        elif re.match(r"(?i)(--config-env=)?alias\.[^ =]+(=|$)", word.unquoted) and (rest or "=" in word.unquoted):
+            yield (ANYTHING,) if word.value is None else option[1] or _script(following)
+        elif alias := _GIT_ALIAS.fullmatch(word.unquoted):
             # Whatever the alias stands for will run under another name.
-            body = word.unquoted.partition("=")[2] or rest[0].unquoted
-            is_known = None not in values and not word.unquoted.startswith("-")
-            yield (f"{body[1:]} $MORE" if body.startswith("!") else f"git {body} $MORE") if is_known else (ANYTHING,)
+            if alias[1] or word.value is None or (body := alias[2] or following.value) is None:
+                yield (ANYTHING,)
+            elif body:
+                yield f"{body[1:]} $MORE" if body.startswith("!") else f"git {body} $MORE"
+
+
+def launched_by_variables(words: Words) -> Iterator[Launched]:
+    """A variable such as GIT_SSH_COMMAND holds a command."""
+    for word in words:
+        name, _, value = word.unquoted.partition("=")
+        if name.startswith(("GIT_CONFIG_KEY", "GIT_CONFIG_PARAMETERS")):
+            yield (ANYTHING,)
+        elif name.endswith(_HOLDS_COMMAND):
+            yield (ANYTHING,) if word.value is None else value
 
 
 def _by_python(arguments: Words) -> Iterator[Launched]:
@@ -170,6 +187,8 @@ def _by_python(arguments: Words) -> Iterator[Launched]:
 
 
 _SPECIAL: dict[str, Callable[[Words], Iterator[Launched]]] = {
+    "env": launched_by_variables,
+    "export": launched_by_variables,
     "find": _by_find,
     "git": _by_git,
     "python": _by_python,

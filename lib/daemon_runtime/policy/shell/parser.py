@@ -19,7 +19,7 @@ from daemon_runtime.policy.shell import folders, programs
 from daemon_runtime.policy.shell.commands import ANYTHING, Command, CommandLine, Unknowable, Word
 from daemon_runtime.policy.shell.folders import Folders
 from daemon_runtime.policy.shell.here_documents import OPENING, HereDocument, without_here_documents
-from daemon_runtime.policy.shell.launchers import Launched, Words, launched_by
+from daemon_runtime.policy.shell.launchers import Launched, Words, launched_by, launched_by_variables
 from daemon_runtime.policy.shell.variables import is_harmless
 from daemon_runtime.policy.shell.words import NAME, WORD_END, read_here_document, read_word, unreadable
 from daemon_runtime.policy.shell.wrappers import find_program
@@ -369,13 +369,14 @@ class _Reader:
         body, operator, self._operator = words[index:], self._operator, ""
         kept = (*changing, *body)
         try:
-            is_free = (not body or programs.is_free(body[0], body[1:])) and not changing
+            is_free = (not body or programs.is_free(body[0], body[1:], is_first=index == 0)) and not changing
         except Unknowable:
             line.commands.append(Command(tuple(it.value for it in kept), text, False, kept, launches=((ANYTHING,),)))
             raise
         if kept:
-            removed = tuple(it for it in words[:index] if it not in changing)
-            launches = self._launches(chain(map(_assigned_script, changing), launched_by(tuple(body))))
+            dangerous = set(changing)
+            removed = tuple(it for it in words[:index] if it not in dangerous)
+            launches = self._launches(chain(launched_by_variables(tuple(changing)), launched_by(tuple(body))))
             values = tuple(it.value for it in kept)
             line.commands.append(Command(values, text, is_free, kept, removed, launches, line.sets_variables))
         elif words:
@@ -417,13 +418,3 @@ def _is_harmless(assignment: Word) -> bool:
     name, _, value = assignment.unquoted.partition("=")
     is_known = assignment.value is not None and not name.endswith("+")
     return is_harmless(name.removesuffix("+"), value if is_known else None)
-
-
-def _assigned_script(assignment: Word) -> Launched:
-    """A variable such as GIT_SSH_COMMAND holds a command."""
-    name, _, value = assignment.unquoted.partition("=")
-    if re.search(r"^GIT_CONFIG_(KEY|PARAMETERS)", name):
-        return (ANYTHING,)
-    if not re.search(r"(COMMAND|CMD|EDITOR|PAGER|VISUAL|BROWSER|ASKPASS|_SSH|_DIFF)$", name):
-        return ()
-    return (ANYTHING,) if assignment.value is None else value

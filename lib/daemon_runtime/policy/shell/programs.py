@@ -15,7 +15,7 @@ _OPAQUE = frozenset(
      "shopt", "getopts", "coproc", "builtin", "function", "select", "if", "then", "elif", "else", "fi", "for", "while",
      "until", "do", "done", "case", "esac", "{", "}", "!", "[[", "]]",
      "emulate", "setopt", "unsetopt", "zmodload", "autoload", "repeat", "foreach", "noglob", "nocorrect", "integer",
-     "-"]
+     "float", "private", "-"]
 )  # fmt: skip
 _ALWAYS_FREE = frozenset(["cd", "pwd", "echo", "true", "false", ":", "tr"])
 _DECLARATIONS = frozenset(["export", "declare", "typeset", "local", "readonly", "unset"])
@@ -57,13 +57,17 @@ _TEXT_FORMAT = re.compile(r"(?:[^%]|%%|%-?[0-9.]*[sbq])*+")
 _COMPARISONS = frozenset(["-eq", "-ne", "-lt", "-le", "-gt", "-ge"])
 
 
-def is_free(program: Word, arguments: Sequence[Word]) -> bool:
+def is_free(program: Word, arguments: Sequence[Word], *, is_first: bool) -> bool:
     """Raises Unknowable for a command that no rule can vouch for."""
     name = program.value
     if name is None or "=" in name:
         raise Unknowable(f"the program `{shorten(program.source, 40)}` is not known until it runs; write its name out")
     if name in _OPAQUE:
         raise _hides(name, "write out the commands themselves")
+    # Only after a bare `export` is `A=$b` sure to stay one word.
+    is_bare = is_first and program.source == name
+    if name in _DECLARATIONS and not is_bare and any(it.expands_to == "anything" for it in arguments):
+        raise _hides(name, "put its values in double quotes")
     if pattern := _FILTERS.get(name):
         return _match(pattern, arguments) is not None
     if check := _CHECKS.get(name):
@@ -119,7 +123,9 @@ def _printf(name: str, arguments: Sequence[Word]) -> bool:
     if template is None or re.search(r"%[^%A-Za-z]*+[hjlLtz]*+n", template.replace("%%", "")):
         raise _hides(name, "give it a fixed format, such as '%s\\n'")
     is_text = _TEXT_FORMAT.fullmatch(template) and not re.search(r"\\[0-9xuU]", template.replace("\\033", ""))
-    return bool(is_text) or all(map(is_number, arguments[1:]))
+    if not is_text and not all(is_number(it) or re.fullmatch(r"[0-9.+-]+", it.value or "") for it in arguments[1:]):
+        raise _hides(name, "print all but plain numbers with %s")
+    return True
 
 
 def _test(name: str, arguments: Sequence[Word]) -> bool:

@@ -31,6 +31,7 @@ _CHANGES_WHAT_RUNS = re.compile(
     # zsh ties these to the ones above, or to its own tables.
     r"|(cd|f|man|module_|mail)?path|commands|(dis_)?(functions|[gs]?aliases)|options|nameddirs|dirstack|histchars"
 )
+_LOCALE = re.compile(r"LANG|LC_ALL|LC_CTYPE")
 _PAGER_OR_EDITOR = re.compile(r"\w*(PAGER|EDITOR)")
 
 
@@ -40,6 +41,9 @@ def is_harmless(name: str, value: str | None) -> bool:
         if value and value.isdecimal():
             return not name.startswith("BASH_")
         raise Unknowable(f"the shell evaluates what `{name}` is set to; leave it as it is, or use another name")
+    if _LOCALE.fullmatch(name):
+        # In some older encodings, the byte of a backslash or a quote can be half of a character.
+        return bool(value is not None and re.fullmatch(r"|C|POSIX|\w+\.(?i:utf-?8)", value))
     if value in ("", "cat", "true", ":") and _PAGER_OR_EDITOR.fullmatch(name):
         return True
     return bool(_HARMLESS.fullmatch(name)) or not _CHANGES_WHAT_RUNS.fullmatch(name)
