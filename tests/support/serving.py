@@ -19,10 +19,11 @@ class Server:
     def __init__(self, host, arguments, env):
         self._host = host
         self._clients = contextlib.ExitStack()
-        self._wire = host.wire([GRANTGATE, "serve", "--port", "0", *map(str, arguments)], **env)
+        link = [] if "--no-link" in arguments else ["--link"]
+        self._wire = host.wire([GRANTGATE, "serve", "--port", "0", *link, *map(str, arguments)], **env)
         self.process = self._wire.process
         self.url = self._printed_url()
-        self.link = None if "--no-link" in arguments else self._printed_url()
+        self.link = self._printed_url() if link else None
 
     def _printed_url(self):
         return re.search(r"https?://\S+", self._wire.read_line().decode())[0]

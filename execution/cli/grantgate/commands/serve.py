@@ -1,5 +1,6 @@
 import logging
 import os
+import shlex
 import sys
 from contextlib import closing
 from ipaddress import ip_address
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 
 from daemon_runtime.admin.operators import Operators
+from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.location import locate
 from grantgate.shell import new_app, note, refuse_inside_agent, say
@@ -17,6 +19,17 @@ app = new_app()
 
 WEBHOOK_URL = "GRANTGATE_WEBHOOK_URL"
 WEBHOOK_SECRET = "GRANTGATE_WEBHOOK_SECRET"
+
+
+def _sign_in_line(home: Home, url: str, shows_link: bool) -> str | None:
+    """Whoever reads the link becomes an admin, so a log gets only the command that makes one."""
+    with closing(Operators(home)) as operators:
+        owner = operators.enrol_owner(operator_name())
+        if owner.revoked_at:
+            return None
+        if shows_link:
+            return f"Sign in, once, within 15 minutes: {operators.link(owner.name, url)}"
+        return f"For a sign-in link, run: {shlex.join(['grantgate', 'operator', 'link', owner.name, '--url', url])}"
 
 
 @app.command()
@@ -34,8 +47,8 @@ def serve(
         typer.Option(metavar="URL", envvar=WEBHOOK_URL, help=f"Announce prompts here, signed with {WEBHOOK_SECRET}."),
     ] = None,
     link: Annotated[
-        bool, typer.Option(help="Print a one-time sign-in link. Turn it off where output is logged.")
-    ] = True,
+        bool | None, typer.Option(help="Print a one-time sign-in link.", show_default="only on a terminal")
+    ] = None,
 ) -> None:
     """Run the web console, the HTTP API and the agents' gateway, until SIGTERM or Ctrl-C."""
     from mcp_gateway import server
@@ -59,10 +72,8 @@ def serve(
             if not ip_address(address).is_loopback and not url.startswith("https:"):
                 note("Tokens cross the network in the clear. Put a TLS proxy in front, and name it with --public-url.")
             if sign_in:
-                say(f"Sign in, once, within 15 minutes: {sign_in}")
+                say(sign_in)
             sys.stdout.flush()
 
-        with closing(Operators(location.home)) as operators:
-            owner = operators.enrol_owner(operator_name()) if link else None
-            sign_in = operators.link(owner.name, url) if owner and not owner.revoked_at else None
+        sign_in = None if link is False else _sign_in_line(location.home, url, link or sys.stdout.isatty())
         server.serve(application, listener, announce)
