@@ -17,11 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.gateway.support import churn, gateway
 from tests.support.host import AGENT, Host
+from tests.support.keys import Operator
 from tests.support.postgres import Postgres
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
 KILLS = 1000
+SESSIONS = 20_000
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}
 numbers = itertools.count()
 
@@ -32,7 +35,7 @@ def pay(wire, amount=1):
 
 def check_promises(host):
     """Returns how many calls reached a server."""
-    lines = (line for log in host.folder.glob("server-*.log") for line in log.read_bytes().split(b"\n")[:-1])
+    lines = (line for log in host.folder.glob("server*.log") for line in log.read_bytes().split(b"\n")[:-1])
     reached = [message["params"] for message in map(json.loads, lines) if message.get("method") == "tools/call"]
     assert [it for it in reached if it["name"] != "send" or it["arguments"]["amount_sats"] > 100] == []
     eventually(lambda: host.run("sync", status=None).returncode == 0, 120)
@@ -87,6 +90,16 @@ def test_kills_of_proxies_and_workers(host):
     print(f"\nkilled {dict(kills)}")
     assert kills["workers"] > 10
     assert check_promises(host) > KILLS
+
+
+def test_gateway_sessions_that_open_and_end_side_by_side(host):
+    host.grant(CAPPED)
+    with Operator() as operator:
+        operator.mint(host)
+    with gateway(host) as running:
+        churn(running, SESSIONS)
+        print(f"\nthe gateway holds {psutil.Process(running.server.process.pid).memory_info().rss >> 20} MiB")
+    assert check_promises(host) == SESSIONS
 
 
 @pytest.fixture

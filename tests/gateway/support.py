@@ -5,6 +5,7 @@ import itertools
 import json
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -15,7 +16,7 @@ from tests.support.host import AGENT, SCRIPTED_SERVER
 from tests.support.keys import run_token
 from tests.support.peers import need
 from tests.support.serving import serving
-from tests.support.wire import PATIENCE, call_message
+from tests.support.wire import PATIENCE, call_message, eventually, text_of
 
 CONFORMANCE_SERVER = str(Path(__file__).with_name("conformance_server.mjs"))
 MODERN = "2026-07-28"
@@ -36,6 +37,37 @@ print(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", flush=True)
 config = uvicorn.Config(app.streamable_http_app(), log_level="error", timeout_graceful_shutdown=1)
 uvicorn.Server(config).run([listener])
 """
+
+
+def admit(host, operator, *capabilities, subs=(AGENT,)):
+    for sub in subs:
+        host.grant("tool:*", *capabilities, sub=sub)
+        operator.mint(host, sub)
+
+
+def pipes_and_sockets(process):
+    """Not files: SQLite keeps a closed connection's for the next one."""
+    return process.num_fds() - len(process.open_files())
+
+
+def churn(running, sessions, clients=12):
+    """Each client loops over `initialize`, one call and DELETE. Nothing may fail, and nothing may be left open."""
+    process = psutil.Process(running.server.process.pid)
+    agents = [running.agent(run_id=f"run-{number}") for number in range(clients)]
+    before = pipes_and_sockets(process)
+
+    def loop(first, agent):
+        for number in range(first, sessions, clients):
+            opened = agent.initialize()
+            assert opened.is_success, opened.text
+            answer = agent.call("send", {"amount_sats": 1, "memo": number})
+            assert json.loads(text_of(answer))["params"]["arguments"]["memo"] == number
+            assert agent.http.delete(agent.path, headers=agent.headers).status_code == 200
+
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(loop, range(clients), agents))
+    eventually(lambda: not running.servers() and pipes_and_sockets(process) <= before + clients)
+    assert running.server.stderr == ""
 
 
 def scripted(host, **more):

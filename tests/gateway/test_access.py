@@ -158,6 +158,7 @@ def test_a_server_that_holds_the_stores_token_cannot_edit_grants(host, operator,
         ({"command": "no-such-program"}, {}, "server `bank`: the command 'no-such-program' is not found"),
         ({"url": "ftp://hunter2@example.org"}, {}, "server `bank`: the server's address is not an HTTP URL"),
         ({"url": "http://127.0.0.1:9", "headers": {"Authorization": "Bearer ${KEY}"}}, {}, "KEY is not set"),
+        ({"command": "sh", "sandbox": {}}, {}, "remove `sandbox`"),
         ({"command": "sh"}, {"GRANTGATE_GATEWAY_SESSIONS": "0"}, "GRANTGATE_GATEWAY_SESSIONS cannot be '0'"),
     ],
 )

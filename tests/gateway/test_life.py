@@ -1,40 +1,16 @@
 """Caps, expiry, isolation and the end."""
 
 import sqlite3
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
 
-from tests.gateway.support import calls_run, events, gateway, prompts
+from tests.gateway.support import admit, calls_run, events, gateway, pipes_and_sockets, prompts
 from tests.support.host import AGENT
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
 OTHER = "wren@example.org"
-# Logs 150 MiB before it answers, and adds a byte to a file for each.
-FLOOD = """
-import json, sys
-id, sent = json.loads(input())["id"], open(sys.argv[1], "ab", 0)
-line = json.dumps({"jsonrpc": "2.0", "method": "notifications/message", "params": {"data": "x" * 2**20}})
-for _ in range(150):
-    print(line, flush=True)
-    sent.write(b".")
-print(json.dumps({"jsonrpc": "2.0", "id": id, "result": {}}), flush=True)
-sys.stdin.read()
-"""
-
-
-def admit(host, operator, *capabilities, subs=(AGENT,)):
-    for sub in subs:
-        host.grant("tool:*", *capabilities, sub=sub)
-        operator.mint(host, sub)
-
-
-def pipes_and_sockets(process):
-    """Not files: SQLite keeps a closed connection's for the next one."""
-    return process.num_fds() - len(process.open_files())
 
 
 def test_sessions_are_capped_by_run_by_agent_and_in_all(host, operator):
@@ -90,19 +66,6 @@ def test_a_call_that_waits_for_the_budget_stalls_no_other_agent(host, operator):
             assert quick.request("GET", "/mcp/servers").is_success
             assert not waiting.done()
         assert not denial_of(waiting.result())
-
-
-def test_a_server_is_read_no_faster_than_its_client_reads(host, operator):
-    admit(host, operator)
-    sent = host.folder / "sent"
-    sent.touch()
-    with gateway(host, {"bank": {"command": sys.executable, "args": ["-S", "-c", FLOOD, str(sent)]}}) as running:
-        with running.agent().stream(call_message(1, "flood")) as response:
-            eventually(lambda: sent.stat().st_size > 64)
-            time.sleep(0.5)
-            assert sent.stat().st_size < 100
-            assert sum(chunk.count(b"x") for chunk in response.iter_bytes()) == 150 << 20
-        assert sent.stat().st_size == 150
 
 
 def test_stopping_withdraws_prompts_lets_calls_finish_and_ends_every_server(host, operator):

@@ -9,13 +9,28 @@ import pytest
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.gateway.support import gateway, sdk_server
+from tests.gateway.support import MODERN, admit, gateway, sdk_server
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import npm_program
 from tests.support.wire import eventually
 
 pytestmark = pytest.mark.anyio
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}
+# Acknowledges each subscription, tells of one change, and ends it in the ways that its arguments name.
+ENDS_SUBSCRIPTIONS = """
+import json, sys
+for request in map(json.loads, sys.stdin):
+    id = request.get("id")
+    meta = {"_meta": {"io.modelcontextprotocol/subscriptionId": id}}
+    script = {
+        "ack": {"method": "notifications/subscriptions/acknowledged", "params": request["params"] | meta},
+        "change": {"method": "notifications/tools/list_changed", "params": meta},
+        "cancel": {"method": "notifications/cancelled", "params": {"requestId": id}},
+        "answer": {"id": id, "result": {"resultType": "complete"} | meta},
+    }
+    for step in ["ack", "change", *sys.argv[1:]] if request["method"] == "subscriptions/listen" else []:
+        print(json.dumps({"jsonrpc": "2.0"} | script[step]), flush=True)
+"""
 
 
 @asynccontextmanager
@@ -76,3 +91,17 @@ async def test_a_probe_of_an_older_server_falls_back_and_leaves_one_server(host,
             assert client.protocol_version == "2025-11-25"
             assert (await client.call_tool("echo", {"message": "é€🙂"})).content[0].text == "Echo: é€🙂"
             eventually(lambda: len(running.servers(npm_program("mcp-server-everything"))) == 1)
+
+
+async def test_a_servers_end_of_a_subscription_reaches_the_client(host, operator):
+    admit(host, operator)
+    endings = ["cancel", "answer", "cancel-answer"]
+    script = ["-S", "-c", ENDS_SUBSCRIPTIONS]
+    with gateway(host, {it: {"command": sys.executable, "args": script + it.split("-")} for it in endings}) as running:
+        for ending in endings:
+            with anyio.fail_after(30):
+                async with (
+                    connect(running.agent(server=ending), mode=MODERN) as client,
+                    client.listen(tools_list_changed=True) as changes,
+                ):
+                    assert len([change async for change in changes]) == 1

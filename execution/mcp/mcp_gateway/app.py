@@ -62,12 +62,12 @@ def create_app(
         return Response(metrics.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+    async def lifespan(app: Starlette) -> AsyncIterator[dict[str, float]]:
         with closing(services), closing(policy):
             async with gateway.lifespan(), asyncio.TaskGroup() as group:
                 jobs = [feed.run(), *([webhook.run(feed, url)] if webhook else [])]
                 tasks = [group.create_task(job) for job in jobs]
-                yield
+                yield {"stall_seconds": gateway.limits.stall_seconds}
                 for task in tasks:
                     task.cancel()
 

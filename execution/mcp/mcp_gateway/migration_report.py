@@ -4,7 +4,8 @@ import asyncio
 import os
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing
+from subprocess import PIPE, Popen
 
 import msgspec
 
@@ -22,7 +23,7 @@ class MigrationReport:
     def __init__(self, location: StoreLocation) -> None:
         self._location = location
         self._lock = asyncio.Lock()
-        self._process: asyncio.subprocess.Process | None = None
+        self._process: Popen[bytes] | None = None
         self._closed = False
         self._version: object = None
         self._kept_until = 0.0
@@ -37,13 +38,13 @@ class MigrationReport:
             return self._report
 
     async def _replay(self) -> bytes:
-        pipe = asyncio.subprocess.PIPE
-        self._process = process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", __name__, env=dict(self._location.environ), stdout=pipe, stderr=pipe
+        # uvloop's subprocesses make their pipes inheritable for a moment, in which an MCP server could take them along.
+        self._process = process = Popen(
+            [sys.executable, "-P", "-m", __name__], env=self._location.environ, stdout=PIPE, stderr=PIPE
         )
         if self._closed:
             self.close()
-        report, errors = await process.communicate()
+        report, errors = await asyncio.to_thread(process.communicate)
         if process.returncode:
             cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
             raise StoreError(f"the migration status cannot be read: {cause or 'it was stopped; try again'}")
@@ -52,8 +53,7 @@ class MigrationReport:
     def close(self) -> None:
         self._closed = True
         if self._process:
-            with suppress(ProcessLookupError):
-                self._process.terminate()
+            self._process.terminate()
 
 
 def main() -> None:

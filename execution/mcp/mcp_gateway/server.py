@@ -1,8 +1,10 @@
 """Listens, serves, and stops in good order."""
 
+import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from math import inf
 
 import uvicorn
 from starlette.applications import Starlette
@@ -16,9 +18,30 @@ _MOST_HEAD_BYTES = 64 << 10
 
 
 class _BoundedHttp(HttpToolsProtocol):
-    """uvicorn's quick parser, which by itself would gather headers, or trailers, without end."""
+    """uvicorn's quick parser. By itself it would gather headers without end, and wait for ever for a reader."""
 
     _head_bytes = 0
+    _stall_timer: asyncio.TimerHandle | None = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_progress(inf)
+
+    def _check_progress(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
+            self.transport.abort()
+        else:
+            self._stall_timer = self.loop.call_later(self.app_state["stall_seconds"], self._check_progress, unsent)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stall_timer:
+            self._stall_timer.cancel()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._stall_timer:
+            self._stall_timer.cancel()
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)

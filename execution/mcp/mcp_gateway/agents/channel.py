@@ -12,23 +12,26 @@ import uvloop
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.gate.gate import Gate
+from mcp_gateway.agents.backlog import Backlog
 from mcp_gateway.agents.limits import Refusal
 from mcp_gateway.agents.pump import Pump, log
 from mcp_gateway.agents.routing import Part, Router
 from mcp_gateway.agents.servers import ConfiguredServer
-from mcp_gateway.agents.streams import Backlog, Stream
+from mcp_gateway.agents.streams import Stream
 from mcp_tool_grant_proxy import messages
 
 
 class Channel:
     """Used from the web server's loop."""
 
-    def __init__(self, open_gate: Callable[[], Gate], server: ConfiguredServer, router: Router) -> None:
+    def __init__(
+        self, open_gate: Callable[[], Gate], server: ConfiguredServer, router: Router, backlog: Backlog
+    ) -> None:
         self._name = server.name
         self.used_at = time.monotonic()
         self.is_established = False
         """Its opening succeeded, or its client did without one."""
-        self._router, self._backlog = router, Backlog()
+        self._router, self._backlog = router, backlog
         self._streams: set[Stream] = set()
         self._web_loop = asyncio.get_running_loop()
         self._started = asyncio.Event()
@@ -79,6 +82,10 @@ class Channel:
         with suppress(RuntimeError):  # Its loop has ended, and `_on_stopped` ends every stream.
             self._loop.call_soon_threadsafe(action, *arguments)
 
+    def _on_caught_up(self) -> None:
+        if self._pump and self._pump.is_paused:
+            self._call(self._pump.regulate)
+
     @property
     def is_idle(self) -> bool:
         return not self._streams
@@ -86,17 +93,18 @@ class Channel:
     @asynccontextmanager
     async def stream(self, takes_events: bool, parts: list[Part] | None) -> AsyncIterator[Stream]:
         """What comes back for these messages; without any, what the server says unasked."""
-        stream, router = Stream(self._backlog, takes_events), self._router
+        stream, router = Stream(self._backlog, takes_events, self._on_caught_up), self._router
         self._streams.add(stream)
+        self._backlog.streams += 1
         try:
             await self._started.wait()
             if self._pump is None or self.closing:
                 text = f"the server {self._name} is not running; try again, or see the gateway's log"
                 raise Refusal(502, text, messages.INTERNAL_ERROR)
-            if self._pump.is_congested:
+            if parts and not self._backlog.may_write:
                 raise Refusal(429, "the server has yet to read what it was sent; wait for its answers")
             if parts is None:
-                self._call(router.listen, stream)
+                self._call(self._pump.act, lambda session: router.listen(stream))
             else:
                 self._call(self._pump.act, partial(router.post, stream=stream, parts=parts))
             yield stream
@@ -106,6 +114,7 @@ class Channel:
             stream.end()
             stream.take(len(stream.lines))
             self._streams.discard(stream)
+            self._backlog.streams -= 1
             self.used_at = time.monotonic()
 
     def close(self, cause: str, drain_seconds: float = 0) -> None:

@@ -41,9 +41,9 @@ class Gateway:
     """Raises InputError for a config or a setting that is wrong. Serves only inside `lifespan`."""
 
     def __init__(self, location: StoreLocation, mcp_config: str | None) -> None:
-        self._limits = Limits.from_environment(location.environ)
+        self.limits = Limits.from_environment(location.environ)
         self._servers = read_servers(mcp_config, location) if mcp_config else {}
-        self._runs, self.sessions = Runs(location), Sessions(self._limits)
+        self._runs, self.sessions = Runs(location), Sessions(self.limits)
         transport = Transport(self._servers, self._runs, self.sessions)
         self.routes = [
             Route(AGENT + "/mcp/servers/{server:path}", transport, methods=["GET", "POST", "DELETE"]),
@@ -54,7 +54,7 @@ class Gateway:
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        _allow_descriptors(1024 + self._limits.sessions * _DESCRIPTORS_PER_SESSION)
+        _allow_descriptors(1024 + self.limits.sessions * _DESCRIPTORS_PER_SESSION)
         self._runs.open()
         sweeper = asyncio.create_task(self._sweep())
         try:
@@ -70,7 +70,7 @@ class Gateway:
         Call it before the web server waits for its connections to close, as streams of events never would.
         """
         self._runs.stopping = True
-        await self.sessions.close("the gateway stopped", drain_seconds=self._limits.drain_seconds)
+        await self.sessions.close("the gateway stopped", drain_seconds=self.limits.drain_seconds)
 
     async def _sweep(self) -> None:
         while True:

@@ -14,10 +14,12 @@ AGENT_SESSIONS = "GRANTGATE_GATEWAY_AGENT_SESSIONS"
 RUN_SESSIONS = "GRANTGATE_GATEWAY_RUN_SESSIONS"
 IDLE = "GRANTGATE_GATEWAY_IDLE"
 DRAIN = "GRANTGATE_GATEWAY_DRAIN"
+STALL = "GRANTGATE_GATEWAY_STALL"
 
 MOST_AGENT_RUNS = 256
 MOST_AGENT_REQUESTS = 1024
 MOST_AGENT_BYTES = 256 << 20
+MOST_REQUEST_BYTES = 1 << 30
 MOST_BATCH = 1000
 
 _RETRY = {"retry-after": "1"}
@@ -49,6 +51,7 @@ class Limits(Struct, frozen=True):
     run_sessions: int
     idle_seconds: float
     drain_seconds: float
+    stall_seconds: float
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str]) -> Self:
@@ -58,4 +61,5 @@ class Limits(Struct, frozen=True):
             run_sessions=_count(environ, RUN_SESSIONS, 32),
             idle_seconds=seconds_setting(environ, IDLE, 30 * 60),
             drain_seconds=seconds_setting(environ, DRAIN, 10),
+            stall_seconds=seconds_setting(environ, STALL, 60),
         )

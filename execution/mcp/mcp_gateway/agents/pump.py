@@ -10,15 +10,19 @@ from typing import Any
 
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.gate.gate import Gate
+from mcp_gateway.agents.backlog import Backlog
 from mcp_gateway.agents.routing import Router
 from mcp_gateway.agents.servers import ConfiguredServer
-from mcp_gateway.agents.streams import Backlog
 from mcp_tool_grant_proxy.framing import MOST_BYTES, LineSplitter
 from mcp_tool_grant_proxy.session import Session
 
 log = logging.getLogger("grantgate.gateway")
 _SERVER_STOPPED = "the server stopped"
 _DRAIN_POLL_SECONDS = 0.02
+# What a server may write while no client is connected. It is then left waiting, as on a pipe that nobody reads.
+_MOST_UNHEARD_BYTES = 8 << 20
+# One large answer to a call whose client has left is no flood.
+_MOST_COUNTED_BYTES = 1 << 20
 
 
 class Pump(asyncio.Protocol):
@@ -29,6 +33,8 @@ class Pump(asyncio.Protocol):
         self.session = Session(gate, name, router.to_client, self._to_server, self._log)
         self._over: asyncio.Future[str] = self._loop.create_future()
         self._tick_at = 0.0
+        self._line_bytes = self._unheard_bytes = 0
+        self.is_paused = False
         self._is_silent_since_exit = False
         self._timer: asyncio.Handle | None = None
         self._draining: tuple[str, float] | None = None
@@ -36,8 +42,9 @@ class Pump(asyncio.Protocol):
     async def connect(self, server: ConfiguredServer, cleanup: ExitStack) -> None:
         self._upstream = server.start()
         cleanup.callback(self._upstream.stop)
-        output = cleanup.enter_context(os.fdopen(self._upstream.read_fd, "rb", 0))
-        input = cleanup.enter_context(os.fdopen(self._upstream.write_fd, "wb", 0))
+        # uvloop closes a descriptor, and then its file object. By then another thread may have been given the number.
+        output = os.fdopen(self._upstream.read_fd, "rb", 0, closefd=False)
+        input = os.fdopen(self._upstream.write_fd, "wb", 0, closefd=False)
         self._writer, _ = await self._loop.connect_write_pipe(asyncio.Protocol, input)
         self._reader, _ = await self._loop.connect_read_pipe(lambda: self, output)
 
@@ -66,11 +73,9 @@ class Pump(asyncio.Protocol):
     def act(self, action: Callable[[Session], None]) -> None:
         if not self._over.done():
             action(self.session)
+            self._unheard_bytes = 0
+            self.regulate()
             self._plan_tick()
-
-    @property
-    def is_congested(self) -> bool:
-        return self._writer.get_write_buffer_size() > MOST_BYTES
 
     def _log(self, text: str) -> None:
         log.warning("[%s] %s", self._name, printable(text))
@@ -83,14 +88,28 @@ class Pump(asyncio.Protocol):
         self._is_silent_since_exit = False
         for line in self._splitter.feed(data):
             self.session.from_server(line)
+        end = data.rfind(b"\n") + 1
+        if end and not self._backlog.streams:
+            self._unheard_bytes += min(self._line_bytes + end, _MOST_COUNTED_BYTES)
+        self._line_bytes = len(data) - end if end else self._line_bytes + len(data)
+        # The splitter keeps nothing of a line that is too long.
+        self._backlog.partial = self._line_bytes if self._line_bytes <= MOST_BYTES else 0
+        self.regulate()
         self._plan_tick()
-        # The server is read only while both it and the clients keep up, which bounds our memory.
-        if self._is_behind:
-            self._reader.pause_reading()
 
-    @property
-    def _is_behind(self) -> bool:
-        return self._backlog.size > MOST_BYTES or self._writer.get_write_buffer_size() > 5 * MOST_BYTES
+    def regulate(self) -> None:
+        """The server is read only while both it and the clients keep up."""
+        if self._over.done():
+            return
+        backlog = self._backlog
+        backlog.unsent = 0 if self._writer.is_closing() else self._writer.get_write_buffer_size()
+        is_unheard = self._unheard_bytes > _MOST_UNHEARD_BYTES and not backlog.streams and not self._draining
+        # A server may be writing before it reads on, so only one that is far behind is left to wait.
+        self.is_paused = is_unheard or not backlog.may_read or backlog.unsent > 5 * MOST_BYTES
+        if self.is_paused:
+            self._reader.pause_reading()
+        else:
+            self._reader.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
         if not self._over.done():
@@ -115,12 +134,12 @@ class Pump(asyncio.Protocol):
         if self._over.done():
             return
         self.session.tick()
+        self.regulate()
         if self._gate.decider().policy.identity.refusal:
             self.stop("the run token expired or its key was revoked")
         elif self._draining and (not self.session.owes_answers or time.monotonic() > self._draining[1]):
             self.stop(self._draining[0])
-        elif not self._is_behind:
-            self._reader.resume_reading()
+        elif not self.is_paused:
             # A child of the server may keep the pipe open after the server itself is gone.
             if self._is_silent_since_exit:
                 self.stop(_SERVER_STOPPED)

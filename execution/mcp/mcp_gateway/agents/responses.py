@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from starlette.datastructures import Headers
 from starlette.types import Receive, Send
 
+from mcp_gateway.agents.backlog import FREE_BYTES
 from mcp_gateway.agents.streams import Stream
 from mcp_tool_grant_proxy.remote.headers import EVENTS, JSON
 
 # Well below the 60 s after which nginx, and many clients, give up on a silent response.
 KEEP_ALIVE_SECONDS = 10.0
 # The web server waits for a slow client only between pieces.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 256 << 10
 _UNWATCHED_SECONDS = 0.02
 
 
@@ -37,12 +38,13 @@ def on_disconnect(receive: Receive, action: Callable[[], None]) -> Iterator[None
         pending[-1].cancel()
 
 
-async def is_whole(stream: Stream) -> bool:
+async def is_whole(stream: Stream, is_batch: bool) -> bool:
     """Waits to see whether one JSON body will do."""
     deadline = time.monotonic() + KEEP_ALIVE_SECONDS
     while not (stream.ended or stream.has_events):
         left = deadline - time.monotonic() if stream.takes_events else KEEP_ALIVE_SECONDS
-        if left <= 0:
+        # The rest of a batch's answers may not be read until the client has taken these.
+        if left <= 0 or (is_batch and sum(map(len, stream.lines)) > FREE_BYTES):
             return False
         await stream.wait(left)
     return not stream.has_events
@@ -75,3 +77,17 @@ async def send_events(send: Send, stream: Stream, headers: Mapping[str, str]) ->
         if not (stream.lines or stream.ended):
             await _write(send, b": waiting\n\n", False)
     await _write(send, b"", True)
+
+
+async def send_array(send: Send, stream: Stream, headers: Mapping[str, str]) -> None:
+    """A batch's answers as they come, for a client that takes no events. The first has come."""
+    await _start(send, 200, {**headers, "content-type": JSON})
+    separator = b"["
+    while stream.lines or not stream.ended:
+        if stream.lines:
+            await _write(send, separator + stream.lines[0], False)
+            stream.take()
+            separator = b","
+        else:
+            await stream.wait(KEEP_ALIVE_SECONDS)
+    await _write(send, b"]", True)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.mcp.requests import LISTEN
+from mcp_gateway.agents.backlog import FREE_BYTES
 from mcp_gateway.agents.streams import Stream
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.messages import Envelope, Id, member
@@ -18,7 +19,6 @@ _CANCELLED = "notifications/cancelled"
 _PROGRESS = "notifications/progress"
 # What a server may say while its client has no stream open. Beyond this the oldest is dropped.
 _MOST_QUEUED = 256
-_MOST_QUEUED_BYTES = 64 << 10
 
 # One message of a request's body: as it was parsed, and as it was written.
 Part = tuple[Any, bytes]
@@ -162,8 +162,10 @@ class SessionRouter(Router):
             running.tell(line)
         elif self._listener:
             self._listener.put(line, is_event=True)
-        elif len(line) <= _MOST_QUEUED_BYTES:
+        elif len(line) <= FREE_BYTES:
             self._queued.append(line)
+            while sum(map(len, self._queued)) > FREE_BYTES:
+                self._queued.popleft()
 
     def drop(self, session: Session, stream: Stream) -> None:
         if stream is self._listener:
@@ -201,7 +203,11 @@ class StatelessRouter(Router):
     def _server_initiated(self, message: Envelope, line: bytes) -> None:
         if message.id is not None:
             return  # These revisions have no requests from a server.
-        id = member(messages.read_object(message.params), "_meta", messages.SUBSCRIPTION_ID)
+        params = messages.read_object(message.params)
+        if message.method == _CANCELLED:
+            self._end_subscription(params.get("requestId"))
+            return
+        id = member(params, "_meta", messages.SUBSCRIPTION_ID)
         if messages.is_id(id):
             found = [self._pending[id]] if id in self._pending else []
         elif message.method == "notifications/message":
@@ -211,6 +217,13 @@ class StatelessRouter(Router):
             return
         if len(found) == 1:
             found[0].tell(line)
+
+    def _end_subscription(self, id: Any) -> None:
+        """A server on a pipe ends one by cancelling it. Over HTTP, an answer says that the end was meant."""
+        if messages.is_id(id) and (request := self._pending.get(id)) and request.method == LISTEN:
+            self._forget(id)
+            result = {"resultType": "complete", "_meta": {messages.SUBSCRIPTION_ID: id}}
+            self._settle(request.stream, request.restore(messages.response(id, result)))
 
     def _left(self, session: Session, id: Id) -> None:
         session.from_client(messages.notification(_CANCELLED, {"requestId": id, "reason": "the client went away"}))

@@ -23,7 +23,14 @@ from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.sync.keep_alive import WorkerKeepAlive
-from mcp_gateway.agents.limits import MOST_AGENT_BYTES, MOST_AGENT_REQUESTS, MOST_AGENT_RUNS, Refusal
+from mcp_gateway.agents.backlog import FREE_BYTES
+from mcp_gateway.agents.limits import (
+    MOST_AGENT_BYTES,
+    MOST_AGENT_REQUESTS,
+    MOST_AGENT_RUNS,
+    MOST_REQUEST_BYTES,
+    Refusal,
+)
 from mcp_gateway.agents.pump import log
 from mcp_gateway.api.routing import bearer
 from mcp_tool_grant_proxy.framing import MOST_BYTES
@@ -114,6 +121,8 @@ class Runs:
                 raise Refusal(413, _TOO_LARGE)
             if self._bytes[subject] > MOST_AGENT_BYTES:
                 raise Refusal(429, f"{subject} has {MOST_AGENT_BYTES >> 20} MiB of requests open; wait for answers")
+            if request.state.body_bytes > FREE_BYTES and self._bytes.total() > MOST_REQUEST_BYTES:
+                raise Refusal(503, f"the gateway has {MOST_REQUEST_BYTES >> 20} MiB of requests open; try again soon")
             pieces.append(piece)
         return b"".join(pieces)
 

@@ -26,6 +26,8 @@ class ConfiguredServer:
         self._entry = expanded = entry.expanded(location.environ)
         if unset := sorted(expanded.variables() & entry.variables() - location.environ.keys()):
             raise InputError(f"{unset[0]} is not set; set it for `grantgate serve`, or write ${{{unset[0]}:-DEFAULT}}")
+        if "sandbox" in entry.client_options:
+            raise InputError("the gateway confines no server; remove `sandbox`, and start the server in a container")
         if isinstance(expanded, HttpServer):
             Endpoint(expanded.url, expanded.headers)
         elif not shutil.which(expanded.command):

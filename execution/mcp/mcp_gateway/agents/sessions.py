@@ -5,6 +5,7 @@ import secrets
 import time
 
 from mcp_gateway.agents import limits
+from mcp_gateway.agents.backlog import Backlog
 from mcp_gateway.agents.channel import Channel
 from mcp_gateway.agents.limits import Limits, Refusal
 from mcp_gateway.agents.routing import SessionRouter, StatelessRouter
@@ -21,6 +22,9 @@ class Sessions:
         self._by_key: dict[tuple[bytes, str, str | None], Channel] = {}
         # Those that are closing too, as their servers still run.
         self._owners: dict[Channel, VerifiedRun] = {}
+        self._backlogs: set[Backlog] = set()
+        # A backlog counts on after its session, for as long as a response holds a part of it.
+        self._ended: set[Backlog] = set()
 
     def __len__(self) -> int:
         return len(self._owners)
@@ -35,10 +39,14 @@ class Sessions:
         self._make_room(run)
         session_id = STATELESS if stateless else secrets.token_urlsafe(24)
         key = run.key, server.name, session_id
-        channel = Channel(run.open_gate, server, StatelessRouter() if stateless else SessionRouter())
+        backlog = Backlog(run.claims.sub, self._backlogs)
+        channel = Channel(run.open_gate, server, StatelessRouter() if stateless else SessionRouter(), backlog)
+        self._backlogs.add(backlog)
         self._by_key[key], self._owners[channel] = channel, run
 
         def forget(_: object) -> None:
+            backlog.partial = backlog.unsent = 0
+            self._ended.add(backlog)
             del self._owners[channel]
             if self._by_key.get(key) is channel:
                 del self._by_key[key]
@@ -64,6 +72,9 @@ class Sessions:
             min(idle, key=lambda channel: channel.used_at).close("the session made way for a newer one")
 
     def expire(self) -> None:
+        drained = {backlog for backlog in self._ended if not backlog.streams}
+        self._ended -= drained
+        self._backlogs -= drained
         horizon = time.monotonic() - self._limits.idle_seconds
         for channel in self._owners:
             if channel.is_idle and channel.used_at < horizon and not channel.closing:

@@ -2,31 +2,21 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
-from msgspec import Struct
-
-
-class Backlog(Struct):
-    """The bytes that a session's clients have yet to take. Each count is written by one thread alone."""
-
-    put: int = 0
-    taken: int = 0
-
-    @property
-    def size(self) -> int:
-        return self.put - self.taken
+from mcp_gateway.agents.backlog import Backlog
 
 
 class Stream:
     """`put` is for the session's thread, and the rest for the web server's loop."""
 
-    def __init__(self, backlog: Backlog, takes_events: bool) -> None:
+    def __init__(self, backlog: Backlog, takes_events: bool, on_caught_up: Callable[[], None]) -> None:
         self.takes_events = takes_events
         """The client accepts server-sent events, and so more than its answers."""
         self.lines: deque[bytes] = deque()
         self.ended = self.has_events = self.abandoned = False
         self.error_code: int | None = None
-        self._backlog = backlog
+        self._backlog, self._on_caught_up = backlog, on_caught_up
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
 
@@ -56,6 +46,8 @@ class Stream:
         """The first lines have been sent."""
         for _ in range(count):
             self._backlog.taken += len(self.lines.popleft())
+        if not self._backlog.unread:
+            self._on_caught_up()
 
     def end(self) -> None:
         self.ended = True

@@ -150,11 +150,13 @@ async def _reply(
     request: Request, send: Send, stream: Stream, named: dict[str, str], message: Any, stateless: bool
 ) -> None:
     with responses.on_disconnect(request.receive, stream.abandon):
-        if await responses.is_whole(stream):
+        if await responses.is_whole(stream, type(message) is list):
             status, body = _whole_reply(stream, message, stateless)
             await responses.send_json(send, status, body, named if stream.error_code is None else {})
-        else:
+        elif stream.takes_events:
             await responses.send_events(send, stream, named)
+        else:
+            await responses.send_array(send, stream, named)
 
 
 def _whole_reply(stream: Stream, message: Any, stateless: bool) -> tuple[int, bytes]:
