@@ -30,36 +30,36 @@ class Postgres:
         self._bin = Path(peers.need("initdb")).resolve().parent
         self._durable = durable
         # Not in pytest's folder, which only its owner may enter.
-        self._folder = Path(tempfile.mkdtemp(prefix="grantgate-pg-"))
-        self._options = {"cwd": self._folder, "env": {"PATH": peers.PATH}}
+        self.folder = Path(tempfile.mkdtemp(prefix="grantgate-pg-"))
+        self.options = {"cwd": self.folder, "env": {"PATH": peers.PATH}}
         self._process = None
-        self.log = self._folder / "log"
+        self.log = self.folder / "log"
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
-            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
-            self._options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+            self.options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
     def __enter__(self):
-        (self._folder / "password").write_text(PASSWORD)
-        (self._folder / "password").chmod(0o644)
+        (self.folder / "password").write_text(PASSWORD)
+        (self.folder / "password").chmod(0o644)
         options = ["--username=admin", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--no-sync"]
-        subprocess.run([self._bin / "initdb", *options, "data"], check=True, capture_output=True, **self._options)
+        subprocess.run([self._bin / "initdb", *options, "data"], check=True, capture_output=True, **self.options)
         self.start()
         self.sql(self.url("admin"), f"CREATE ROLE owner LOGIN CREATEROLE PASSWORD '{PASSWORD}'")
         return self
 
     def __exit__(self, *exception):
         self.stop()
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self.folder)
 
     def start(self):
         settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories="]
         settings += [] if self._durable else ["fsync=off"]
         command = [self._bin / "postgres", "-D", "data", *(f"--{setting}" for setting in settings)]
         with self.log.open("ab") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._options)
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self.options)
         eventually(self._is_up)
 
     def _is_up(self):
@@ -123,4 +123,4 @@ class Postgres:
             return admit_agent_host(store.connection, f"host_{os.urandom(4).hex()}")
 
     def _store(self, url):
-        return contextlib.closing(open_store(location_of(url, {}, Home(self._folder / "home"))))
+        return contextlib.closing(open_store(location_of(url, {}, Home(self.folder / "home"))))

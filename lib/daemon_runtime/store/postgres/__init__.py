@@ -9,6 +9,8 @@ from daemon_runtime.store.postgres.store import PostgresStore
 
 # Budgets and prompts are on the path of a call, and a proxy's relay waits for them.
 _CALL_TIMEOUT_SECONDS = 2.0
+# Calls leave these connections free, so that an operator can revoke a grant and the workers can hear of it.
+_SPARE_CONNECTIONS = 5
 
 
 def open_store(location: StoreLocation) -> PostgresStore:
@@ -22,4 +24,4 @@ def open_shared(location: StoreLocation) -> Database:
 @cache
 def _shared(url: str, conninfo: str) -> Connection:
     """One for the process, however many gates it has: a server allows few connections."""
-    return Connection(url, conninfo, _CALL_TIMEOUT_SECONDS)
+    return Connection(url, conninfo, _CALL_TIMEOUT_SECONDS, _SPARE_CONNECTIONS)

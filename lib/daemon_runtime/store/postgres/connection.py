@@ -1,44 +1,39 @@
 """One connection to PostgreSQL that speaks the `Database` protocol, reconnects by itself and never waits for long."""
 
 import itertools
-import math
 import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import psycopg
 from psycopg import errors
-from psycopg.abc import RV, PQGen
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
-from psycopg.types.string import TextLoader
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError, StoreError, StoreUnavailable
 from daemon_runtime.database import Execute
 from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.store.postgres.link import SCHEMA, Link, NoAnswer, ServerFull, connect
 
-SCHEMA = "grantgate"
 FORMAT_VERSION = 1
 
-# The server gives up first, and says why. We give up this much later, on a server that says nothing.
-_GRACE_SECONDS = 0.5
+T = TypeVar("T")
+
 # After a wait that led nowhere, others fail at once for this long: each would hold up a proxy's relay again.
 _REST_SECONDS = 3.0
 _SLOW_SECONDS = 1.0
-# Whatever the role's or the database's defaults are. A lock orders only statements that take a new snapshot, and
-# a journal's cursor may move only past records that are on disk.
-_SESSION = """
-SET search_path = {schema}, pg_temp; SET default_transaction_isolation = 'read committed'; SET jit = off;
-SET statement_timeout = {timeout}; SET idle_in_transaction_session_timeout = {timeout};
-SET enable_bitmapscan = off; /* else, after a large delivery, each page sorts all of an agent's records */
-SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
-"""
+# How long an unused connection is kept. A pooler does not say how full it is, but is quick to connect to.
+_IDLE_SECONDS = 5.0
+_POOLED_IDLE_SECONDS = 1.0
+# On a crowded server a connection is kept this long in all, used or not, so that everyone gets a turn.
+_TURN_SECONDS = 0.25
 
 
 class NotSetUp(StoreError):
@@ -51,31 +46,6 @@ class NotPermitted(StoreError):
 
 class Rejected(StoreError):
     """PostgreSQL will never take these values."""
-
-
-class _NoAnswer(psycopg.OperationalError):
-    pass
-
-
-class _DeadlineConnection(psycopg.Connection[Any]):
-    """TCP's own timeouts miss a server that is frozen while its kernel still answers."""
-
-    timeout = math.inf
-
-    def wait(self, gen: PQGen[RV], *arguments: Any, **options: Any) -> RV:
-        return super().wait(self._until(gen, time.monotonic() + self.timeout), *arguments, **options)
-
-    def _until(self, steps: PQGen[RV], deadline: float) -> PQGen[RV]:
-        try:
-            wanted = next(steps)
-            while True:
-                if not (ready := (yield wanted)) and time.monotonic() > deadline:
-                    self.close()
-                    raise _NoAnswer(f"no answer within {self.timeout:g} s")
-                wanted = steps.send(ready)
-        except StopIteration as done:
-            result: RV = done.value
-            return result
 
 
 def conninfo_of(location: StoreLocation) -> str:
@@ -99,35 +69,36 @@ def _numbered(sql: str) -> str:
     return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
 
 
-class Connection:
-    """Connects on first use, and again after `close`. JSON comes back as text. Safe to share between threads."""
+def _fetch(link: Link, sql: str, parameters: Sequence[Any]) -> list[Any]:
+    cursor = link.execute(_numbered(sql) if parameters else sql, parameters or None)
+    return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def __init__(self, url: str, conninfo: str, timeout: float) -> None:
-        """`timeout` is the seconds that one statement may take."""
-        self.url, self._conninfo, self._timeout = url, conninfo, timeout
+
+class Connection:
+    """Connects when it is used, and lets go when it is not. JSON comes back as text. Safe to share between threads."""
+
+    def __init__(self, url: str, conninfo: str, timeout: float, spare: int = 0) -> None:
+        """`timeout` is the seconds that one statement may take. It leaves the server `spare` free connections."""
+        self.url, self._conninfo, self._timeout, self._spare = url, conninfo, timeout, spare
         self._lock = threading.RLock()
-        self._link: _DeadlineConnection | None = None
+        self._link: Link | None = None
         self._pid = 0
         self._in_transaction = False
         self._resting_until, self._last_failure = 0.0, ""
+        self._kept_until = 0.0
+        self._is_listening = False
+        _connections.add(self)
 
     def query(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
         """Outside a transaction, a statement is sent again if its connection was lost, and must be safe to repeat."""
-        with self._lock, self._translating():
-            was_open = self._is_open()
-            try:
-                return self._run(sql, parameters)
-            except psycopg.Error as error:
-                if self._in_transaction or self._is_open() or not was_open or isinstance(error, _NoAnswer):
-                    raise
-            return self._run(sql, parameters)
+        return self._use(lambda link: self._run(link, sql, parameters))
 
     @contextmanager
     def transaction(self, lock: str = "", /) -> Iterator[Execute]:
         key = int.from_bytes(sha256(f"{SCHEMA}:{lock}".encode()).digest()[:8], signed=True)
         with self._lock:
             try:
-                self.query(f"BEGIN; SELECT pg_advisory_xact_lock({key})")
+                self._use(lambda link: link.execute(f"{link.begin}; SELECT pg_advisory_xact_lock({key})"))
                 self._in_transaction = True
                 yield self.query
                 self.query("COMMIT")
@@ -135,15 +106,30 @@ class Connection:
                 self._in_transaction = False
                 self._roll_back()
 
+    def link(self) -> Link:
+        """To read what is known of it."""
+        return self._use(lambda link: link)
+
+    def listen(self, channel: str) -> bool:
+        """False through a pooler, which passes on no notice, and on a crowded server, where none may stay connected."""
+
+        def subscribe(link: Link) -> bool:
+            if not (self._is_listening or link.is_pooled or link.is_crowded):
+                link.execute(f"LISTEN {channel}")
+                self._is_listening = True
+            return self._is_listening
+
+        return self._use(subscribe)
+
     def is_notified(self, seconds: float) -> bool:
-        """Waits for word on a channel that this connection listens to."""
-        with self._lock, self._translating():
-            return bool(list(self._connected().notifies(timeout=seconds, stop_after=1)))
+        """Waits for word on its channel. A lost connection counts, as word may have been lost with it."""
+        return self._use(
+            lambda link: not self._is_listening or bool(list(link.notifies(timeout=seconds, stop_after=1)))
+        )
 
     def password_verifier(self, role: str, password: str) -> str:
         """What to send in place of a new password, so that the server's log never holds it."""
-        with self._lock, self._translating():
-            return self._connected().pgconn.encrypt_password(password.encode(), role.encode()).decode()
+        return self._use(lambda link: link.pgconn.encrypt_password(password.encode(), role.encode()).decode())
 
     def close(self) -> None:
         with self._lock:
@@ -154,9 +140,30 @@ class Connection:
         # A forked child must not speak on its parent's socket.
         return self._link is not None and not self._link.closed and self._pid == os.getpid()
 
-    def _run(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
-        cursor = self._connected().execute(_numbered(sql) if parameters else sql, parameters or None)
-        return cursor.fetchall() if cursor.rownumber is not None else []
+    def _use(self, action: Callable[[Link], T]) -> T:
+        with self._lock, self._translating():
+            was_open = self._is_open()
+            try:
+                return action(self._connected())
+            except psycopg.Error as error:
+                if self._in_transaction or self._is_open() or not was_open or isinstance(error, NoAnswer):
+                    raise
+                return action(self._connected())
+            finally:
+                if self._link and not self._link.is_crowded:
+                    idle = _POOLED_IDLE_SECONDS if self._link.is_pooled else _IDLE_SECONDS
+                    self._kept_until = time.monotonic() + idle
+
+    def _run(self, link: Link, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        if self._in_transaction or not link.is_pooled:
+            return _fetch(link, sql, parameters)
+        try:
+            link.execute(link.begin)
+            rows = _fetch(link, sql, parameters)
+            link.execute("COMMIT")
+            return rows
+        finally:
+            self._roll_back()
 
     def _roll_back(self) -> None:
         if self._link and self._is_open():
@@ -165,28 +172,32 @@ class Connection:
             except psycopg.Error:
                 self._link.close()
 
-    def _connected(self) -> _DeadlineConnection:
+    def _connected(self) -> Link:
         if self._link and self._is_open():
             return self._link
         if self._in_transaction:
             raise psycopg.OperationalError("the connection was lost in the middle of a transaction")
-        limit = {} if "connect_timeout" in self._conninfo else {"connect_timeout": int(min(self._timeout, 5))}
-        link = _DeadlineConnection.connect(
-            make_conninfo(self._conninfo, **limit), autocommit=True, cursor_factory=psycopg.RawCursor
-        )
-        link.timeout = self._timeout + _GRACE_SECONDS
-        for json_type in ("json", "jsonb"):
-            link.adapters.register_loader(json_type, TextLoader)
+        link = connect(self._conninfo, self._timeout, self._spare)
         try:
-            link.execute(_SESSION.format(schema=SCHEMA, timeout=int(self._timeout * 1000)))
             self._check_format(link)
         except BaseException:
             link.close()
             raise
-        self._link, self._pid = link, os.getpid()
+        self._link, self._pid, self._is_listening = link, os.getpid(), False
+        self._kept_until = time.monotonic() + _TURN_SECONDS
+        threading.Thread(target=self._let_go, args=[link], name="grantgate-postgres", daemon=True).start()
         return link
 
-    def _check_format(self, link: _DeadlineConnection) -> None:
+    def _let_go(self, link: Link) -> None:
+        while True:
+            with self._lock:
+                if (left := self._kept_until - time.monotonic()) <= 0:
+                    link.close()
+                if link.closed:
+                    return
+            time.sleep(left)
+
+    def _check_format(self, link: Link) -> None:
         try:
             [(found,)] = link.execute(f"SELECT format FROM {SCHEMA}.state").fetchall()
         except errors.UndefinedTable:
@@ -215,6 +226,11 @@ class Connection:
         # Only the first line: the others may quote values.
         words = error.diag.message_primary or str(error).partition("\n")[0]
         _, refused, cause = (part.strip() for part in words.rpartition("FATAL:"))
+        if isinstance(error, ServerFull):
+            remedy = "try again, and allow more connections or put a pooler in front"
+            return StoreUnavailable(f"{self.url} has no connection to spare ({cause}); {remedy}")
+        if "statement pooling" in cause:
+            return StoreError(f"the pooler at {self.url} allows no transactions; set its pool_mode to transaction")
         if isinstance(error, errors.UndefinedTable | errors.UndefinedFunction):
             return NotSetUp(f"{self.url} is not set up; check the address, or run `grantgate store setup` as its owner")
         if isinstance(error, errors.InsufficientPrivilege):
@@ -228,3 +244,13 @@ class Connection:
         if isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction) or not self._is_open():
             return StoreUnavailable(f"cannot reach {self.url} ({cause}); check that the database is up, and try again")
         return StoreError(f"{self.url} failed ({cause}); run `grantgate doctor`")
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held a lock is not in the child."""
+    for connection in _connections:
+        connection._lock = threading.RLock()
+
+
+_connections: WeakSet[Connection] = WeakSet()
+os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -8,7 +8,8 @@ from psycopg import sql
 
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.limits import LONGEST_WINDOW
-from daemon_runtime.store.postgres.connection import FORMAT_VERSION, SCHEMA, Connection, NotPermitted
+from daemon_runtime.store.postgres.connection import FORMAT_VERSION, Connection, NotPermitted
+from daemon_runtime.store.postgres.link import SCHEMA
 from daemon_runtime.store.shared_tables import PROMPTS, SPENDING
 from daemon_runtime.store.sql_store import POLICY_LOCK
 

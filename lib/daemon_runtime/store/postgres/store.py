@@ -22,6 +22,8 @@ _TIMEOUT_SECONDS = 30.0
 _WATCH_SECONDS = 0.25
 # A connection that only listens would never learn that the other end is gone.
 _PROBE_SECONDS = 3.0
+_POOLED_POLL_SECONDS = 0.5
+_STAMP = "SELECT policy_stamp FROM state"
 # The broker takes a prompt for abandoned after 5 s, by the clock of whoever looks.
 _MOST_SKEW_SECONDS = 2.0
 _UNALTERABLE = "the store holds this call already, and an agent's host may only add the end of its own calls"
@@ -144,7 +146,7 @@ class PostgresStore(SqlStore):
         return stream_records(self.connection, "records", query, _unpack)
 
     def policy_stamp(self) -> str:
-        return str(self.connection.query("SELECT policy_stamp FROM state")[0][0])
+        return str(self.connection.query(_STAMP)[0][0])
 
     def watch(self, stop: threading.Event) -> Iterator[None]:
         with closing(Connection(self.location.url, self._conninfo, _PROBE_SECONDS)) as listener:
@@ -155,23 +157,25 @@ class PostgresStore(SqlStore):
                     stop.wait(_WATCH_SECONDS)
 
     def _listen(self, listener: Connection, stop: threading.Event) -> Iterator[None]:
-        session, probe_at = None, 0.0
+        seen = None
         while not stop.is_set():
-            if time.monotonic() >= probe_at:
-                probe_at = time.monotonic() + _PROBE_SECONDS
-                # Notices that were sent between two connections are lost, so each new one counts as a change.
-                if session != (session := listener.query("SELECT pg_backend_pid(), pg_postmaster_start_time()")):
-                    listener.query("LISTEN grantgate_policy")
-                    yield
-            if listener.is_notified(_WATCH_SECONDS):
+            listens = listener.listen("grantgate_policy")
+            link = listener.link()
+            # A new listener yields too, which tells a worker that an outage is over.
+            if seen != (seen := (listener.query(_STAMP), link if listens else None)):
                 yield
+            if not listens:
+                stop.wait(_POOLED_POLL_SECONDS if link.is_pooled else _PROBE_SECONDS)
+                continue
+            probe_at = time.monotonic() + _PROBE_SECONDS
+            while not stop.is_set() and time.monotonic() < probe_at:
+                if listener.is_notified(_WATCH_SECONDS):
+                    break
 
     def diagnose(self) -> Iterator[Finding]:
-        started = time.time()
-        [(now, role, is_operator, fsync, is_private)] = self.connection.query(
-            "SELECT seconds_now(), session_user, is_operator(), current_setting('fsync'),"
-            " ssl OR inet_client_addr() IS NULL OR inet_client_addr() = inet_server_addr()"
-            " FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+        link, started = self.connection.link(), time.time()
+        [(now, role, is_operator, fsync)] = self.connection.query(
+            "SELECT seconds_now(), session_user, is_operator(), current_setting('fsync')"
         )
         yield Finding("role", "ok", f"{role}, with the rights of {'an operator' if is_operator else 'an agent host'}")
         if (skew := max(started - now, now - time.time())) > _MOST_SKEW_SECONDS:
@@ -179,7 +183,12 @@ class PostgresStore(SqlStore):
             yield Finding("clock", "fail", detail)
         if fsync != "on":
             yield Finding("store", "warn", "the server runs with fsync off, so a crash can lose records; turn it on")
-        if not is_private:
+        if link.is_pooled:
+            yield Finding("store", "ok", f"through a pooler, so policy is polled every {_POOLED_POLL_SECONDS:g} s")
+        if link.is_crowded:
+            detail = "most of its connections are in use, so calls take turns; allow more, or put a pooler in front"
+            yield Finding("store", "warn", detail)
+        if not link.is_private:
             yield Finding("store", "warn", "the connection is not encrypted; add ?sslmode=verify-full to the URL")
 
     def close(self) -> None:
