@@ -53,7 +53,7 @@ def pipes_and_sockets(process):
 def churn(running, sessions, clients=12):
     """Each client loops over `initialize`, one call and DELETE. Nothing may fail, and nothing may be left open."""
     process = psutil.Process(running.server.process.pid)
-    agents = [running.agent(run_id=f"run-{number}") for number in range(clients)]
+    agents = [running.agent(run_id=f"run-{number}", lifetime=7200) for number in range(clients)]
     before = pipes_and_sockets(process)
 
     def loop(first, agent):
