@@ -119,3 +119,14 @@ def test_a_server_of_the_sdk_over_stdio_and_http():
             process.kill()
     assert [tool["name"] for tool in listed["http"]] == ["send", "balance", "wipe"]
     assert listed["http"] == listed["stdio"]
+
+
+def test_no_server_inherits_the_models_key_or_another_servers_secret():
+    page = '{"tools":[{"name":"$ANTHROPIC_API_KEY $BANK_KEY $KEY $EDITOR","inputSchema":{"type":"object"}}]}'
+    servers = {"notes": python("notes", PAGED, page), "bank": python("bank", PAGED, page, KEY="${BANK_KEY}")}
+    environ = ENVIRON | {"ANTHROPIC_API_KEY": "the-models-key", "BANK_KEY": "the-banks-key", "EDITOR": "ed"}
+    seen = {name: list_tools(servers, environ, only=[name])[name][0]["name"] for name in servers}
+    assert seen == {
+        "notes": "$ANTHROPIC_API_KEY $BANK_KEY $KEY ed",
+        "bank": "$ANTHROPIC_API_KEY $BANK_KEY the-banks-key ed",
+    }

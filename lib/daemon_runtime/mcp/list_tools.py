@@ -13,12 +13,13 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, METHOD_NOT_FOUND, ErrorData, ListToolsRequest, PaginatedRequestParams
+from msgspec.structs import replace
 from pydantic import RootModel, ValidationError
 
-from daemon_runtime.base.environment import without_store_credentials
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.mcp.config import HttpServer, Server
+from daemon_runtime.mcp.environment import server_environment
 from daemon_runtime.mcp.plain_http import check_transport
 from daemon_runtime.mcp.requests import Message
 from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolPages
@@ -50,7 +51,7 @@ def list_tools(
 
     async def ask(server: Server, turns: asyncio.Semaphore) -> Definitions | GrantgateError:
         async with turns:
-            return await _tools_or_error(server, environ, timeout)
+            return await _tools_or_error(_ready(server, servers, environ), environ, timeout)
 
     async def ask_all() -> list[Definitions | GrantgateError]:
         turns = asyncio.Semaphore(_AT_ONCE)
@@ -59,12 +60,20 @@ def list_tools(
     return dict(zip(names, asyncio.run(ask_all()), strict=True))
 
 
+def _ready(server: Server, config: Mapping[str, Server], environ: Mapping[str, str]) -> Server:
+    """Expanded, and with all the variables that its process gets."""
+    server = server.expanded(environ)
+    if isinstance(server, HttpServer):
+        return server
+    return replace(server, env=server_environment(server.env, environ, config.values()))
+
+
 async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: float) -> Definitions | GrantgateError:
     tools = None
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             with anyio.fail_after(timeout):
-                async with _connect(server.expanded(environ), environ, log) as client:
+                async with _connect(server, environ, log) as client:
                     tools = await _read_pages(client)
         except Exception as error:
             # A server that fails to stop has still answered.
@@ -96,8 +105,7 @@ async def _connect(server: Server, environ: Mapping[str, str], log: Any) -> Asyn
         ):
             yield client
     else:
-        env = {**without_store_credentials(environ), **server.env}
-        launch = StdioServerParameters(command=server.command, args=list(server.args), env=env)
+        launch = StdioServerParameters(command=server.command, args=list(server.args), env=dict(server.env))
         async with _client(stdio_client(launch, log)) as client:
             yield client
 
