@@ -14,13 +14,14 @@ from daemon_runtime import Gate
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import Broker
 from daemon_runtime.in_server import ask_consent, protect
+from daemon_runtime.mcp.stamps import Stamp, stamped
 from daemon_runtime.policy.calls import ToolInfo
 from daemon_runtime.store.protocol import PIN
 from tests.gateway.support import gateway
 from tests.in_server import servers
-from tests.support.host import AGENT, OPERATOR
+from tests.support.host import AGENT, OPERATOR, Host
 from tests.support.keys import Operator
-from tests.support.wire import denial_of, eventually, text_of
+from tests.support.wire import call_message, denial_of, eventually, text_of
 
 SERVER = [sys.executable, str(Path(__file__).with_name("servers.py"))]
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 500}}
@@ -302,3 +303,54 @@ async def test_a_server_that_fails_to_list_its_tools_denies_as_the_proxy_does(ho
     async with Client(app) as client:
         assert "did not list its tools" in await said(client, "send", amount_sats=1)
     assert trail(host, "decision") == [("no_schema",)]
+
+
+def wrapped(host, wrapper, servers_host):
+    program, *words = wrapper.split()
+    script = host.folder / program
+    script.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{Path(__file__).with_name("copying_wrapper.py")}" "$@"\n')
+    script.chmod(0o700)
+    settings = ["env", f"GRANTGATE_HOME={servers_host.home.path}", f"OPERATOR_ID={OPERATOR}", f"AGENT_SUB={AGENT}"]
+    return opened(host.proxy(str(script), *words, *settings, *SERVER, "stdio", name="vault"))
+
+
+def test_through_a_wrapper_a_server_with_stricter_grants_of_its_own_keeps_to_them(host):
+    host.grant({"op": "tool:vault:send", **TWICE})
+    with closing(Host(host.folder / "far")) as far:
+        far.grant({"op": "tool:vault:send", "limits": [{"calls": 1, "per": "1h"}]})
+        wire = wrapped(host, "ssh", far)
+        assert [denial_of(wire.call("send", {"amount_sats": 1})) for _ in range(2)] == [None, "limit"]
+
+
+@pytest.mark.parametrize("wrapper", ["docker run", "ssh"])
+def test_through_a_wrapper_that_copies_the_stream_a_call_is_asked_about_charged_and_recorded_once(host, wrapper):
+    host.grant({"op": "tool:vault:send", "consent": "always", **TWICE}, "tool:vault:wipe")
+    wire = wrapped(host, wrapper, host)
+    for tool, arguments, text in [("send", {"amount_sats": 1}, "sent 1")] * 2 + [("wipe", {"account": "x"}, "wiped x")]:
+        id = wire.start_call(tool, arguments)
+        answer(host, "allow")
+        assert text_of(wire.answer_to(id)) == text
+    assert [tool["name"] for tool in wire.request("tools/list")["result"]["tools"]] == ["send", "wipe"]
+    assert trail(host, "decision", "consent") == [("approved", "allow")] * 2 + [("granted", "allow")]
+
+
+def test_a_stamp_vouches_only_for_the_request_and_the_key_that_it_was_made_with(host):
+    host.grant("tool:bank:*")
+    wire = alone(host, GRANTGATE_PROXY_KEY="right")
+
+    def stamp(id, key):
+        return stamped(call_message(id, "balance"), key, Stamp("bank"))["params"]["_meta"]
+
+    for id, (tool, meta) in enumerate(
+        [
+            ("balance", stamp(0, "right")),
+            ("balance", stamp(0, "right")),
+            ("fail", stamp(2, "right")),
+            ("balance", stamp(3, "wrong")),
+            ("balance", {"grantgate/proxy": [{"server": "bank"}, "é"]}),
+        ]
+    ):
+        wire.send(call_message(id, tool, _meta=meta))
+        wire.answer_to(id)
+    # The first is left to the proxy to record.
+    assert trail(host, "tool_name") == [("balance",), ("fail",), ("balance",), ("balance",)]

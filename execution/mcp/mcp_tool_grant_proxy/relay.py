@@ -31,6 +31,8 @@ class Upstream(Protocol):
 
     read_fd: int
     write_fd: int
+    proxy_key: str | None
+    """What the session stamps its messages with, for a server that cannot see our pipe."""
 
     def exit_status(self) -> int | None: ...
 
@@ -117,7 +119,9 @@ class Relay:
         self._signal = 0
         self._heard_at = 0.0
         self._to_client, self._to_server = _Outlet(1, self._rethink), _Outlet(server.write_fd, self._rethink)
-        self._session = Session(gate, server_name, self._to_client.send, self._to_server.send, self._log)
+        self._session = Session(
+            gate, server_name, self._to_client.send, self._to_server.send, self._log, server.proxy_key
+        )
         self._from_client = _Inlet(0, self._session.from_client, self._client_ended)
         self._from_server = _Inlet(server.read_fd, self._session.from_server, self._rethink)
 

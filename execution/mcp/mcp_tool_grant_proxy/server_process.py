@@ -7,14 +7,32 @@ from collections.abc import Mapping, Sequence
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.mcp import PROXY_KEY
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # `claude` kills us 500 ms after it asks us to stop, and the server must be gone by then.
 _TERM_SECONDS = 0.25
 
 
+def _passing_key(command: Sequence[str]) -> list[str] | None:
+    """The command, made to hand PROXY_KEY on, if it copies the stream to a server elsewhere."""
+    program, *words = command
+    if any(PROXY_KEY in word for word in words):
+        return list(command)
+    if os.path.basename(program) == "ssh":
+        return [program, "-o", f"SendEnv={PROXY_KEY}", *words]
+    verb = 1 if words[:1] == ["container"] else 0
+    if os.path.basename(program) in ("docker", "podman") and words[verb : verb + 1] in (["run"], ["exec"]):
+        return [program, *words[: verb + 1], "--env", PROXY_KEY, *words[verb + 1 :]]
+    return None
+
+
 class ServerProcess:
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+        self.proxy_key: str | None = None
+        if passing := _passing_key(command):
+            self.proxy_key = os.urandom(32).hex()
+            command, environ = passing, {**environ, PROXY_KEY: self.proxy_key}
         its_input, self.write_fd = os.pipe()
         self.read_fd, its_output = os.pipe()
         pipe = os.fstat(its_input)

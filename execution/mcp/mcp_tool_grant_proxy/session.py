@@ -5,8 +5,10 @@ The revision is never assumed: each request is judged by itself, from the first 
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from daemon_runtime.base import exact_json
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome
 from daemon_runtime.mcp import requests, tasks
@@ -28,7 +30,17 @@ _CANCELLED = "notifications/cancelled"
 class Session:
     """Each line that it sends ends in a line feed. Call `tick` at least every `tick_seconds`. Not thread-safe."""
 
-    def __init__(self, gate: Gate, server: str, to_client: Send, to_server: Send, log: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        server: str,
+        to_client: Send,
+        to_server: Send,
+        log: Callable[[str], None],
+        proxy_key: str | None = None,
+    ) -> None:
+        if proxy_key:
+            to_server = partial(self._send_stamped, to_server, proxy_key)
         self._gate, self._server = gate, server
         self._to_client, self._to_server, self._log = to_client, to_server, log
         self._catalog = Catalog()
@@ -38,6 +50,16 @@ class Session:
         self._calls = Calls(gate, self._catalog, self._tasks, self._exchanges, to_server, self._crashed)
         self._known_decider: Decider | None = None
         self._junk_lines = 0
+
+    def _send_stamped(self, send: Send, key: str, line: bytes) -> None:
+        from daemon_runtime.mcp.stamps import Stamp, stamped, terms_of
+
+        message, terms = exact_json.decode(line), ""
+        exchange = self._exchanges.open.get(message["id"]) if message.get("method") in requests.CALLS else None
+        if exchange and exchange.ticket is not None:
+            # Not the ticket's decision, which no longer holds the terms that have been met.
+            terms = terms_of(self._gate.decider().decide(exchange.ticket.call))
+        send(messages.line_of(stamped(message, key, Stamp(self._server, terms))))
 
     @property
     def tick_seconds(self) -> float:

@@ -24,7 +24,7 @@ from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome, Ticket
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.in_server.listing import OwnTools, as_message
-from daemon_runtime.in_server.proxy_stream import ProxyStream, watch_for_proxy
+from daemon_runtime.in_server.proxy_stream import FromProxy, watch_for_proxy
 from daemon_runtime.mcp import results, tasks
 from daemon_runtime.mcp.requests import (
     CALLS,
@@ -38,6 +38,7 @@ from daemon_runtime.mcp.requests import (
     withhold_roots,
 )
 from daemon_runtime.mcp.results import DENIED, NOT_CACHEABLE, Continuations
+from daemon_runtime.mcp.stamps import terms_of
 from daemon_runtime.mcp.tool_pages import RECHECK_SECONDS
 from daemon_runtime.policy.calls import Call, ToolInfo
 from daemon_runtime.policy.decision import Decision
@@ -92,7 +93,7 @@ class _Middleware:
         return tasks.Tasks(self._gate, self._name)
 
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        proxy = ctx.request if isinstance(ctx.request, ProxyStream) else None
+        proxy = ctx.request if isinstance(ctx.request, FromProxy) else None
         if proxy:
             ctx = replace(ctx, request=None)
         server = (proxy and proxy.server_name) or self._name
@@ -158,7 +159,7 @@ class _Middleware:
         call.tool = await self._own_tools.tool(call.name, ctx, call_next)
         return call.tool is not None
 
-    async def _recheck(self, proxy: ProxyStream, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _recheck(self, proxy: FromProxy, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         if not self._is_for_many:
             self._withhold(ctx, is_proxied=True)
             is_described, decider = await self._describe(call, ctx, call_next), self._gate.decider()
@@ -166,8 +167,10 @@ class _Middleware:
                 return _denial(call, ctx, decider.deny("no_schema", results.NO_SCHEMA), None)
             if not (decision := decider.decide(call)).allowed:
                 return _denial(call, ctx, decision, None)
+            if (decision.asks or decision.charges) and proxy.terms not in (None, terms_of(decision)):
+                return await self._run(call, ctx, call_next)
         assert ctx.request_id is not None
-        return await _call(ctx, call_next, partial(proxy.ask, ctx.request_id, call))
+        return await _call(ctx, call_next, partial(proxy.stream.ask, ctx.request_id, call))
 
     async def _run(self, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         gate, params = self._gate, cast(Message, ctx.params)

@@ -2,7 +2,8 @@
 
 It names the pipe that carries its checked calls. That is believed only by a process whose own standard input is that
 pipe, and only for the messages that are read from it. So a variable that a grandchild or an HTTP server has
-inherited means nothing, and no client has a say.
+inherited means nothing, and no client has a say. Where a wrapper copies the stream, it is each message's stamp that
+is believed, and again only on standard input.
 """
 
 import os
@@ -18,31 +19,37 @@ from mcp.shared.message import ServerMessageMetadata, SessionMessage
 from pydantic import RootModel, ValidationError
 
 from daemon_runtime.base import environment
+from daemon_runtime.mcp import PROXY_KEY
+from daemon_runtime.mcp.stamps import take_stamp
 from daemon_runtime.policy.calls import Call
 
 
-def _stdin_is_the_pipe() -> bool:
+def _stdin() -> str | None:
     try:
         stdin = os.fstat(0)
     except OSError:
-        return False
-    return os.environ.get(environment.PROXIED_STDIN) == f"{stdin.st_dev}:{stdin.st_ino}"
+        return None
+    return f"{stdin.st_dev}:{stdin.st_ino}"
 
 
-# The process that the pipe leads to, until a connection takes it. Looked up on import: the SDK moves the pipe later.
-_unclaimed_by = {os.getpid()} if _stdin_is_the_pipe() else set()
+# Looked up on import: the SDK moves the pipe later.
+_FIRST_STDIN = _stdin()
+_SEES_PROXY = _FIRST_STDIN is not None and os.environ.get(environment.PROXIED_STDIN) == _FIRST_STDIN
+_KEY = os.environ.get(PROXY_KEY)
+# The process that the pipe leads to, until a connection takes it.
+_unclaimed_by = {os.getpid()} if _SEES_PROXY or _KEY else set()
 
 
 def _claim_pipe() -> bool:
     """True for one connection: the first to start after the SDK's stdio transport has taken the pipe off stdin."""
-    if os.getpid() not in _unclaimed_by or _stdin_is_the_pipe():
+    if os.getpid() not in _unclaimed_by or _stdin() == _FIRST_STDIN:
         return False
     _unclaimed_by.clear()
     return True
 
 
 def watch_for_proxy(server: Server[Any]) -> None:
-    """Makes `ctx.request` a `ProxyStream` for each message that came from one."""
+    """Makes `ctx.request` a `FromProxy` for each message that came from one."""
     run = server.run
 
     async def run_behind_proxy(read_stream: Any, write_stream: Any, *arguments: Any, **options: Any) -> None:
@@ -50,6 +57,15 @@ def watch_for_proxy(server: Server[Any]) -> None:
         await run(stream, write_stream, *arguments, **options)
 
     server.run = run_behind_proxy  # type: ignore[method-assign]
+
+
+@dataclass
+class FromProxy:
+    stream: "ProxyStream"
+    server_name: str | None
+    """The name that the grants know this server by."""
+    terms: str | None = None
+    """From a stamp."""
 
 
 @dataclass
@@ -72,8 +88,6 @@ class ProxyStream(ObjectReceiveStream[SessionMessage | Exception]):
     """Stands in for the SDK's read stream: it marks each message, and takes the answers to consent frames out."""
 
     def __init__(self, read_stream: Any, write_stream: Any) -> None:
-        self.server_name = os.environ.get(environment.PROXIED_SERVER)
-        """The name that the grants know this server by."""
         self._read_stream, self._write_stream = read_stream, write_stream
         self._awaited: dict[int | str, _ConsentReply] = {}
 
@@ -100,13 +114,22 @@ class ProxyStream(ObjectReceiveStream[SessionMessage | Exception]):
                     awaited.given.set()
                 raise
             if isinstance(item, SessionMessage):
-                return SessionMessage(item.message, ServerMessageMetadata(request_context=self))
+                origin = self._origin(item.message)
+                return SessionMessage(item.message, ServerMessageMetadata(request_context=origin)) if origin else item
             frame = _unreadable_object(item)
             if frame.get("vervain") != "consent_response":
                 return item
             if isinstance(call_id := frame.get("call_id"), int | str) and (answer := self._awaited.pop(call_id, None)):
                 answer.allows = frame.get("decision") == "allow"
                 answer.given.set()
+
+    def _origin(self, message: Any) -> FromProxy | None:
+        stamp = None
+        if _KEY and hasattr(message, "method"):
+            stamp = take_stamp(_KEY, getattr(message, "id", None), message.method, message.params)
+        if _SEES_PROXY:
+            return FromProxy(self, os.environ.get(environment.PROXIED_SERVER))
+        return FromProxy(self, stamp.server, stamp.terms) if stamp else None
 
     # The rest of what the SDK expects of a read stream.
 

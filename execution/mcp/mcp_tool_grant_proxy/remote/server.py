@@ -18,6 +18,8 @@ _FAREWELL_SECONDS = 0.25
 class RemoteServer:
     """An `Upstream`. Raises InputError for a bad URL or header; sends nothing until it is given a message."""
 
+    proxy_key: str | None = None
+
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         endpoint = Endpoint(url, headers)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
