@@ -346,6 +346,18 @@ def test_a_companys_proxy_carries_everything_and_alone_sees_its_password(world, 
     assert client.get("http://intranet").status_code == 502
 
 
+def test_a_fetch_passes_while_all_of_its_addresses_are_public(world):
+    company = world.site()
+    client = world.start({"HTTP_PROXY": f"127.0.0.1:{company.port}"})
+    world.egress.allow_fetch("http://wiki.test/page")
+    # Only judged: the company's proxy answers in their place.
+    world.addresses["wiki.test"] = ["1.2.3.4"]
+    assert client.get("http://wiki.test/page").text == "hello"
+    assert world.records == [("wiki.test", {"for": "WebFetch"}, True)]
+    world.addresses["wiki.test"] = ["1.2.3.4", "127.0.0.1"]
+    assert client.get("http://wiki.test/page").status_code == 403
+
+
 def test_a_companys_refusal_is_explained(world):
     world.hosts = ["wiki.test"]
     with pytest.raises(httpx.ProxyError, match="answered 407"):

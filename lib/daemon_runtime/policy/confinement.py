@@ -17,6 +17,8 @@ from daemon_runtime.policy.reach import Reach, line_to_add
 
 # A connection's `for` argument, where the proxy knows that it serves the model or a fetch that the gate has allowed.
 FOR_MODEL, FOR_FETCH = "model", "WebFetch"
+# Or that it is a confined MCP server's, which its own entry has allowed.
+FOR_SERVER = "server"
 
 _NARROWED = "this run was narrowed to less than its grant; to allow it, widen the `--only` file"
 
@@ -302,7 +304,7 @@ class Confinement:
             to = parse_destination(call.name) if is_connection else url_destination(call.arguments.get("url"))
         except ValueError as error:
             return f"the gate cannot tell where this leads; {error}"
-        if purpose == FOR_MODEL:
+        if purpose in (FOR_MODEL, FOR_SERVER):
             return None
         is_unbounded = all(reach.hosts is None for reach in self._ever_stated)
         is_free_fetch = purpose == FOR_FETCH and is_unbounded and not to.is_private

@@ -106,7 +106,7 @@ def line_to_add(key: str, entries: list[str]) -> str:
 
 def named_line(reason: str) -> tuple[str, list[str]] | None:
     """The reverse of `line_to_add`, for a reason that has been recorded."""
-    match = re.search(r"to allow it, add `(?:files: \{(read|write)|(hosts)): (\[.*\])\}?` to the grant", reason)
+    match = re.search(r"to allow it, add `(?:files: \{(read|write)|(hosts)): (\[.*\])\}?` to the grant\Z", reason)
     try:
         return (match[1] or match[2], list(map(str, json.loads(match[3])))) if match else None
     except (ValueError, RecursionError):
