@@ -9,11 +9,12 @@ import msgspec
 import yaml
 
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.base.text_files import read_text
+from daemon_runtime.base.text_files import MOST_BYTES, read_text
 
 _MOST_DEPTH = 64
-# Aliases let a few lines stand for any number of values.
-_MOST_VALUES_PER_BYTE = 20
+# Aliases let a few lines stand for any amount of data. Written out, a document may be this many times its file.
+_MOST_GROWTH = 50
+_PUNCTUATION = 4
 
 _SLIPS = {
     r"(?m)^ *\t": "indent with spaces, not tabs",
@@ -30,7 +31,11 @@ class Document:
 
     def __init__(self, text: str, name: str, first_line: int = 1) -> None:
         self.name, self._first_line = name, first_line
-        self._allowance = _MOST_VALUES_PER_BYTE * len(text) + 1000
+        self._allowance = min(_MOST_GROWTH * (len(text) + 100), _PUNCTUATION * len(text) + MOST_BYTES)
+        # The parser copies such a prefix into each node that uses it, before anything here could count it.
+        if "%TAG" in text and (directive := re.search(r"(?<![^\n\r\x85\u2028\u2029\ufeff])%TAG[ \t]", text)):
+            line = text.count("\n", 0, directive.start()) + first_line
+            raise InputError(f"{name}:{line}: %TAG lets tags expand too far, and they mean nothing here; remove it")
         if text.lstrip().startswith(("{", "[")):
             # JSON allows tabs between tokens and astral characters as two escapes; YAML reads neither.
             text = re.sub(r"\\\\|\\u[dD][89abAB]..\\u[dD]...", _join_surrogates, text.replace("\t", " "))
@@ -71,10 +76,15 @@ class Document:
             mark, node = pair[0].start_mark, pair[1]
         return self._at(mark)
 
-    def _value(self, node: yaml.Node, depth: int) -> Any:
-        self._allowance -= 1
+    def _count(self, node: yaml.Node, depth: int) -> None:
+        self._allowance -= _PUNCTUATION + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
         if self._allowance < 0 or depth > _MOST_DEPTH:
-            raise InputError(f"{self._at(node.start_mark)}: nesting or aliases expand too far; flatten it")
+            raise InputError(
+                f"{self._at(node.start_mark)}: nesting or aliases expand too far; write it out, or split it"
+            )
+
+    def _value(self, node: yaml.Node, depth: int) -> Any:
+        self._count(node, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
@@ -85,6 +95,7 @@ class Document:
             if not isinstance(key.value, str) or key.value in fields:
                 problem = f"`{key.value}` is given twice" if isinstance(key.value, str) else "a key is not text"
                 raise InputError(f"{self._at(key.start_mark)}: {problem}; keep one plain key")
+            self._count(key, depth)
             value = self._value(item, depth + 1)
             if key.value == "<<" and isinstance(value, dict):
                 inherited.update(value)
