@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.base.timestamps import parse_duration
+from daemon_runtime.base.timestamps import AmbiguousDuration, parse_duration
 
 DEFAULT_MAX_AGE = 15 * 60
 DEFAULT_CONSENT_TIMEOUT = 120
@@ -17,6 +17,8 @@ def seconds_setting(environ: Mapping[str, str], name: str, default: float) -> fl
     try:
         if (seconds := parse_duration(text + "s" if text[-1].isdigit() else text)) > 0:
             return seconds
+    except AmbiguousDuration as error:
+        raise InputError(f"{name}: {error}") from None
     except InputError:
         pass
     raise InputError(f"{name} cannot be {text!r}; set it to a number of seconds above 0, such as {default:.0f}")

@@ -9,6 +9,10 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = r"(\d{1,9}(?:\.\d{1,6})?) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)"
 
 
+class AmbiguousDuration(InputError):
+    """Says more than a caller's own message about its argument could."""
+
+
 def format_time(seconds: float) -> str:
     """Fixed-width UTC, so that text order is time order in every store."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
@@ -29,15 +33,18 @@ def parse_duration(value: object) -> float:
     match = re.fullmatch(_DURATION, value.strip().lower()) if isinstance(value, str) else None
     if match is None:
         raise InputError(f"{value!r} is not a duration; write it as 90s, 5m, 24h or 7d")
+    if str(value).strip().endswith("M"):
+        remedy = f"write {match[1]}m for minutes, or {float(match[1]) * 30:g}d for months of 30 days"
+        raise AmbiguousDuration(f"{value!r} could mean minutes or months; {remedy}")
     return float(match[1]) * _SECONDS[match[2][0]]
 
 
 def parse_moment(text: str, now: float) -> str:
     """An ISO time, or a duration counted back from `now`, as records hold times."""
+    if re.fullmatch(_DURATION, text.strip().lower()):
+        return format_time(max(0.0, now - parse_duration(text)))
     try:
-        return format_time(
-            max(0.0, now - parse_duration(text)) if re.fullmatch(_DURATION, text.strip().lower()) else parse_time(text)
-        )
+        return format_time(parse_time(text))
     except InputError:
         raise InputError(
             f"{text!r} is not a time; write an age such as 2h or 7d, or a date such as 2027-01-31"
