@@ -136,8 +136,10 @@ class Keyring:
         with NamedTemporaryFile(dir=self._folder) as payload:
             payload.write(text.encode())
             payload.flush()
-            trust = ["--trust-model", "always"]  # The pin is the trust; this spares building a trust database.
-            result = self._gpg.verify_file(BytesIO(signature.encode()), payload.name, extra_args=trust)
+            # The pin is the trust, which spares building a trust database. In batch mode, newer versions of gpg stop
+            # at a signature that they cannot check, and would not tell of the next.
+            options = ["--trust-model", "always", "--no-batch"]
+            result = self._gpg.verify_file(BytesIO(signature.encode()), payload.name, extra_args=options)
         lines = _status_lines(result)
         if result.returncode not in (0, 1, 2):
             raise GpgUnavailable(f"gpg failed with status {result.returncode}; mend or reinstall GnuPG")
