@@ -17,6 +17,7 @@ from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.findings import Finding
 from daemon_runtime.base.settings import consent_timeout, policy_max_age
 from daemon_runtime.base.timestamps import format_duration
+from daemon_runtime.gate.agents import default_ended
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
@@ -91,7 +92,9 @@ def _grants(location: StoreLocation) -> Iterator[Finding]:
     if grants:
         yield finding("ok", ", ".join(f"{count} {mode}" for mode, count in sorted(counts.items())))
     else:
-        yield finding("warn", "there are none, so every agent is permissive; run `grantgate grant apply FILE`")
+        with closing(EntityTable(location)) as table:
+            fate = "denied" if default_ended(table) else "permissive"
+        yield finding("warn", f"there are none, so every agent is {fate}; run `grantgate grant apply FILE`")
     for grant in (stored.grant for stored in grants):
         if grant.problem:
             yield finding("fail", f"{grant.holder} ({grant.grant_id}) is unreadable: {grant.problem}")
