@@ -142,7 +142,10 @@ def test_read_adds_unless_it_speaks_of_the_working_folder_and_write_replaces(con
     assert docs.refusal(write("src/a.py"))
 
 
-def test_a_link_that_an_agent_could_have_made_grants_nothing(confine):
+def test_a_link_that_an_agent_could_have_made_grants_nothing(confine, home):
+    assert confine({"read": ["~/app/out"]}, folder="app2", tools={"Edit": [str(home / "app")]}).refusal(
+        read("~/data/sub")
+    )
     assert confine({"write": ["${CWD}/out"]}).view.write == ()
     assert confine({"read": ["~/app/out"]}).refusal(read("out/c"))
 

@@ -200,11 +200,14 @@ class Confinement:
         return has_writer and self._reads_by_default and all(reach.write is None for reach in self._ever_stated)
 
     @cached_property
+    def _writers_folders(self) -> list[str]:
+        writers = (name for name in self._builtins if name == "*" or FILE_TOOLS.get(name) == "write")
+        return [folder for name in writers for folder in self._builtins[name]]
+
+    @cached_property
     def _writable(self) -> tuple[str, ...]:
         entries = [CWD] * self._writes_by_default + [entry for reach in self._stated for entry in reach.write or ()]
-        for name, folders in self._builtins.items():
-            entries += folders if name == "*" or FILE_TOOLS.get(name) == "write" else ()
-        roots = self._roots(entries)
+        roots = self._roots(entries + self._writers_folders)
         for reach in self._narrowing:
             if reach.write is not None:
                 roots = _common(roots, self._roots(reach.write))
@@ -229,7 +232,8 @@ class Confinement:
 
     def _roots(self, entries: Iterable[str]) -> list[str]:
         """Real paths. A link where an agent may have put it grants nothing: it would choose its own next grant."""
-        written = [CWD] * (not self._holds_home) + [entry for reach in self._ever_stated for entry in reach.write or ()]
+        written = [CWD] * (not self._holds_home) + self._writers_folders
+        written += (entry for reach in self._ever_stated for entry in reach.write or ())
         places = {place: self._resolve(place) for place in (files.expand(it, self._workspace) for it in written)}
         places |= {real: real for real in places.values() if real}
         roots = []

@@ -10,7 +10,7 @@ import h11
 from msgspec.structs import replace
 
 from daemon_runtime.dispatch.egress.dialer import FOR_GATEWAY, Dialer
-from daemon_runtime.dispatch.egress.model import KeyedApi, Upstream
+from daemon_runtime.dispatch.egress.model import BaseUrl, KeyedApi
 from daemon_runtime.dispatch.egress.streams import EgressError, Headers, HttpPeer, exchange, passed_on, tunnel
 from daemon_runtime.policy.confinement import FOR_MODEL
 from daemon_runtime.policy.hosts import SCHEME_PORTS, Destination, parse_destination
@@ -52,7 +52,7 @@ class Handlers:
                 # An ordinary request to that host, which `hosts` must grant.
                 self._reverse(client, stack, request, replace(api.upstream, headers={}), None)
 
-    def gateway(self, upstream: Upstream, connection: socket.socket) -> None:
+    def gateway(self, upstream: BaseUrl, connection: socket.socket) -> None:
         with _answering(connection) as (client, stack):
             request = _request(client)
             if _CLIMBS.search(unquote(request.target.decode().partition("?")[0])):
@@ -60,7 +60,7 @@ class Handlers:
             self._reverse(client, stack, request, upstream, FOR_GATEWAY)
 
     def _reverse(
-        self, client: HttpPeer, stack: ExitStack, request: h11.Request, upstream: Upstream, purpose: str | None
+        self, client: HttpPeer, stack: ExitStack, request: h11.Request, upstream: BaseUrl, purpose: str | None
     ) -> None:
         target = request.target.decode()
         if not target.startswith("/"):

@@ -61,7 +61,7 @@ _MULTI_REGION_HOSTS = {
 }
 
 
-class Upstream(Struct, frozen=True):
+class BaseUrl(Struct, frozen=True):
     """A base URL, with the credentials that are added to requests for it."""
 
     to: Destination
@@ -70,18 +70,18 @@ class Upstream(Struct, frozen=True):
     headers: Mapping[str, str]
 
     @classmethod
-    def at(cls, url: str, headers: Mapping[str, str]) -> "Upstream":
+    def at(cls, url: str, headers: Mapping[str, str]) -> "BaseUrl":
         parts = urlsplit(url)
         return cls(url_destination(url), parts.scheme == "https", parts.path.rstrip("/"), headers)
 
     def __repr__(self) -> str:
-        return f"Upstream({self.to})"
+        return f"BaseUrl({self.to})"
 
 
 class KeyedApi(Struct, frozen=True):
     """A model's API whose key stays outside."""
 
-    upstream: Upstream
+    upstream: BaseUrl
     paths: str
     """Matches the paths that get the key, which could also open an account's files, batches and settings."""
     url_variable: str
@@ -149,7 +149,7 @@ def _keyed(
     environ: Mapping[str, str], variable: str, usual: str, paths: str, headers: Mapping[str, str], names: list[str]
 ) -> KeyedApi:
     _base_url(environ, variable, usual)
-    return KeyedApi(Upstream.at(environ.get(variable, usual), headers), paths, variable, tuple(names))
+    return KeyedApi(BaseUrl.at(environ.get(variable, usual), headers), paths, variable, tuple(names))
 
 
 def _base_url(environ: Mapping[str, str], variable: str, usual: str = "") -> Destination:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from daemon_runtime.dispatch.egress.company_proxy import CompanyProxies
-from daemon_runtime.dispatch.egress.model import KEY_VARIABLES, ModelAccess, Upstream
+from daemon_runtime.dispatch.egress.model import KEY_VARIABLES, BaseUrl, ModelAccess
 from daemon_runtime.dispatch.egress.sockets import OpenSockets
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.confinement import FOR_FETCH, FOR_MODEL
@@ -48,7 +48,7 @@ class Egress:
         self._fetches: dict[tuple[str, int], float] = {}
         self._fetch_seconds = fetch_seconds
         self._deciding, self._fetching = threading.Lock(), threading.Lock()
-        self._gateways: dict[int, Upstream] = {}
+        self._gateways: dict[int, BaseUrl] = {}
         self._apis = dict(enumerate(access.apis, PROXY_PORT + 1))
         # Programs skip a proxy for loopback, so these ports of the host appear inside as themselves.
         local = {port: parse_destination("127.0.0.1", port) for port in local_ports}
@@ -63,7 +63,7 @@ class Egress:
     def add_upstream(self, base_url: str, headers: Mapping[str, str]) -> int:
         """A new port whose requests go below a gateway's URL with these headers. They are not decided here."""
         port = PROXY_PORT + 1 + len(self._apis) + len(self._gateways)
-        self._gateways[port] = Upstream.at(base_url, headers)
+        self._gateways[port] = BaseUrl.at(base_url, headers)
         return port
 
     def variables(self, inside: Mapping[str, str]) -> dict[str, str]:
