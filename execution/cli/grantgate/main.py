@@ -40,6 +40,7 @@ COMMANDS = {
         "sync": "Refresh the policy and ship records, once",
         "schema": "Register or check our entity types; repair Neotoma grants",
         "store": "Set up a store, or copy one into another",
+        "home": "Back up this home, restore it, or start afresh what it has lost",
     },
 }
 # These run once for each server or call, and have a `main(arguments)` of their own.

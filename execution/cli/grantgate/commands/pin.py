@@ -105,7 +105,7 @@ def _review(
     if not servers:
         raise InputError(f"{config} has no servers; add one under `mcpServers`")
     reviews, failures = [], []
-    for name, listed in list_tools({name: servers[name] for name in only or servers}, os.environ).items():
+    for name, listed in list_tools(servers, os.environ, only=only or None).items():
         try:
             if isinstance(listed, GrantgateError):
                 raise listed
