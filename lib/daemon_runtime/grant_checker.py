@@ -17,9 +17,11 @@ from daemon_runtime.identity.claim import Claim
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.capability import parse_capability
 from daemon_runtime.policy.constraints import parse_constraints
-from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.grant import AgentGrant as AgentGrant
 from daemon_runtime.policy.grant import Mode
+from daemon_runtime.policy.value_tests import OneOf
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import EntityStore
@@ -30,7 +32,7 @@ _WORKER_CHECK_SECONDS = 1.0
 
 
 class _ToolConstraints(dict[str, Any]):
-    """Reads as one entry's constraints, and is checked by the gate's own decision, which weighs all entries."""
+    """Reads as its entries' constraints, and is checked by the gate's own decision, which weighs each entry."""
 
     decider: Decider
     call: Call
@@ -124,33 +126,35 @@ class GrantChecker:
     def check_tool(self, server: str, tool: str) -> tuple[bool, dict[str, Any] | None]:
         """(True, constraints to check), (True, None) where nothing is enforced, or (False, None).
 
-        It says no where consent or limits apply, since it can neither ask nor spend.
+        It says no where consent, limits or a deny with conditions apply: it can neither ask, spend nor see the call.
         """
         return self._constraints(self.decider(), Call(server, tool, {}))
 
     def _constraints(self, decider: Decider, call: Call) -> tuple[bool, dict[str, Any] | None]:
         route = decider.route(call.kind, call.server, call.name)
-        if route.settled or decider.mode == "shadow":
+        if decider.mode == "shadow" or (route.settled and not route.denials):
             return route.settled is None or route.settled.allowed, None
-        entries = [entry for entry in route.entries if not entry.capability.problem]
-        if not entries or any(entry.capability.has_terms for entry in entries):
+        capabilities = [entry.capability for entry in route.all_entries]
+        if route.denials or route.has_terms or any(it.problem or it.rules is not None for it in capabilities):
             return False, None
-        chosen = min(entries, key=lambda entry: bool(entry.capability.constraints.checks))
-        constraints = _ToolConstraints(chosen.capability.entry.get("param_constraints") or {})
+        constraints = _ToolConstraints()
         constraints.decider, constraints.call = decider, call
-        if constraints.get("to_allowlist") is True:
-            grant = next(grant for grant in decider.live if grant.grant_id == chosen.granted.grant_id)
-            constraints["to_allowlist"] = list(grant.recipients)
+        # Never empty where anything is checked: a caller may skip an empty one.
+        for entry in reversed(route.all_entries):
+            constraints |= entry.capability.entry.get("param_constraints") or {}
+            if constraints.get("to_allowlist") is True:
+                test = next(it.test for it in entry.capability.constraints.checks if it.key == "to_allowlist")
+                constraints["to_allowlist"] = list(test.listed) if isinstance(test, OneOf) else []
         return True, constraints
 
-    def explain(self, call: Call) -> Decision:
+    def explain(self, call: Call, trace: list[str] | None = None) -> Decision:
         """What the gate would decide now, limits included. `asks` says that it would first ask a person."""
         decider = self.decider()
-        decision = decider.decide(call)
-        if not decision.charges:
+        decision = decider.decide(call, trace)
+        if decision.bill is None:
             return decision
         with closing(Ledger.open(self._location)) as ledger:
-            refusal = ledger.refusal(Spender.of(decider), decision.charges, time.time())
+            refusal = ledger.refusal(Spender.of(decider), decision.bill, time.time())
         return decider.in_mode(decision.denied("limit", f"{call.label}: {refusal}")) if refusal else decision
 
     def close(self) -> None:

@@ -73,18 +73,28 @@ def test_a_policy_that_cannot_be_read_is_an_error_and_not_a_denial(granted):
         ("prompt:bank:greet", {}, "granted"),
         ("prompt:bank:internal", {}, "not_granted"),
         ("prompt:list", {}, "granted"),
-        ("builtin:Read", {"file_path": "/srv/notes"}, "granted"),
+        ("builtin:Read", {"file_path": "notes"}, "granted"),
+        ("builtin:Read", {"file_path": "/srv/notes"}, "out_of_reach"),
         ("builtin:Read", {"file_path": "/proc/self/environ"}, "protected"),
         ("builtin:Write", {}, "not_granted"),
-        ("builtin:Bash", {"command": "rm -r x"}, "constraint"),
+        ("builtin:Bash", {"command": "git status && rm -r x"}, "constraint"),
     ],
 )
 def test_every_kind_of_call_is_explained(granted, target, arguments, code):
     assert explain(granted, target, arguments).decision.code == code
 
 
-def test_what_is_left_to_the_client_is_said(granted):
-    assert "own rules" in explain(granted, "builtin:Bash", {"command": "git status && rm x"}).notes[0]
+def test_each_term_is_traced_to_its_entry_or_role(host):
+    wildcard = {"op": "tool:bank:*", "consent": "always", "limits": [{"calls": 9, "per": "1h"}]}
+    host.apply({"role": "teller", "capabilities": [wildcard]})
+    grant_id = host.grant({"op": "tool:bank:send", "param_constraints": {"max_amount": 5}}, roles=["teller"])
+    [found] = host.json("check", AGENT, "bank:send", '{"amount": 5}', status=3)
+    assert found["terms"] == [
+        f"permitted, by `tool:bank:send` in the grant {grant_id}",
+        f"`max_amount`, by `tool:bank:send` in the grant {grant_id}",
+        "consent: always, by `tool:bank:*` in the role teller",
+        "the limit of 9 calls per 1h, by `tool:bank:*` in the role teller",
+    ]
 
 
 def test_an_unknown_subject_gets_a_warning(granted):

@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters
 
 from daemon_runtime.budget.accounts import Spender
 from daemon_runtime.budget.ledger import Ledger
-from daemon_runtime.policy.limits import Charge, parse_limits, to_units
+from daemon_runtime.policy.limits import Bill, Charge, parse_limits, to_units
 from tests.support.host import AGENT
 from tests.support.peers import npm_program
 from tests.support.wire import eventually
@@ -131,7 +131,7 @@ def test_the_window_slides_as_a_plain_model_says(host):
                 spent.pop(0)
             used = sum((earlier for at, earlier in spent if at > now - 60), Decimal(0))
             assert ledger.used(spender, limit, now) == to_units(used)
-            reservation = ledger.reserve(spender, [Charge(limit, to_units(amount))], now)
+            reservation = ledger.reserve(spender, Bill((Charge(limit, to_units(amount)),)), now)
             assert bool(reservation.refusal) == (used + amount > 10)
             if not reservation.refusal:
                 spent.append((now, amount))
@@ -145,7 +145,7 @@ def test_a_clock_set_back_frees_nothing(host):
     [limit] = parse_limits("op", [{"calls": 1, "per": "1m"}])
     with contextlib.closing(Ledger.open(host.location)) as ledger:
         refusals = [
-            ledger.reserve(Spender("a"), [Charge(limit, to_units(1))], now).refusal for now in (5000, 1000, 5061)
+            ledger.reserve(Spender("a"), Bill((Charge(limit, to_units(1)),)), now).refusal for now in (5000, 1000, 5061)
         ]
     assert list(map(bool, refusals)) == [False, True, False]
 

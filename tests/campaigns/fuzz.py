@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["daemon_runtime", "mcp_tool_grant_proxy
     from daemon_runtime.base.redaction import summarize
     from daemon_runtime.mcp.config import read_config
     from daemon_runtime.policy.calls import Call
-    from daemon_runtime.policy.decision import Decider
+    from daemon_runtime.policy.decider import Decider
     from daemon_runtime.policy.grant import AgentGrant
     from daemon_runtime.policy.shell.parser import parse_command_line
     from daemon_runtime.policy.shell.rules import parse_rule

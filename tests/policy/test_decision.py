@@ -2,7 +2,7 @@ import pytest
 
 from daemon_runtime.policy.acl import AclRow
 from daemon_runtime.policy.calls import Call, ToolInfo
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 
@@ -155,7 +155,7 @@ def test_the_terms_of_every_satisfied_entry_apply():
     asking = {"op": "tool:bank:send", "param_constraints": {"min_amount": 5}, "consent": "always"}
     limited = CAPPED | {"limits": [{"calls": 1, "per": "run"}]}
     decisions = [decider(grant(limited, asking)).decide(send(amount)) for amount in (1, 7, 20)]
-    assert [(it.allowed, it.asks, len(it.charges)) for it in decisions] == [
+    assert [(it.allowed, it.asks, len(it.bill.charges) if it.bill else 0) for it in decisions] == [
         (True, False, 1),
         (True, True, 1),
         (True, True, 0),
@@ -199,22 +199,6 @@ def test_pre_approval_skips_the_question_and_widens_nothing():
 def test_tool_star_covers_no_built_in_and_the_reverse():
     assert code(grant("tool:*"), call=Call("builtin", "Read", {}, kind="builtin")) == "not_granted"
     assert code(grant("builtin:*"), call=Call("builtin", "Read", {})) == "not_granted"
-
-
-@pytest.mark.parametrize(
-    ("command", "allowed"),
-    [
-        ("git status", True),
-        (" git status -s && rm x", True),
-        ("git status-x", False),
-        ("git push", False),
-        (None, False),
-    ],
-)
-def test_a_shell_command_must_start_with_a_rule(command, allowed):
-    shell = decider(grant({"op": "builtin:Bash", "rules": ["git status:*"]}))
-    decision = shell.decide(Call("builtin", "Bash", {"command": command}, kind="builtin"))
-    assert (decision.allowed, decision.defers) == (allowed, allowed)
 
 
 @pytest.mark.parametrize(

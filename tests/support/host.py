@@ -41,11 +41,13 @@ class Host:
     def store(self):
         return contextlib.closing(open_store(self.env))
 
+    def apply(self, *grants_and_roles):
+        with self.store() as store:
+            return apply_grants(store, grants_and_roles)
+
     def grant(self, *capabilities, sub=AGENT, **fields):
         """Applies a grant as an operator would, and returns its id."""
-        with self.store() as store:
-            applied = apply_grants(store, [{"match_sub": sub, "capabilities": list(capabilities), **fields}])
-        return applied[0].stored.grant.grant_id
+        return self.apply({"match_sub": sub, "capabilities": list(capabilities), **fields})[0].stored.grant.grant_id
 
     def put(self, entity_type, **fields):
         """Writes an entity unchecked, as another program might, and returns its id."""

@@ -11,7 +11,7 @@ from daemon_runtime.mcp.requests import checked_params
 from daemon_runtime.mcp.tasks import Tasks
 from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, RECHECK_SECONDS, ListingFailed
 from daemon_runtime.policy.calls import ToolInfo
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.decider import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.catalog import Catalog
 from mcp_tool_grant_proxy.exchanges import Exchange, Exchanges, Send

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.decider import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.messages import Id, Message
 

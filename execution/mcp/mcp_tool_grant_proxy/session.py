@@ -13,7 +13,7 @@ from daemon_runtime.base.redaction import shorten
 from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome
 from daemon_runtime.mcp import requests, tasks
 from daemon_runtime.mcp.results import CRASHED, DENIED, filtered
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.decider import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.calls import Calls
 from mcp_tool_grant_proxy.catalog import Catalog

@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from daemon_runtime.admin.pins import Definition, local_pins
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
+from daemon_runtime.gate.gate import own_workspace
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo, split_label
-from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.subject import subject_problem
 from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.location import locate
@@ -45,6 +47,8 @@ class Caller(Struct, frozen=True):
 
 class Explanation(Struct, frozen=True):
     decision: Decision
+    terms: list[str]
+    """Each term that applied, with the entry or role behind it."""
     notes: list[str]
     """What the answer takes for granted."""
     warning: str | None
@@ -133,13 +137,14 @@ class Explainer:
                 notes.append(f"`{call.server}` has no tool `{call.name}`{suggestion(call.name, tools)}")
         elif call.kind == "tool" and decider.route("tool", call.server, call.name).needs_tool:
             notes.append("the tool's schema and annotations were not known; pin its server, or give --mcp-config")
-        decision = checker.explain(call)
+        terms: list[str] = []
+        if call.kind == "builtin":
+            call = replace(call, workspace=own_workspace(self._environ))
+        decision = checker.explain(call, terms)
         event = {"tool_name": call.name, "tool_input": call.arguments, "cwd": os.getcwd()}
         if call.kind == "builtin" and (reason := self._protected.touched_by(event)):
             decision = decision.denied("protected", reason)
-        if decision.defers:
-            notes.append("the command starts with a granted rule; Claude Code's own rules check its other parts")
-        return Explanation(decision, notes, warning)
+        return Explanation(decision, terms, notes, warning)
 
     def _warning(self, subject: str, decider: Decider) -> str | None:
         if decider.policy.grants or decider.policy.was_enforced:

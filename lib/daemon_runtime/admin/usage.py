@@ -24,7 +24,7 @@ class Usage(Struct, frozen=True):
 
 def usages_of(location: StoreLocation, grants: Iterable[StoredGrant]) -> dict[str, list[Usage]]:
     """By grant id. The ledger is opened only if some grant has a limit."""
-    limits = [(stored, [limit for entry in stored.grant.capabilities for limit in entry.limits]) for stored in grants]
+    limits = [(stored, [limit for entry in stored.capabilities for limit in entry.limits]) for stored in grants]
     if not any(its_limits for _, its_limits in limits):
         return {stored.grant.grant_id: [] for stored, _ in limits}
     with closing(Ledger.open(location)) as ledger:

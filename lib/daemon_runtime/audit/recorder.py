@@ -8,6 +8,8 @@ from hashlib import sha256
 from itertools import count
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from daemon_runtime.audit.journal import Journal
 from daemon_runtime.base.exact_json import canonical, encode
 from daemon_runtime.base.redaction import shorten, summarize
@@ -86,9 +88,9 @@ class Recorder:
     ) -> None:
         """Raises RecordError; the call must then not run."""
         arguments = canonical(call.arguments)
-        durable = bool(decision.charges)
+        durable = decision.bill is not None
         if durable:
-            decision = decision.without_charges()
+            decision = replace(decision, bill=None)
         shared = _shared_fields(identity, decision, call.kind, call.server, call.name[: 2 * _LONGEST_NAME + 1])
         if consent:
             shared += b"," + encode(_present(consent.fields()))[1:-1]

@@ -3,10 +3,25 @@
 import re
 from collections.abc import Iterable
 from itertools import islice
+from unicodedata import normalize
+
+from daemon_runtime.base.terminal import printable
 
 
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\s-]+", "_", name.strip()).lower()
+
+
+def visible_form(name: str) -> str:
+    """What is left of a name without case, spaces and what cannot be seen."""
+    if name.isascii() and name.isprintable():
+        return name.lower().replace(" ", "")
+    return "".join(it for it in normalize("NFKC", name).casefold() if it != " " and printable(it) == it)
+
+
+def loose(name: str) -> str:
+    """Nor with separators: `get_user` and `getUser` are one."""
+    return visible_form(name).replace("_", "").replace("-", "").replace(".", "")
 
 
 def _edits(left: str, right: str) -> int:

@@ -1,15 +1,23 @@
-"""Which spending counts against a limit. The ledger and a replay differ only in where they keep it."""
+"""Which spending counts against a limit. The ledger and a replay differ only in where they keep it.
 
-from collections.abc import Callable, Sequence
+A call is posted to its own op and to the wildcards above it, so a limit that moves between them finds its history.
+A limit counts all that was posted to its op, less what is known to have fallen outside its entry. Two tiers of one
+tool therefore count apart, and an entry whose conditions are edited counts too much for a while, never too little.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
 
 from msgspec import Struct
 
-from daemon_runtime.policy.decision import Decider
-from daemon_runtime.policy.limits import Charge, Limit
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.limits import Bill, Charge, Limit
 from daemon_runtime.store.schemas import name_digest
 
 # The units in one account that lie within a limit's window.
 Spent = Callable[[str, Limit], int]
+
+_account = lru_cache(maxsize=4096)(name_digest)
 
 
 class Spender(Struct, frozen=True):
@@ -17,22 +25,54 @@ class Spender(Struct, frozen=True):
     run_id: str = ""
     shadow: bool = False
     """Shadow mode counts apart, so that a rehearsal spends no real budget."""
+    shares: bool = False
+    """Some limit of its own is one budget with other agents'."""
 
     @classmethod
     def of(cls, decider: Decider) -> "Spender":
         identity = decider.policy.identity
-        return cls(identity.subject or "", identity.run_id, shadow=decider.mode == "shadow")
+        return cls(identity.subject or "", identity.run_id, decider.mode == "shadow", decider.held.shares_budgets)
 
-    def account(self, limit: Limit) -> str:
+    @property
+    def lock(self) -> str:
+        return "shared budgets" if self.shares else self.subject
+
+    def account(self, limit: Limit, op: str, measure: str, *outside: str, own: bool = False) -> str:
         """Names neither the grant nor the size nor the window, so that changing those resets nothing."""
+        # No subject holds a line break.
+        owner = f"role\n{limit.role}" if limit.role and not own else self.subject
         run = self.run_id if limit.window is None else "*"
-        return name_digest(self.subject, limit.op, limit.measure, run, "shadow" if self.shadow else "")
+        return _account(owner, op, measure, run, "shadow" if self.shadow else "", *outside)
+
+    def total_accounts(self, limit: Limit) -> list[str]:
+        return [self.account(limit, limit.op, measure) for measure in limit.measures]
+
+    def outside_account(self, limit: Limit) -> str:
+        return self.account(limit, limit.op, min(limit.measures), limit.condition)
 
 
-def first_passed(spender: Spender, charges: Sequence[Charge], spent: Spent) -> Charge | None:
-    return next((it for it in charges if spent(spender.account(it.limit), it.limit) + it.units > it.limit.most), None)
+def used(spender: Spender, limit: Limit, spent: Spent) -> int:
+    total = sum(spent(account, limit) for account in spender.total_accounts(limit))
+    return max(total - spent(spender.outside_account(limit), limit), 0)
 
 
-def postings(spender: Spender, charges: Sequence[Charge]) -> dict[str, int]:
-    """Units by account. Limits on one measure share an account, which is charged once."""
-    return {spender.account(charge.limit): charge.units for charge in charges}
+def first_passed(spender: Spender, bill: Bill, spent: Spent) -> Charge | None:
+    return next((it for it in bill.charges if used(spender, it.limit, spent) + it.units > it.limit.most), None)
+
+
+def postings(spender: Spender, bill: Bill) -> dict[str, int]:
+    """Units by account. Limits on one measure share their accounts, which are charged once."""
+    spellings: dict[str, str] = {}
+    due: dict[str, int] = {}
+    for charge in bill.charges:
+        limit = charge.limit
+        measure = spellings.setdefault(min(limit.measures), limit.measures[0])
+        for op in {limit.op, *bill.ops}:
+            for account in {spender.account(limit, op, measure), spender.account(limit, op, measure, own=True)}:
+                due[account] = max(due.get(account, 0), charge.units)
+    outside: dict[str, int] = {}
+    for charge in (*bill.charges, *(Charge(limit, 0) for limit in bill.others)):
+        rest = sum(due.get(account, 0) for account in spender.total_accounts(charge.limit)) - charge.units
+        account = spender.outside_account(charge.limit)
+        outside[account] = min(outside.get(account, rest), rest)
+    return due | {account: units for account, units in outside.items() if units}

@@ -5,15 +5,15 @@ held. Totals are integers of `limits` units, kept as text because they outgrow S
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
 from functools import cache, partial
+from math import ceil
 
 from msgspec import Struct
 
 from daemon_runtime.base.timestamps import format_duration, format_time
-from daemon_runtime.budget.accounts import Spender, first_passed, postings
+from daemon_runtime.budget.accounts import Spender, Spent, first_passed, postings, used
 from daemon_runtime.database import Database, Execute, LocalDatabase
-from daemon_runtime.policy.limits import LONGEST_WINDOW, Charge, Limit, from_units
+from daemon_runtime.policy.limits import LONGEST_WINDOW, Bill, Limit, from_units
 from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.shared_tables import SPENDING
@@ -39,32 +39,11 @@ class _Account:
         seq, spent_at, before, amount = rows[0] if rows else (0, 0, 0, 0)
         self.last_seq, self.last_at, self.total = int(seq), float(spent_at), int(before) + int(amount)
 
-    def window(self, limit: Limit, now: float) -> tuple[int, int]:
-        """The first row within the limit's window, and the units used since."""
-        rows = self._execute(
-            "SELECT seq, total_before FROM spending WHERE account = ? AND spent_at > ? ORDER BY spent_at, seq LIMIT 1",
-            (self.name, -1.0 if limit.window is None else now - limit.window),
-        )
-        return (rows[0][0], self.total - int(rows[0][1])) if rows else (self.last_seq + 1, 0)
-
-    def _row(self, seq: int) -> tuple[float, int]:
-        sql = "SELECT spent_at, total_before, amount FROM spending WHERE account = ? AND seq = ?"
-        spent_at, before, amount = self._execute(sql, (self.name, seq))[0]
-        return spent_at, int(before) + int(amount)
-
-    def refusal(self, charge: Charge, now: float) -> str:
-        limit = charge.limit
-        first, used = self.window(limit, now)
-        problem = f"the limit of {limit} would be passed; {from_units(max(limit.most - used, 0)):f} left"
-        if charge.units > limit.most:
-            return f"{problem}, and this call alone is above the limit; send less, or ask the operator to raise it"
-        if limit.window is None:
-            return f"{problem}, and no more in this run"
-        must_leave = self.total + charge.units - limit.most
-        seq = first + bisect_left(range(first, self.last_seq + 1), must_leave, key=lambda seq: self._row(seq)[1])
-        free_at = self._row(seq)[0] + limit.window
-        when = f"in {format_duration(free_at - now + 0.5)}, at {format_time(free_at + 1)[:19]}Z"
-        return f"{problem}, and enough for this call {when}"
+    def spent_after(self, moment: float) -> int:
+        if self.last_at <= moment:
+            return 0
+        sql = "SELECT total_before FROM spending WHERE account = ? AND spent_at > ? ORDER BY spent_at, seq LIMIT 1"
+        return sum(self.total - int(before) for (before,) in self._execute(sql, (self.name, moment)))
 
     def spend(self, units: int, now: float, kept_seconds: float) -> tuple[str, int]:
         seq = self.last_seq + 1
@@ -76,9 +55,32 @@ class _Account:
         return self.name, seq
 
 
-def _refusal(account: Callable[[str], _Account], spender: Spender, charges: Sequence[Charge], now: float) -> str:
-    passed = first_passed(spender, charges, lambda name, limit: account(name).window(limit, now)[1])
-    return account(spender.account(passed.limit)).refusal(passed, now) if passed else ""
+class _Accounts:
+    """As one transaction sees them."""
+
+    def __init__(self, execute: Execute, spender: Spender) -> None:
+        self._spender = spender
+        self.named = cache(partial(_Account, execute))
+
+    def spent_at(self, now: float) -> Spent:
+        return lambda name, limit: self.named(name).spent_after(-1.0 if limit.window is None else now - limit.window)
+
+    def refusal(self, bill: Bill, now: float) -> str:
+        if (charge := first_passed(self._spender, bill, self.spent_at(now))) is None:
+            return ""
+        limit = charge.limit
+        left = max(limit.most - used(self._spender, limit, self.spent_at(now)), 0)
+        problem = f"the limit of {limit} would be passed; {from_units(left):f} left"
+        if charge.units > limit.most:
+            return f"{problem}, and this call alone is above the limit; send less, or ask the operator to raise it"
+        if limit.window is None:
+            return f"{problem}, and no more in this run"
+
+        def fits(seconds: int) -> bool:
+            return used(self._spender, limit, self.spent_at(now + seconds)) + charge.units <= limit.most
+
+        wait = bisect_left(range(ceil(limit.window) + 1), True, key=fits)
+        return f"{problem}, and enough for this call in {format_duration(wait)}, at {format_time(now + wait + 1)[:19]}Z"
 
 
 class Ledger:
@@ -89,24 +91,25 @@ class Ledger:
     def open(cls, location: StoreLocation) -> "Ledger":
         return cls(open_shared(location) or LocalDatabase(location.home, "budgets.db", TABLES))
 
-    def reserve(self, spender: Spender, charges: Sequence[Charge], now: float) -> Reservation:
+    def reserve(self, spender: Spender, bill: Bill, now: float) -> Reservation:
         """All of the charges or none."""
-        with self._database.transaction(spender.subject) as execute:
-            account = cache(partial(_Account, execute))
-            if refusal := _refusal(account, spender, charges, now):
+        with self._database.transaction(spender.lock) as execute:
+            accounts = _Accounts(execute, spender)
+            if refusal := accounts.refusal(bill, now):
                 return Reservation(refusal=refusal)
-            kept = max(_KEPT_SECONDS, *(charge.limit.window or LONGEST_WINDOW for charge in charges))
-            due = postings(spender, charges)
-            return Reservation(tuple(account(name).spend(units, now, kept) for name, units in due.items()))
+            limits = (*(charge.limit for charge in bill.charges), *bill.others)
+            kept = max(_KEPT_SECONDS, *(limit.window or LONGEST_WINDOW for limit in limits))
+            due = postings(spender, bill)
+            return Reservation(tuple(accounts.named(name).spend(units, now, kept) for name, units in due.items()))
 
-    def refusal(self, spender: Spender, charges: Sequence[Charge], now: float) -> str:
+    def refusal(self, spender: Spender, bill: Bill, now: float) -> str:
         """Why `reserve` would refuse now, if it would."""
-        with self._database.transaction(spender.subject) as execute:
-            return _refusal(cache(partial(_Account, execute)), spender, charges, now)
+        with self._database.transaction(spender.lock) as execute:
+            return _Accounts(execute, spender).refusal(bill, now)
 
     def release(self, spender: Spender, reservation: Reservation) -> None:
         """Only for a call that is known not to have been forwarded."""
-        with self._database.transaction(spender.subject) as execute:
+        with self._database.transaction(spender.lock) as execute:
             for account, seq in reservation.rows:
                 sql = "SELECT seq, total_before, amount FROM spending WHERE account = ? AND seq >= ? ORDER BY seq"
                 (_, _, released), *later = execute(sql, (account, seq))
@@ -117,8 +120,8 @@ class Ledger:
 
     def used(self, spender: Spender, limit: Limit, now: float) -> int:
         """In units."""
-        with self._database.transaction(spender.subject) as execute:
-            return _Account(execute, spender.account(limit)).window(limit, now)[1]
+        with self._database.transaction(spender.lock) as execute:
+            return used(spender, limit, _Accounts(execute, spender).spent_at(now))
 
     def accounts(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT DISTINCT account FROM spending ORDER BY account")]

@@ -1,11 +1,11 @@
 """Spending over recorded time, in memory: a replay must neither spend nor wait."""
 
 from collections import deque
-from collections.abc import Sequence
+from functools import partial
 from math import inf
 
-from daemon_runtime.budget.accounts import Spender, first_passed, postings
-from daemon_runtime.policy.limits import Charge, Limit
+from daemon_runtime.budget.accounts import Spender, first_passed, postings, used
+from daemon_runtime.policy.limits import Bill, Limit
 
 # Calls this close, as a share of the window, leave it together with the last of them. That bounds memory.
 _GRAIN = 1 / 10_000
@@ -29,16 +29,20 @@ class Rehearsal:
     def __init__(self) -> None:
         self._windows: dict[str, dict[float, _Window]] = {}
 
-    def reserve(self, spender: Spender, charges: Sequence[Charge], now: float) -> Limit | None:
+    def reserve(self, spender: Spender, bill: Bill, now: float) -> Limit | None:
         """All of the charges or none. Returns the limit that would be passed."""
-        if passed := first_passed(spender, charges, lambda account, limit: self._spent(account, limit, now)):
+        spent = partial(self._spent, now)
+        # Only accounts that have been read are kept, and another tier will need to know what fell outside it.
+        for limit in bill.others:
+            used(spender, limit, spent)
+        if passed := first_passed(spender, bill, spent):
             return passed.limit
-        for account, units in postings(spender, charges).items():
+        for account, units in postings(spender, bill).items():
             for window in self._windows.get(account, {}).values():
                 window.spend(units, now)
         return None
 
-    def _spent(self, account: str, limit: Limit, now: float) -> int:
+    def _spent(self, now: float, account: str, limit: Limit) -> int:
         # Put back last, so that the account which was used longest ago is the one to go.
         windows = self._windows[account] = self._windows.pop(account, {})
         if len(self._windows) > _MOST_ACCOUNTS:

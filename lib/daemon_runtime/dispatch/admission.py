@@ -13,8 +13,8 @@ from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
-from daemon_runtime.policy.capability import SHELLS, Capability, parse_capability
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.capability import Capability, parse_capability
+from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.grant import Mode, subject_of
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
@@ -58,11 +58,6 @@ class LaunchPolicy(Struct, frozen=True):
         """The built-ins that it may use. None is all of them."""
         names = list(dict.fromkeys(capability.name for capability in self._capabilities()))
         return names if self.enforced and "*" not in names else None
-
-    def shell_rules(self) -> set[tuple[str, str]]:
-        """Each as (shell, rule)."""
-        shells = (it for it in self._capabilities() if self.enforced and it.name in SHELLS)
-        return {(shell.name, rule) for shell in shells for rule in shell.rules or ()}
 
 
 def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: Mapping[str, str]) -> LaunchPolicy:

@@ -1,6 +1,7 @@
 """Claude Code's built-in tools at the gate: what a PreToolUse hook says, and `grantgate hook` itself."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,8 +12,8 @@ from daemon_runtime.base import exact_json
 from daemon_runtime.gate.gate import Gate, Ticket
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.policy.builtins import MCP_PREFIX
-from daemon_runtime.policy.calls import BUILTIN, Call
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.calls import BUILTIN, Call, Workspace
+from daemon_runtime.policy.decider import Decider
 
 HookEvent = Mapping[str, Any]
 
@@ -22,9 +23,7 @@ MOST_EVENT_BYTES = 64 << 20
 
 # The agent's host knows what the gate may not, such as which of its files are protected. It can only deny.
 _REFUSAL = "grantgate_refusal"
-_REFUSAL_CODES = ("protected", "ungated", "rules_changed", "client_refused")
-# A command without any of these has only one part.
-_JOINERS = frozenset(";&|`(\n\r")
+_REFUSAL_CODES = ("protected", "ungated", "client_refused")
 _USAGE = """usage: grantgate hook
 
 A PreToolUse hook for Claude Code: reads one event on standard input, decides it under the grant of AGENT_SUB,
@@ -58,25 +57,13 @@ def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
         name, arguments, refusal = exact_json.decode(exact_json.encode([name, arguments, refusal]))
     except (TypeError, EncodeError, *exact_json.DECODE_ERRORS):
         return _malformed(gate, name, "the call holds text that is not Unicode, or nests too deeply; send plain JSON")
-    call = Call(BUILTIN, name, arguments, kind="builtin")
+    call = Call(BUILTIN, name, arguments, kind="builtin", cwd=cwd if isinstance(cwd := event.get("cwd"), str) else None)
+    call.workspace = Workspace(call.cwd, os.path.expanduser("~")) if call.cwd else None
     if refusal is not None:
         return _refuse(gate, call, refusal)
     if reason := ProtectedFiles([gate.location.home.path]).touched_by(event):
         return gate.refuse(call, "protected", reason)
-    decider = gate.decider()
-    if _could_borrow_terms(decider, call):
-        reason = f"the rules of {call.label} differ in their terms; send one command a call, without ; & | ` or ("
-        return gate.refuse(call, "constraint", reason)
-    return gate.begin(call, decider)
-
-
-def _could_borrow_terms(decider: Decider, call: Call) -> bool:
-    """The client approves each part by any rule, so `free && guarded` would dodge the second's consent and limits."""
-    ruled = [it.capability for it in decider.route(call.kind, call.server, call.name).entries if it.capability.rules]
-    terms = [(it.consent, it.limits, it.problem, it.entry.get("param_constraints") or {}) for it in ruled]
-    if decider.mode != "enforced" or all(it == terms[0] for it in terms):
-        return False
-    return decider.decide(call).defers and not _JOINERS.isdisjoint(call.arguments["command"].strip())
+    return gate.begin(call)
 
 
 def _malformed(gate: Gate, name: object, reason: str) -> Ticket:
@@ -100,7 +87,7 @@ def verdict(gate: Gate, ticket: Ticket) -> dict[str, Any] | None:
         final = final_reason(gate.decider())
         return denial(ticket.reason) | ({"continue": False, "stopReason": final} if final else {})
     # An allow would overrule the client's own permission rules.
-    if ticket.decision.mode != "enforced" or ticket.decision.defers:
+    if ticket.decision.mode != "enforced":
         return None
     return _output("allow", ticket.reason)
 

@@ -25,7 +25,6 @@ from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.home import Home
 from daemon_runtime.mcp.config import SERVERS, read_config
 from daemon_runtime.policy.builtins import MCP_PREFIX, claude_spelling
-from daemon_runtime.policy.capability import SHELLS
 from daemon_runtime.policy.subject import checked_subject
 
 if TYPE_CHECKING:
@@ -121,8 +120,7 @@ class Launch:
         # Our servers' tools meet their proxies instead.
         matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes else "*"
         # Built-ins are not among these: should the hook fail in a new way, they stay unapproved.
-        rules = (shell + "(" + re.sub(r"([\\()])", r"\\\1", rule) + ")" for shell, rule in self.policy.shell_rules())
-        approved = [*(f"{prefix}*" for prefix in self._prefixes), *sorted(rules)]
+        approved = [f"{prefix}*" for prefix in self._prefixes]
         return {
             "disableAllHooks": False,
             "hooks": {
@@ -151,14 +149,7 @@ class Launch:
             event = hook.refused(event, "ungated", f"{name} has no proxy; add its server to the MCP config")
         elif reason := self._files.touched_by(event):
             event = hook.refused(event, "protected", reason)
-        elif name in SHELLS and self._rules_have_narrowed():
-            event = hook.refused(event, "rules_changed", "the shell's rules have narrowed; dispatch the agent again")
         return self.backend.answer(event, has_left) or {}
-
-    def _rules_have_narrowed(self) -> bool:
-        """The client checks each part of a command against the rules that it was started with."""
-        now = self.backend.policy_now().shell_rules()
-        return bool(now) and not (self.policy.enforced and self.policy.shell_rules() <= now)
 
     def record_refusal(self, use: Mapping[str, Any], reason: str, cwd: object) -> None:
         """For a tool use that the client turned down before any gate saw it."""

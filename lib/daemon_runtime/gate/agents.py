@@ -1,15 +1,19 @@
 """Which keys, grants and mode are an agent's. The gate, the commands, migration and the console all ask here."""
 
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache
 
 from msgspec import Struct
 
-from daemon_runtime.policy.acl import AclRow
-from daemon_runtime.policy.grant import AgentGrant, Mode, key_holder, mode_of
+from daemon_runtime.base.spelling import visible_form
+from daemon_runtime.policy.acl import AclRow, matches, names_match
+from daemon_runtime.policy.grant import AgentGrant, Mode, is_pattern, key_holder, mode_of
+from daemon_runtime.policy.role import Role
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
-from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_raised_flag
-from daemon_runtime.store.protocol import ACL, DEFAULT_ENDED, ENFORCED_FLAG, GRANT, KEY, PIN, SETTING, setting_of
+from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_raised_flag, roles_among
+from daemon_runtime.store.protocol import ACL, DEFAULT_ENDED, ENFORCED_FLAG, GRANT, KEY, PIN, ROLE, SETTING, setting_of
 
 # Up to this many agents are looked up by index; for more it is quicker to read everyone's.
 _FEW = 100
@@ -23,7 +27,13 @@ class Agent(Struct, frozen=True):
     """All that name its subject or one of its keys, live or not."""
     flagged: tuple[str, ...]
     """The names under which it has been enforced."""
+    roles: Mapping[str, Role]
+    """Those that its grants name, as far as they exist."""
     mode: Mode
+
+    @property
+    def holders(self) -> list[str]:
+        return [self.subject, *map(key_holder, self.keys)]
 
 
 def default_ended(table: EntityTable) -> bool:
@@ -40,14 +50,14 @@ def read_agent(table: EntityTable, subject: str, proved_keys: Iterable[str] = ()
     flagged = [
         holder_of(ENFORCED_FLAG, it.snapshot) for it in table.held_by(ENFORCED_FLAG, *holders) if is_raised_flag(it)
     ]
-    return _agent(subject, keys, grants, flagged, default_ended(table))
+    return _agent(subject, keys, grants, flagged, _role_reader(table), default_ended(table))
 
 
 def read_agents(table: EntityTable, names: Collection[str] | None = None) -> dict[str, Agent]:
     """By subject: those named, also as `key:<thumbprint>`, or all that have a grant or have been enforced."""
     if names is not None and len(names) <= _FEW and not any(name.startswith(key_holder("")) for name in names):
         return {name: read_agent(table, name) for name in names}
-    subjects, ended = _subjects_by_key(table), default_ended(table)
+    subjects, roles, ended = _subjects_by_key(table), _role_reader(table), default_ended(table)
     keys, grants, flagged = defaultdict(list), defaultdict(list), defaultdict(list)
     for holder, subject in subjects.items():
         keys[subject].append(holder.removeprefix(key_holder("")))
@@ -56,12 +66,25 @@ def read_agents(table: EntityTable, names: Collection[str] | None = None) -> dic
     for holder in (holder_of(ENFORCED_FLAG, it.snapshot) for it in table.of_type(ENFORCED_FLAG) if is_raised_flag(it)):
         flagged[subjects.get(holder, holder)].append(holder)
     wanted = [*grants, *flagged] if names is None else [subjects.get(name, name) for name in names]
-    return {it: _agent(it, keys[it], grants[it], flagged[it], ended) for it in dict.fromkeys(wanted)}
+    return {it: _agent(it, keys[it], grants[it], flagged[it], roles, ended) for it in dict.fromkeys(wanted)}
 
 
-def _agent(subject: str, keys: list[str], grants: list[AgentGrant], flagged: list[str], ended: bool) -> Agent:
-    mode = mode_of(grants, was_enforced=bool(flagged), default_ended=ended)
-    return Agent(subject, tuple(keys), tuple(grants), tuple(flagged), mode)
+def read_roles(table: EntityTable) -> dict[str, Role]:
+    return roles_among(table.of_type(ROLE))
+
+
+def _role_reader(table: EntityTable) -> Callable[[], dict[str, Role]]:
+    """Most agents name no role."""
+    return cache(lambda: read_roles(table))
+
+
+def _agent(
+    subject: str, keys: list[str], grants: list[AgentGrant], flagged: list[str],
+    all_roles: Callable[[], dict[str, Role]], ended: bool,
+) -> Agent:  # fmt: skip
+    roles = {name: all_roles()[name] for grant in grants for name in grant.roles if name in all_roles()}
+    mode = mode_of(grants, roles, time.time(), was_enforced=bool(flagged), default_ended=ended)
+    return Agent(subject, tuple(keys), tuple(grants), tuple(flagged), roles, mode)
 
 
 def _subjects_by_key(table: EntityTable) -> dict[str, str]:
@@ -72,17 +95,42 @@ def _subjects_by_key(table: EntityTable) -> dict[str, str]:
 def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
     subject, proved = identity.subject, filter(None, [identity.thumbprint, *identity.other_keys])
     agent = read_agent(table, subject, proved) if subject else None
-    rows = (AclRow.from_fields(row.entity_id, row.snapshot) for row in table.held_by(ACL, EVERYONE, subject or ""))
     pins = [pin.snapshot for pin in table.of_type(PIN)]
     return SubjectPolicy(
         identity=identity,
         grants=agent.grants if agent else (),
-        acl=[row for row in rows if row.covers(identity.operator, subject or "")],
+        roles=agent.roles if agent else {},
+        acl=_acl_rows(table, identity.operator, subject or ""),
         # A broken pin lists no tool, and so denies all of its server's.
         pins={
             str(pin.get("mcp_server")): pin["digests"] if isinstance(pin.get("digests"), dict) else {} for pin in pins
         },
         was_enforced=bool(agent and agent.flagged),
         default_ended=default_ended(table),
+        near_subject=_near_subject(table, agent.subject) if agent and not (agent.grants or agent.flagged) else None,
         anyone_enforced=agent is None and any(it.mode == "enforced" for it in read_agents(table).values()),
     )
+
+
+def _acl_rows(table: EntityTable, operator: str, subject: str) -> list[AclRow]:
+    holders = [it for it in table.holders(ACL) if it == EVERYONE or names_match(subject, it, generous=True)]
+    rows = (AclRow.from_fields(row.entity_id, row.snapshot) for row in table.held_by(ACL, *holders))
+    return [row for row in rows if row.covers(operator, subject)]
+
+
+def _near_subject(table: EntityTable, subject: str) -> str | None:
+    """A caller without a grant is permissive, so a slip in its name must not take it out from under a restriction."""
+    wanted = visible_form(subject)
+    for holder in table.holders(GRANT, ENFORCED_FLAG, KEY):
+        if holder == subject or not (
+            visible_form(holder) == wanted or (is_pattern(holder) and matches(subject, holder))
+        ):
+            continue
+        near, now = read_agent(table, holder), time.time()
+        restricts = (
+            it.state(now) != "active" or it.roles or it.permissions.deny or it.permissions.reach.deny
+            for it in near.grants
+        )
+        if near.mode != "permissive" or near.keys or any(restricts):
+            return holder
+    return None

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -16,9 +16,10 @@ from daemon_runtime.base.errors import GrantgateError, RecordError
 from daemon_runtime.base.settings import consent_timeout
 from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.identity.claim import Claim, new_run_id
-from daemon_runtime.policy.calls import Call, Kind, ToolInfo
+from daemon_runtime.policy.calls import Call, Kind, ToolInfo, Workspace
 from daemon_runtime.policy.consent import ConsentOutcome
-from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.decision import Decision
 from daemon_runtime.store.location import StoreLocation, locate
 from daemon_runtime.sync.keep_alive import WorkerKeepAlive
 
@@ -37,6 +38,13 @@ _FIRST_REFRESH_SECONDS = 8.0
 _FRESH_SECONDS = 10.0
 
 
+def own_workspace(environ: Mapping[str, str]) -> Workspace | None:
+    """Where this process runs. None if its folder is gone."""
+    with suppress(OSError):
+        return Workspace(os.getcwd(), environ.get("HOME") or os.path.expanduser("~"))
+    return None
+
+
 class Ticket(Struct):
     """A call on its way through the gate. It may run only once `allowed` is true."""
 
@@ -52,12 +60,17 @@ class Ticket(Struct):
     """A person, or an ACL row in a person's place, agreed to this very call."""
     paid: bool = False
     """Its limits were charged, by this request or by one that it continues."""
-    round: int = 1
     allowed_at: float = 0.0
 
     @property
     def reason(self) -> str:
         return self.decision.reason
+
+    def fill_in(self, names: Iterable[str]) -> None:
+        """Gives the call the schema's defaults for these arguments, so that what runs is what was checked."""
+        known = self.call.tool.defaults if self.call.tool else {}
+        defaults = exact_json.plain_copy({name: known[name] for name in names})
+        self.call = replace(self.call, arguments=self.call.arguments | defaults)
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -136,14 +149,18 @@ class Gate:
         """
         decider = decider or self.decider()
         # 1 to 6.
+        if call.kind == "builtin" and call.workspace is None:
+            call.workspace = own_workspace(self.location.environ)
         decision = self._decide(decider, call)
         ticket = Ticket(call, self._recorder.new_call_id(), decision)
+        if decision.defaults:
+            ticket.fill_in(decision.defaults)
         if continues and decision.allowed and (continues.confirmed or not decision.asks):
             reason = f"continues call {continues.call_id}"
-            charges = () if continues.paid else decision.charges
-            ticket.decision = replace(decision, code="continued", reason=reason, asks=False, charges=charges)
+            bill = None if continues.paid else decision.bill
+            ticket.decision = replace(decision, code="continued", reason=reason, asks=False, bill=bill)
             ticket.consent, ticket.confirmed = continues.consent, continues.confirmed
-            ticket.paid, ticket.round = continues.paid, continues.round + 1
+            ticket.paid = continues.paid
         elif decision.asks:
             # 7.
             self._ask(ticket, decider, "grant")
@@ -191,6 +208,8 @@ class Gate:
         elif decision.allowed:
             decision = replace(decision, asks=False, code=question.code, reason=question.reason)
         ticket.decision, ticket.confirmed = decision, decision.allowed
+        if decision.defaults:
+            ticket.fill_in(decision.defaults)
         self._settle(ticket, decider)
         return True
 
@@ -217,9 +236,15 @@ class Gate:
             return  # The call is on record, and its outcome stays `unknown`.
 
     def _decide(self, decider: Decider, call: Call) -> Decision:
-        decision = decider.decide(call)
-        if decision.allowed and self.guard and (reason := self.guard(call)):
-            return decision.denied("protected", reason)
+        try:
+            decision = decider.decide(call)
+            if decision.allowed and self.guard and (reason := self.guard(call)):
+                return decision.denied("protected", reason)
+        except Exception as error:
+            # In every mode: what could not be decided may be what a deny is for. The error's text may hold an argument.
+            return decider.deny(
+                "internal_error", f"deciding this call failed ({type(error).__name__}); check its arguments"
+            )
         return decision
 
     def _pre_approve(self, ticket: Ticket, decider: Decider) -> bool:
@@ -246,7 +271,7 @@ class Gate:
 
     def _settle(self, ticket: Ticket, decider: Decider) -> Ticket:
         # 8.
-        release = self._spend(ticket, decider) if ticket.decision.charges else None
+        release = self._spend(ticket, decider) if ticket.decision.bill else None
         # 9. No record, no call.
         try:
             identity = decider.policy.identity
@@ -266,7 +291,8 @@ class Gate:
 
         spender, decision = Spender.of(decider), ticket.decision
         try:
-            reservation = self._ledger().reserve(spender, decision.charges, time.time())
+            assert decision.bill is not None
+            reservation = self._ledger().reserve(spender, decision.bill, time.time())
             if not reservation.refusal:
                 ticket.paid = True
                 return lambda: self._ledger().release(spender, reservation)

@@ -6,13 +6,14 @@ import time
 from math import inf
 
 from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.folders import walk
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.base.settings import policy_max_age
 from daemon_runtime.base.timestamps import format_duration
 from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.identity.verification import identify
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
@@ -89,7 +90,7 @@ class LivePolicy:
         if decider is None or self._policy_key != state["policy_version"] or now >= decider.valid_until or set_back:
             identity = identify(self._claim, self.location.home, table)
             with table.database.snapshot():
-                decider = Decider(read_policy(table, identity), now, resolve_path)
+                decider = Decider(read_policy(table, identity), now, resolve_path, walk)
             self._policy_key = state["policy_version"]
         return decider, fresh_until
 

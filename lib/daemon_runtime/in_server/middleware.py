@@ -167,7 +167,7 @@ class _Middleware:
                 return _denial(call, ctx, decider.deny("no_schema", results.NO_SCHEMA), None)
             if not (decision := decider.decide(call)).allowed:
                 return _denial(call, ctx, decision, None)
-            if (decision.asks or decision.charges) and proxy.terms not in (None, terms_of(decision)):
+            if (decision.asks or decision.bill) and proxy.terms not in (None, terms_of(decision)):
                 return await self._run(call, ctx, call_next)
         assert ctx.request_id is not None
         return await _call(ctx, call_next, partial(proxy.stream.ask, ctx.request_id, call))

@@ -4,7 +4,7 @@ from typing import Any
 
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.policy.calls import Call, Kind
-from daemon_runtime.policy.decision import Decider
+from daemon_runtime.policy.decider import Decider
 
 Message = dict[str, Any]
 

@@ -7,7 +7,8 @@ from daemon_runtime.base import exact_json
 from daemon_runtime.gate.gate import Gate, Outcome, Ticket
 from daemon_runtime.mcp.requests import LISTS, Message, member
 from daemon_runtime.policy.calls import Call, ToolInfo
-from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.decision import Decision
 
 # The JSON-RPC error for a denied request that is no tool call. It lies outside the range that MCP reserves.
 DENIED = 4030

@@ -26,7 +26,7 @@ class Stamp(msgspec.Struct, frozen=True):
 
 def terms_of(decision: Decision) -> str:
     """A server on another host may follow other grants, and leaves to the proxy only terms that are its own too."""
-    terms = [decision.mode, decision.asks, decision.charges]
+    terms = [decision.mode, decision.asks, decision.bill]
     return sha256(msgspec.json.encode(terms, enc_hook=repr, order="sorted")).hexdigest()
 
 

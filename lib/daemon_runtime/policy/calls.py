@@ -1,11 +1,14 @@
 """What is decided on: a call, and what its server says of the tool."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from msgspec import Struct
 
 from daemon_runtime.base.exact_json import by_value, digest
+from daemon_runtime.policy.builtins import claude_spelling
 
 Kind = Literal["tool", "builtin", "resource", "prompt", "network"]
 KINDS: tuple[Kind, ...] = ("tool", "builtin", "resource", "prompt")
@@ -31,22 +34,45 @@ def split_label(text: str) -> tuple[str, str]:
     return server.strip(), name.strip()
 
 
+def spellings_of(call: "Call") -> set[str]:
+    """Its name as a lenient server might read it, without case."""
+    name = call.name
+    spellings = {name, name.strip(), claude_spelling(name)}
+    if call.kind == "resource":
+        spellings |= {re.sub(r"(?<![:/])/(?:\.?/)+", "/", unquote(name).strip())}
+    return {it.casefold() for it in spellings}
+
+
+def climbs(uri: str) -> bool:
+    """A server may resolve `..`, and so lead outside of what a glob seemed to match."""
+    plain = re.sub(r"[\t\r\n]", "", uri)
+    return bool(re.search(r"(?i)(^|[/\\:]|%2f|%5c)(\.|%2e){2}($|[/\\?#\s]|%2f|%5c)", plain))
+
+
 class ToolInfo(Struct, frozen=True):
     """The default describes a tool that its server does not list."""
 
     properties: frozenset[str] | None = None
     read_only: bool = False
     digest: str = ""
+    defaults: Mapping[str, Any] = {}
+    """What the server takes for an argument that is left out."""
+
+    def lacks(self, argument: str) -> bool:
+        return bool(self.digest) and argument not in (self.properties or ())
 
     @classmethod
     def from_definition(cls, definition: Mapping[str, Any]) -> "ToolInfo":
         schema, annotations = definition.get("inputSchema"), definition.get("annotations")
         properties = schema.get("properties") if isinstance(schema, dict) else None
+        properties = properties if isinstance(properties, dict) else {}
+        defaults = {name: it.get("default") for name, it in properties.items() if isinstance(it, dict)}
         return cls(
-            properties=frozenset(properties) if properties and isinstance(properties, dict) else None,
+            properties=frozenset(properties) or None,
             read_only=isinstance(annotations, dict) and annotations.get("readOnlyHint") is True,
             # By value, so that 1.50 from the wire and 1.5 from an SDK are one definition.
             digest=digest(by_value(pinned_part(definition))),
+            defaults={name: value for name, value in defaults.items() if value is not None},
         )
 
 
@@ -63,6 +89,12 @@ class Workspace(Struct, frozen=True):
     """What the run is given to read, such as the user's skills."""
     hidden: tuple[str, ...] = ()
     """The globs of `files.deny` that the sandbox or the client's own rules keep out of a search's results."""
+    unconfined: bool = False
+    """The run is enforced and has no sandbox, which its records say."""
+
+
+# For a recorded call that does not say where it ran. Only `files.deny` is then judged.
+UNRECORDED = Workspace("/unrecorded", "/unrecorded")
 
 
 class FileUse(Struct, frozen=True):

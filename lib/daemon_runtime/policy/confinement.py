@@ -8,8 +8,8 @@ from itertools import islice
 from msgspec import Struct
 
 from daemon_runtime.policy import files
+from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call, FileUse, ResolvePath, Workspace
-from daemon_runtime.policy.capability import SHELLS
 from daemon_runtime.policy.file_calls import FILE_TOOLS, FileTarget, file_targets
 from daemon_runtime.policy.files import CWD
 from daemon_runtime.policy.hosts import any_covers, loopback_ports, parse_destination, url_destination
@@ -63,7 +63,7 @@ class Confinement:
         self._stated, self._ever_stated, self._narrowing = stated, (*stated, *ended), narrowing
         self._builtins = builtins
         self._denied = [glob for reach in (*stated, *ended, *narrowing) for glob in reach.deny]
-        self._has_shell = any(name == "*" or name in (*SHELLS, "Monitor") for name in builtins)
+        self._has_shell = any(name == "*" or name in COMMAND_TOOLS for name in builtins)
 
     def denial(self, call: Call, uses: Sequence[FileUse] = ()) -> str | None:
         """Why `files.deny` forbids the call, in every mode."""

@@ -1,7 +1,7 @@
 """Finds the values that a constraint or a limit speaks of, such as `amount` or `items[*].amount`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from decimal import Decimal
 from typing import Any
 
@@ -27,6 +27,10 @@ def as_number(value: object) -> Number | None:
     return value if type(value) is Decimal and value.is_finite() else None
 
 
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
 def fold(key: str) -> str:
     return key.casefold().replace("_", "").replace("-", "")
 
@@ -42,19 +46,27 @@ def refuse_twins(holder: dict[str, Any], spellings: Mapping[str, str]) -> None:
 
 
 class Field:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, literal: bool = False) -> None:
+        """With `literal`, the name is one argument's, whatever dots or brackets it holds."""
         self.name = name
-        self.steps: list[str | int | None] = []
+        self.steps: list[str | int | None] = [name] if literal else []
         """Names and indexes; None is `[*]`."""
-        position = 0
+        self._prefixes = [name] if literal else []
+        """The name as far as each step."""
+        if not literal:
+            self._parse()
+        self.root = str(self.steps[0])
+
+    def _parse(self) -> None:
+        name, position = self.name, 0
         for step in re.finditer(_STEP, name):
             if step.start() != position:
                 break
             self.steps.append(step[1] or (_EVERY if step[2] == "*" else int(step[2])))
             position = step.end()
+            self._prefixes.append(name[:position])
         if position != len(name) or not name or name[0] in ".[" or name != name.strip():
             raise InputError(f"`{name}` is not a field; write it as amount, payee.iban or items[*].amount")
-        self.root = str(self.steps[0])
 
     def find(self, arguments: dict[str, Any], properties: Properties) -> list[Any] | None:
         """Every value of the field, or None if it is missing anywhere. Only declared arguments count."""
@@ -69,20 +81,37 @@ class Field:
             return None
         return self._descend(arguments)
 
-    def _descend(self, arguments: dict[str, Any]) -> list[Any] | None:
+    def is_among(self, names: Set[str]) -> bool:
+        """Whether the field, or something that holds it, is named."""
+        return not names.isdisjoint(self._prefixes)
+
+    def find_optional(self, arguments: dict[str, Any], optional: Set[str]) -> list[Any] | None:
+        """The values that are given, declared or not. None if something is missing that is not `optional`."""
+        last = max(at for at, prefix in enumerate(self._prefixes) if prefix in optional)
+        values = self._descend(arguments, last)
+        if values is None or len(self.steps) == 1 or self.name not in arguments:
+            return values
+        return [arguments[self.name], *values]
+
+    def _descend(self, arguments: dict[str, Any], last_optional: int = -1) -> list[Any] | None:
         values: list[Any] = [arguments]
-        for step in self.steps:
+        for at, step in enumerate(self.steps):
+            may_lack = at <= last_optional
             found: list[Any] = []
             for value in values:
-                if isinstance(step, str) and isinstance(value, dict) and step in value:
+                if isinstance(step, str) and isinstance(value, dict):
+                    # Were it absent under this spelling alone, nothing would be checked.
+                    if may_lack and any(key != step and fold(key) == fold(step) for key in value):
+                        raise Unmet(f"send `{step}` once, in exactly that spelling")
                     refuse_twins(value, {step.casefold(): step})
-                    found.append(value[step])
-                elif step is _EVERY and isinstance(value, list):
-                    found += value
-                elif isinstance(step, int) and isinstance(value, list) and step < len(value):
-                    found.append(value[step])
+                    inner = [value[step]] if step in value else []
+                elif not isinstance(step, str) and isinstance(value, list):
+                    inner = value if step is _EVERY else value[step : step + 1]
                 else:
                     return None
+                if not inner and not may_lack:
+                    return None
+                found += [it for it in inner if not is_empty(it)] if may_lack else inner
             values = found
         return values
 

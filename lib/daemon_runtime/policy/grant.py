@@ -6,9 +6,9 @@ from typing import Any, Literal, Protocol, TypeVar
 from msgspec import Struct
 
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.base.spelling import near_miss
 from daemon_runtime.base.timestamps import parse_time
-from daemon_runtime.policy.capability import Capability, entries_of, parse_capability
+from daemon_runtime.policy.capability import Capability
+from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role, parse_permissions, refuse_near_misses
 
 Mode = Literal["permissive", "shadow", "enforced"]
 Status = Literal["active", "suspended", "revoked"]
@@ -17,12 +17,13 @@ STATUSES: tuple[Status, ...] = ("active", "suspended", "revoked")
 
 # A `match_thumbprint` that starts with this names no key. It keeps Neotoma from admitting the agent.
 NO_KEY = "no-key:"
+# Stored in a grant that has what the first release would ignore, such as `deny`. To that release the key is a slip
+# for `capabilities`, so it finds the grant unreadable and denies, rather than reading it as wider than it is.
+FORMAT_KEY, FORMAT = "capabilities_v", 2
 # Misspelling one of these would lift a restriction, so a near miss makes the grant unreadable.
-_RESTRICTING = ("status", "enforcement", "expires_at", "capabilities", "tool_capabilities", "match_thumbprint")
-_HARMLESS = frozenset(
-    ["bound_thumbprint", "match_sub", "match_iss", "aauth_sub", "label", "notes", "recipients", "status_reason"]
-)
-_OTHER_NAMES = {"expires": "expires_at", "expiry": "expires_at", "expiration": "expires_at"}
+_RESTRICTING = ("status", "enforcement", "expires_at", "tool_capabilities", "match_thumbprint", "roles", *POLICY_FIELDS)
+_HARMLESS = ("bound_thumbprint", "match_sub", "match_iss", "aauth_sub", "label", "notes", "status_reason", FORMAT_KEY)
+_KNOWN = frozenset([*_RESTRICTING, *_HARMLESS])
 
 _Word = TypeVar("_Word", bound=str)
 
@@ -63,10 +64,11 @@ class AgentGrant(Struct, frozen=True):
     status: Status = "active"
     enforcement: Mode | None = None
     expires_at: float | None = None
-    recipients: tuple[str, ...] = ()
-    capabilities: tuple[Capability, ...] = ()
+    permissions: Permissions = Permissions()
+    """Its own, without its roles'."""
+    roles: tuple[str, ...] = ()
     problem: str = ""
-    """Why the grant is unreadable. It is then not live, and counts as declaring capabilities."""
+    """Why the grant is unreadable. It then denies every call of its agent."""
     fields: Mapping[str, Any] = {}
     """As stored."""
 
@@ -85,23 +87,35 @@ class AgentGrant(Struct, frozen=True):
         status: Status = "active"
         try:
             status = _choice(fields, "status", STATUSES) or "active"
-            for key in map(str, fields.keys() - _RESTRICTING - _HARMLESS):
-                if meant := _OTHER_NAMES.get(key.lower()) or near_miss(key, _RESTRICTING):
-                    raise InputError(f"unknown key `{key}`; write `{meant}`")
+            refuse_near_misses(fields.keys() - _KNOWN, _RESTRICTING)
+            if fields.get(FORMAT_KEY, FORMAT) != FORMAT:
+                raise InputError("a later grantgate wrote it; upgrade this host")
+            if is_pattern(identity[1] or ""):
+                raise InputError(
+                    "`match_sub` could be one agent with that very name, or a pattern for many, which it never is;"
+                    " give each agent a grant, and put what they share in a role"
+                )
             expires_at = parse_time(fields["expires_at"]) if fields.get("expires_at", "") != "" else None
-            enforcement, recipients = _choice(fields, "enforcement", MODES), _recipients(fields)
-            return cls(
-                *identity,
-                label,
-                status,
-                enforcement,
-                expires_at,
-                recipients,
-                _capabilities(fields, recipients),
-                fields=fields,
-            )
+            enforcement, permissions = _choice(fields, "enforcement", MODES), parse_permissions(fields)
+            return cls(*identity, label, status, enforcement, expires_at, permissions, _roles(fields), fields=fields)
         except InputError as error:
             return cls(*identity, label, status, problem=str(error), fields=fields)
+
+    @property
+    def capabilities(self) -> tuple[Capability, ...]:
+        return self.permissions.capabilities
+
+    @property
+    def recipients(self) -> tuple[str, ...]:
+        return self.permissions.recipients
+
+    def mode(self, roles: Mapping[str, Role]) -> Mode | None:
+        """None where it says nothing of the mode. What cannot be read may have had capabilities."""
+        if self.enforcement:
+            return self.enforcement
+        named = (roles.get(name) for name in self.roles)
+        by_role = any(role is None or role.problem or role.permissions.grants_anything for role in named)
+        return "enforced" if self.problem or self.permissions.grants_anything or by_role else None
 
     @property
     def holder(self) -> str:
@@ -161,20 +175,26 @@ class AgentGrant(Struct, frozen=True):
         return granted.get(key)
 
 
+def is_pattern(subject: str) -> bool:
+    return "*" in subject
+
+
 def key_holder(thumbprint: str) -> str:
     return f"key:{thumbprint}"
 
 
-def mode_of(grants: Iterable[AgentGrant], *, was_enforced: bool = False, default_ended: bool = False) -> Mode:
-    """Step 5, over all of a subject's grants, live or not."""
-    grants = list(grants)
-    if explicit := [grant.enforcement for grant in grants if grant.enforcement]:
-        mode = max(explicit, key=MODES.index)
-    elif was_enforced or any(grant.problem or any(entry.kind for entry in grant.capabilities) for grant in grants):
-        mode = "enforced"
-    else:
-        mode = "permissive"
-    return "enforced" if mode == "permissive" and default_ended else mode
+def mode_of(
+    grants: Iterable[AgentGrant], roles: Mapping[str, Role], now: float, *,
+    was_enforced: bool = False, default_ended: bool = False,
+) -> Mode:  # fmt: skip
+    """The strictest of an agent's live grants counts, and an ended grant can only make that stricter."""
+    live: list[Mode] = []
+    ended: list[Mode] = []
+    for grant in grants:
+        if mode := grant.mode(roles):
+            (live if grant.state(now) == "active" else ended).append(mode)
+    mode = max(live, key=MODES.index) if live else "enforced" if was_enforced else "permissive"
+    return "enforced" if mode == "permissive" and default_ended else max([mode, *ended], key=MODES.index)
 
 
 def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Word, ...]) -> _Word | None:
@@ -186,16 +206,8 @@ def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Word, ...]) -> 
     raise InputError(f"`{key}` cannot be {fields[key]!r}; write {', '.join(choices[:-1])} or {choices[-1]}")
 
 
-def _recipients(fields: Mapping[str, Any]) -> tuple[str, ...]:
-    recipients = fields.get("recipients", [])
-    if not isinstance(recipients, list) or not all(isinstance(item, str) for item in recipients):
-        raise InputError('`recipients` must be a list of strings, as in ["bc1qalice"]')
-    return tuple(recipients)
-
-
-def _capabilities(fields: Mapping[str, Any], recipients: tuple[str, ...]) -> tuple[Capability, ...]:
-    parsed = [parse_capability(entry, recipients) for entry in entries_of(fields.get("capabilities", []))]
-    if "tool_capabilities" in fields:
-        parsed = [capability for capability in parsed if capability.kind is None]
-        parsed += [parse_capability(entry, recipients) for entry in entries_of(fields["tool_capabilities"])]
-    return tuple(parsed)
+def _roles(fields: Mapping[str, Any]) -> tuple[str, ...]:
+    roles = fields.get("roles", [])
+    if not isinstance(roles, list) or not all(isinstance(name, str) and name.strip() for name in roles):
+        raise InputError('`roles` must be a list of names, as in ["coder"]')
+    return tuple(dict.fromkeys(name.strip() for name in roles))

@@ -1,6 +1,6 @@
 """`limits`: a sum of an argument, or a count of calls, over a sliding window or a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from decimal import Decimal
 from typing import Any
 
@@ -9,13 +9,15 @@ from msgspec import Struct
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.base.timestamps import parse_duration
+from daemon_runtime.policy.constraints import AMOUNTS
 from daemon_runtime.policy.fields import Field, Number, Properties, Unmet, as_number, refuse_twins
 
 # Amounts are whole multiples of 10^-30, so sums are exact and of bounded size.
 PLACES = 30
+ONE_CALL = int(10**PLACES)
 _LARGEST = 10**40
 LONGEST_WINDOW = 366 * 86400
-_KEYS = ("sum", "max", "calls", "per")
+_KEYS = ("sum", "max", "calls", "per", "shared")
 _FORMS = 'write {"sum": "amount", "max": 100, "per": "24h"} or {"calls": 10, "per": "run"}'
 
 
@@ -24,7 +26,7 @@ def to_units(number: Number | None) -> int | None:
     if number is None or not 0 <= number < _LARGEST:
         return None
     if isinstance(number, int) or not number:
-        return int(number) * int(10**PLACES)
+        return int(number) * ONE_CALL
     _, digits, exponent = number.as_tuple()
     if int(exponent) < -PLACES:
         return None
@@ -36,32 +38,44 @@ def from_units(units: int) -> Decimal:
     return Decimal(f"{whole}.{fraction:0{PLACES}d}".rstrip("0").rstrip("."))
 
 
-class Limit(Struct, frozen=True):
+class Limit(Struct, frozen=True, eq=False):
     op: str
-    field: Field | None
-    """What is summed; None counts calls."""
+    fields: tuple[Field, ...]
+    """What is summed: the field as written, then its aliases. None of them counts calls."""
     most: int
     """In units."""
     window: float | None
     """In seconds; None is the whole run."""
     per: str
+    condition: str = ""
+    """Tells its entry's constraints and rules from those of the entries beside it."""
+    role: str = ""
+    """Set where all of that role's agents share it."""
 
     @property
-    def measure(self) -> str:
-        return f"`{self.field.name}`" if self.field else "calls"
+    def measures(self) -> list[str]:
+        return [f"`{field.name}`" for field in self.fields] or ["calls"]
 
     def __str__(self) -> str:
-        return f"{from_units(self.most):f} {self.measure} per {self.per}"
+        team = f" for all of the role {self.role}" if self.role else ""
+        return f"{from_units(self.most):f} {self.measures[0]} per {self.per}{team}"
 
-    def cost(self, arguments: dict[str, Any], properties: Properties) -> int:
-        if self.field is None:
-            return int(10**PLACES)
-        refuse_twins(arguments, {self.field.name.casefold(): self.field.name})
-        values = self.field.find(arguments, properties)
-        amounts = [to_units(as_number(value)) for value in ([None] if values is None else values)]
-        if None in amounts:
-            raise Unmet(f"send {self.measure} as a number from 0 up, with at most {PLACES} decimal places")
-        return sum(filter(None, amounts))
+    def cost(self, arguments: dict[str, Any], properties: Properties, optional: Set[str] = frozenset()) -> int:
+        """Of the alias that costs most: a server reads one of them, and we cannot know which."""
+        if not self.fields:
+            return ONE_CALL
+        refuse_twins(arguments, {field.name.casefold(): field.name for field in self.fields})
+        found = [
+            field.find_optional(arguments, optional) if field.is_among(optional) else field.find(arguments, properties)
+            for field in self.fields
+        ]
+        undeclared = (
+            field.find(arguments, None) for field, values in zip(self.fields, found, strict=True) if not values
+        )
+        amounts = [[to_units(as_number(it)) for it in values] for values in (*found, *undeclared) if values]
+        if all(values is None for values in found) or any(None in values for values in amounts):
+            raise Unmet(f"send {self.measures[0]} as a number from 0 up, with at most {PLACES} decimal places")
+        return max((sum(filter(None, values)) for values in amounts), default=0)
 
 
 class Charge(Struct, frozen=True):
@@ -69,26 +83,45 @@ class Charge(Struct, frozen=True):
     units: int
 
 
-def parse_limits(op: str, raw: object) -> tuple[Limit, ...]:
+class Bill(Struct, frozen=True):
+    """What one call costs."""
+
+    charges: tuple[Charge, ...]
+    ops: tuple[str, ...] = ()
+    """Every op under which a limit could count it: its own, and the wildcards above."""
+    others: tuple[Limit, ...] = ()
+    """The limits on those ops that do not apply to it."""
+
+
+def parse_limits(op: str, raw: object, condition: str = "", role: str = "") -> tuple[Limit, ...]:
     if not isinstance(raw, list):
         raise InputError(f"`limits` must be a list; {_FORMS} inside one")
-    return tuple(_parse_limit(op, item) for item in raw)
+    return tuple(_parse_limit(op, item, condition, role) for item in raw)
 
 
-def _parse_limit(op: str, raw: object) -> Limit:
+def _parse_limit(op: str, raw: object, condition: str, role: str) -> Limit:
     if not isinstance(raw, Mapping):
         raise InputError(f"a limit must be an object; {_FORMS}")
     for key in raw:
         if key not in _KEYS:
             raise InputError(f"unknown key `{key}` in a limit{suggestion(str(key), _KEYS)}; {_FORMS}")
-    summed = raw.keys() == {"sum", "max", "per"} and isinstance(raw["sum"], str)
-    if not summed and not (raw.keys() == {"calls", "per"}):
+    keys = raw.keys() - {"shared"}
+    summed = keys == {"sum", "max", "per"} and isinstance(raw["sum"], str)
+    if not summed and keys != {"calls", "per"}:
         raise InputError(f"a limit is incomplete or mixes two kinds; {_FORMS}")
     most = to_units(as_number(raw["max" if summed else "calls"]))
-    if most is None or (not summed and most % 10**PLACES):
+    if most is None or (not summed and most % ONE_CALL):
         raise InputError("a limit's size must be a number from 0 up, and whole for calls; write it without quotes")
     per = str(raw["per"]).strip().lower()
-    window = None if per == "run" else parse_duration(raw["per"])
+    try:
+        window = None if per == "run" else parse_duration(raw["per"])
+    except InputError as error:
+        raise InputError(f"`per`: {error}") from None
     if window is not None and not 0 < window <= LONGEST_WINDOW:
         raise InputError(f"a limit's window of {per} is out of range; use `run`, or a duration of up to 366d")
-    return Limit(op, Field(raw["sum"]) if summed else None, most, window, per)
+    if not isinstance(shared := raw.get("shared", False), bool):
+        raise InputError("`shared` must be true or false; write it without quotes")
+    if shared and not (role and window):
+        raise InputError("`shared` is for a role's limit over a time; move the entry to a role, or remove `shared`")
+    names = dict.fromkeys([raw["sum"], *(AMOUNTS if raw["sum"] in AMOUNTS else ())]) if summed else ()
+    return Limit(op, tuple(map(Field, names)), most, window, per, condition, role if shared else "")

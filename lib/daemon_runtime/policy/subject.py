@@ -9,6 +9,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.policy.acl import AclRow
 from daemon_runtime.policy.grant import AgentGrant, Mode, mode_of
+from daemon_runtime.policy.role import Role
 
 LONGEST_SUBJECT = 512
 
@@ -50,6 +51,8 @@ class SubjectPolicy(Struct, frozen=True, kw_only=True):
     identity: Identity
     grants: Sequence[AgentGrant] = ()
     """All that name the subject or its key, live or not."""
+    roles: Mapping[str, Role] = {}
+    """Those that the grants name, as far as they exist."""
     acl: Sequence[AclRow] = ()
     """The rows that cover this operator and agent."""
     pins: Mapping[str, Mapping[str, str]] = {}
@@ -58,12 +61,13 @@ class SubjectPolicy(Struct, frozen=True, kw_only=True):
     default_ended: bool = False
     anyone_enforced: bool = False
     """Only looked up for a caller without a subject."""
+    near_subject: str | None = None
+    """For a caller without a grant: a restricted agent whose name its own was probably meant to be."""
     unavailable: str = ""
     """Why there is no policy to go by, with the remedy."""
 
-    @property
-    def mode(self) -> Mode:
-        return mode_of(self.grants, was_enforced=self.was_enforced, default_ended=self.default_ended)
+    def mode(self, now: float) -> Mode:
+        return mode_of(self.grants, self.roles, now, was_enforced=self.was_enforced, default_ended=self.default_ended)
 
     def state_of(self, grant: AgentGrant, now: float) -> str:
         """The grant's state for this caller: `active` exactly when it counts."""

@@ -32,7 +32,7 @@ class EmbeddedStore(SqlStore):
         return [*filter(None, map(self._table.get, entity_ids))]
 
     def _grants_and_flags(self, holders: Sequence[str]) -> list[Entity]:
-        return [entity for holder in holders for entity in self._table.grants_and_flags(holder)]
+        return self._table.grants_and_flags(holders)
 
     def _put(self, entities: Sequence[Entity], observations: Sequence[ObservationRow]) -> None:
         for entity in entities:

@@ -1,19 +1,23 @@
 """Entities in SQLite, indexed by whom they concern. The embedded store and the copy of a remote one are both this."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from itertools import chain
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from daemon_runtime.base.environment import EMBEDDED
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.database import LocalDatabase
 from daemon_runtime.policy.acl import AclRow, is_glob
 from daemon_runtime.policy.grant import AgentGrant, key_holder, mode_of, subject_of, thumbprint_of
+from daemon_runtime.policy.role import Role
 from daemon_runtime.store.location import StoreLocation, followed
-from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, POLICY_TYPES, REVOCATION, Entity
+from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, POLICY_TYPES, REVOCATION, ROLE, Entity
 from daemon_runtime.store.schemas import name_digest
 
 EVERYONE = ""
@@ -57,10 +61,35 @@ def is_raised_flag(entity: Entity) -> bool:
     return entity.entity_type == ENFORCED_FLAG and entity.snapshot.get("enforced") is not False
 
 
-def lacks_flag(held: Sequence[Entity]) -> bool:
-    """Of one holder's grants and flags: whether the grants enforce it, and no enforced-once flag says so yet."""
-    grants = (AgentGrant.from_entity(entity) for entity in held if entity.entity_type == GRANT)
-    return not any(map(is_raised_flag, held)) and mode_of(grants) == "enforced"
+def roles_among(entities: Iterable[Entity]) -> dict[str, Role]:
+    """By name. Of two with one name, neither can be trusted."""
+    roles: dict[str, Role] = {}
+    for entity in entities:
+        role = Role.from_fields(entity.entity_id, entity.snapshot)
+        problem = "the store holds two roles of this name; delete one" if role.name in roles else role.problem
+        roles[role.name] = replace(role, problem=problem)
+    return roles
+
+
+def lacking_flags(
+    changed: Sequence[Entity], of_type: Callable[[str], list[Entity]], held_by: Callable[[list[str]], list[Entity]]
+) -> list[str]:
+    """The holders whom these changes leave enforced, and of whom no enforced-once flag says so yet.
+
+    `held_by` gives the grants and flags of some holders.
+    """
+    touched = [it for it in changed if it.entity_type in (GRANT, ENFORCED_FLAG)]
+    if any(it.entity_type == ROLE for it in changed):
+        touched += (grant for grant in of_type(GRANT) if grant.snapshot.get("roles"))
+    grants: dict[str, list[AgentGrant]] = defaultdict(list)
+    flagged = set()
+    for entity in held_by(sorted({holder_of(it.entity_type, it.snapshot) for it in touched})):
+        if entity.entity_type == GRANT:
+            grants[holder_of(GRANT, entity.snapshot)].append(AgentGrant.from_entity(entity))
+        elif is_raised_flag(entity):
+            flagged.add(holder_of(ENFORCED_FLAG, entity.snapshot))
+    roles = roles_among(of_type(ROLE)) if any(grant.roles for its in grants.values() for grant in its) else {}
+    return [it for it, its in grants.items() if it not in flagged and mode_of(its, roles, time.time()) == "enforced"]
 
 
 class EntityTable:
@@ -128,12 +157,12 @@ class EntityTable:
         self.database.query("DELETE FROM entities WHERE entity_id = ?", (entity_id,))
         self.touch()
 
-    def lacking_flags(self, holders: Iterable[str]) -> list[str]:
-        """Those of `holders` whom their grants enforce, and no enforced-once flag says so yet."""
-        return [holder for holder in dict.fromkeys(holders) if lacks_flag(self.grants_and_flags(holder))]
+    def holders(self, *entity_types: str) -> list[str]:
+        sql = f"SELECT DISTINCT holder FROM entities WHERE entity_type IN ({', '.join('?' * len(entity_types))})"
+        return [holder for (holder,) in self.database.query(sql, entity_types)]
 
-    def grants_and_flags(self, holder: str) -> list[Entity]:
-        return [*self.held_by(GRANT, holder), *self.held_by(ENFORCED_FLAG, holder)]
+    def grants_and_flags(self, holders: Iterable[str]) -> list[Entity]:
+        return [it for holder in holders for kind in (GRANT, ENFORCED_FLAG) for it in self.held_by(kind, holder)]
 
     def close(self) -> None:
         self.database.close()

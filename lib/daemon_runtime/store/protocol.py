@@ -10,6 +10,7 @@ from daemon_runtime.base.findings import Finding
 from daemon_runtime.store.location import StoreLocation
 
 GRANT = "agent_grant"
+ROLE = "agent_role"
 RECORD = "tool_call_observation"
 ACL = "acl_rule"
 ENFORCED_FLAG = "enforcement_mark"
@@ -18,7 +19,7 @@ PIN = "tool_pin"
 KEY = "agent_key"
 REVOCATION = "key_revocation"
 # What decisions depend on, and so what every host keeps a copy of.
-POLICY_TYPES = (GRANT, ACL, ENFORCED_FLAG, SETTING, PIN, KEY, REVOCATION)
+POLICY_TYPES = (GRANT, ROLE, ACL, ENFORCED_FLAG, SETTING, PIN, KEY, REVOCATION)
 
 # The values of a `gate_setting`'s `setting`. The first says that an agent without a grant is no longer permissive.
 DEFAULT_ENDED = "fallback_ended"

@@ -2,7 +2,6 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,10 +10,9 @@ import msgspec
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.database import Database
-from daemon_runtime.store.entity_table import flag_fields, holder_of, lacks_flag
+from daemon_runtime.store.entity_table import flag_fields, lacking_flags
 from daemon_runtime.store.protocol import (
     ENFORCED_FLAG,
-    GRANT,
     RECORD,
     Change,
     Entity,
@@ -76,11 +74,9 @@ class SqlStore(ABC):
     def write(self, changes: Sequence[Change]) -> list[Entity]:
         with self._database.transaction(POLICY_LOCK):
             written = self._observe(changes)
-            holders = {holder_of(GRANT, entity.snapshot) for entity in written if entity.entity_type == GRANT}
-            held: dict[str, list[Entity]] = defaultdict(list)
-            for entity in self._grants_and_flags(sorted(holders)):
-                held[holder_of(entity.entity_type, entity.snapshot)].append(entity)
-            self._observe([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in held if lacks_flag(held[holder])])
+            grants_and_roles = [entity for entity in written if entity.entity_type != ENFORCED_FLAG]
+            unflagged = lacking_flags(grants_and_roles, self._of_type, self._grants_and_flags)
+            self._observe([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in unflagged])
         return written
 
     def _observe(self, changes: Sequence[Change]) -> list[Entity]:

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.home import REFRESH_LOCK
 from daemon_runtime.identity.verification import check_statements
-from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of, is_raised_flag
+from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of, is_raised_flag, lacking_flags
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, POLICY_TYPES, Change, Entity, EntityStore
+from daemon_runtime.store.protocol import ENFORCED_FLAG, POLICY_TYPES, Change, Entity, EntityStore
 
 # Starts the id of an enforced-once flag that this host made and the store does not hold yet.
 _UNSENT = "unsent:"
@@ -104,8 +104,7 @@ def _replace_policy(
         table.put(entity)
 
     # Another program may have written an enforcing grant without its flag.
-    holders = (holder_of(it.entity_type, it.snapshot) for it in changed if it.entity_type in (GRANT, ENFORCED_FLAG))
-    for holder in table.lacking_flags(holders):
+    for holder in lacking_flags(changed, table.of_type, table.grants_and_flags):
         flag = Entity(_UNSENT + holder, ENFORCED_FLAG, flag_fields(holder))
         table.put(flag)
         flags[flag.entity_id] = flag

@@ -82,11 +82,11 @@ def test_a_partly_hidden_call_is_decided_where_it_can_be(migrate, host, entries,
 @pytest.mark.parametrize(
     ("command", "verdict"),
     [
-        (f"git commit -m '{LONG}'", None),
+        (f"git commit -m '{LONG}'", "undecided"),
         ("gh pr create", None),
-        (f"rm -rf {LONG}", "deny"),
-        ("git status && curl example.org", "undecided"),
-        ("gh pr create --fill", "undecided"),
+        (f"rm -rf {LONG}", "undecided"),
+        ("git status && curl example.org", "deny"),
+        ("gh pr create --fill", "deny"),
     ],
 )
 def test_shell_commands(migrate, host, command, verdict):

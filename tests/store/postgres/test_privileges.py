@@ -12,7 +12,7 @@ from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.consent.broker import Broker
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.grant import AgentGrant
-from daemon_runtime.policy.limits import Charge
+from daemon_runtime.policy.limits import Bill, Charge
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.contract import record
 from daemon_runtime.store.postgres.setup import admit_agent_host
@@ -25,7 +25,7 @@ from tests.support.postgres import PASSWORD
     .capabilities[0]
     .limits
 )
-ONE_CALL = [Charge(LIMIT, LIMIT.cost({}, None))]
+ONE_CALL = Bill((Charge(LIMIT, LIMIT.cost({}, None)),))
 
 
 def url_of(host):

@@ -44,6 +44,8 @@ def check(
     [found] = _explainer(config, [call]).explain(caller, [call])
     emit([_as_json(found)])
     say(f"{found.verdict}: {found.decision.reason} ({found.decision.mode})")
+    for text in found.terms:
+        hint(f"  {text}")
     for text in found.notes:
         hint(f"note: {text}")
     if found.warning:
@@ -67,8 +69,8 @@ def _explainer(config: Path | None, calls: Iterable[Call]) -> Explainer:
     from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
     wanted, listed = {call.server for call in calls if call.kind == "tool"}, {}
-    servers = {name: server for name, server in read_config(config).items() if name in wanted}
-    for name, tools in list_tools(servers, os.environ).items():
+    servers = read_config(config)
+    for name, tools in list_tools(servers, os.environ, only=wanted & servers.keys()).items():
         if isinstance(tools, GrantgateError):
             raise tools
         listed[name] = tools
@@ -83,6 +85,7 @@ def _as_json(found: Explanation) -> dict[str, Any]:
         "reason": decision.reason,
         "mode": decision.mode,
         "grant_id": decision.grant_id,
+        "terms": found.terms,
         "notes": [*filter(None, [found.warning]), *found.notes],
     }
 

@@ -1,15 +1,35 @@
 import time
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
-from daemon_runtime.admin.grants.registry import StoredGrant, apply_grants, find_grants, list_grants, set_status
+from daemon_runtime.admin.grants.registry import (
+    StoredGrant,
+    apply_grants,
+    delete_grants,
+    find_grants,
+    list_grants,
+    set_status,
+)
 from daemon_runtime.admin.grants.validation import read_grants
 from daemon_runtime.admin.usage import usages_of
 from daemon_runtime.base import exact_json
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.grant import Status
-from grantgate.shell import JsonFlag, emit, hint, new_app, print_listing, print_table, reading_store, say, writing_store
+from daemon_runtime.policy.role import Role
+from grantgate.shell import (
+    JsonFlag,
+    emit,
+    hint,
+    new_app,
+    note,
+    print_listing,
+    print_table,
+    reading_store,
+    say,
+    writing_store,
+)
 
 app = new_app("Say what each agent may do. A change binds the agent's very next call.", group=True)
 
@@ -28,18 +48,13 @@ def _as_json(stored: StoredGrant) -> dict[str, Any]:
         "state": grant.state(time.time()),
         "mode": stored.mode,
         "capabilities": [capability.entry for capability in grant.capabilities],
-        "problems": _problems(stored),
+        "problems": stored.problems,
     }
-
-
-def _problems(stored: StoredGrant) -> list[str]:
-    entries = (f"{entry.op}: {entry.problem}" for entry in stored.grant.capabilities if entry.problem)
-    return [*filter(None, [stored.grant.problem]), *entries]
 
 
 def _row(stored: StoredGrant) -> list[object]:
     grant = stored.grant
-    return [grant.holder, grant.state(time.time()), stored.mode, len(grant.capabilities), grant.grant_id]
+    return [grant.holder, grant.state(time.time()), stored.mode, len(stored.capabilities), grant.grant_id]
 
 
 _HEADINGS = ["subject", "state", "mode", "capabilities", "grant id"]
@@ -49,17 +64,26 @@ _SHOWN = "grant_id match_sub match_iss match_thumbprint label state status_reaso
 @app.command()
 def apply(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="JSON or YAML: one grant or a list. - is standard input.")
+        str, typer.Argument(metavar="FILE", help="JSON or YAML: one grant or role, or a list. - is standard input.")
     ],
     as_json: JsonFlag = False,
 ) -> None:
-    """Create or update grants from a file, all or none."""
+    """Create or update grants and roles from a file, all or none."""
     grants = read_grants(file)
     with writing_store() as store:
         results = apply_grants(store, grants)
-    emit(_as_json(result.stored) | {"action": result.action} for result in results)
-    print_table(["action", *_HEADINGS], ([result.action, *_row(result.stored)] for result in results))
-    if any(result.stored.mode == "permissive" for result in results):
+    roles = [(it.action, it.stored) for it in results if isinstance(it.stored, Role)]
+    applied = [(it.action, it.stored) for it in results if isinstance(it.stored, StoredGrant)]
+    emit({**role.fields, "action": action} for action, role in roles)
+    emit(_as_json(stored) | {"action": action} for action, stored in applied)
+    print_table(
+        ["action", "role", "capabilities"], ([it, role.name, len(role.permissions.capabilities)] for it, role in roles)
+    )
+    print_table(["action", *_HEADINGS], ([action, *_row(stored)] for action, stored in applied))
+    for _, stored in applied:
+        for problem in stored.problems:
+            note(f"warning: {stored.agent.subject} is denied, since {problem}")
+    if any(stored.mode == "permissive" for _, stored in applied):
         hint("A permissive agent may call any tool. List its tools, or set `enforcement: enforced`.")
 
 
@@ -86,20 +110,26 @@ def show(name: Name, as_json: JsonFlag = False) -> None:
         for key in _SHOWN:
             if fields.get(key):
                 say(f"{key + ':':<18}{fields[key]}")
-        if stored.grant.recipients:
-            say(f"{'recipients:':<18}{', '.join(stored.grant.recipients)}")
+        for key in ("roles", "recipients", "hosts", "env", "files"):
+            if key in fields:
+                say(f"{key + ':':<18}{exact_json.encode(fields[key]).decode()}")
         for problem in fields["problems"]:
             say(f"{'problem:':<18}{problem}")
         say()
-        terms = (
-            (it.op, {key: value for key, value in it.entry.items() if key != "op"}) for it in stored.grant.capabilities
-        )
-        cells = [[op, exact_json.encode(rest).decode() if rest else None] for op, rest in terms]
-        print_table(["capability", "terms"], cells)
+        print_table(["effect", "op", "from", "terms"], _entry_rows(stored))
         if usage:
             say()
             rows = ([it.op, it.limit, "in each run" if it.used is None else f"{it.used:f}"] for it in usage)
             print_table(["capability", "limit", "used"], rows)
+
+
+def _entry_rows(stored: StoredGrant) -> Iterator[list[object]]:
+    roles = (stored.agent.roles[name] for name in stored.grant.roles if name in stored.agent.roles)
+    for source, permissions in [(None, stored.grant.permissions), *((role.name, role.permissions) for role in roles)]:
+        for effect, entries in (("allow", permissions.capabilities), ("deny", permissions.deny)):
+            for it in entries:
+                terms = {key: value for key, value in it.entry.items() if key != "op"}
+                yield [effect, it.op, source, exact_json.encode(terms).decode() if terms else None]
 
 
 def _set(name: str, status: Status, verb: str, reason: str) -> None:
@@ -124,3 +154,10 @@ def restore(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
 def revoke(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """End a grant for good."""
     _set(name, "revoked", "revoked", reason)
+
+
+@app.command()
+def delete(name: Name, as_json: JsonFlag = False) -> None:
+    """Remove an ended grant, and with it what it still restricts."""
+    with writing_store() as store:
+        print_listing(delete_grants(store, name), _HEADINGS, _row, _as_json)

@@ -18,7 +18,8 @@ from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.identity.tokens import RunClaims, RunToken
 from daemon_runtime.identity.verification import identify
 from daemon_runtime.mcp.results import DENIED
-from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation

@@ -1,25 +1,30 @@
 """Lists and changes the grants in a store. Each change binds this host's next call."""
 
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any
 
 from msgspec import Struct
 
-from daemon_runtime.admin.grants.validation import clean_grant
+from daemon_runtime.admin.grants.stored_format import with_format
+from daemon_runtime.admin.grants.validation import clean_grant, is_role
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.gate.agents import Agent, read_agents
+from daemon_runtime.gate.agents import Agent, read_agents, read_roles
 from daemon_runtime.identity.claim import operator_name
+from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.grant import AgentGrant, Mode, Status, identity_of
+from daemon_runtime.policy.role import Role
 from daemon_runtime.store.backends import open_store
-from daemon_runtime.store.entity_table import EntityTable, holder_of
+from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import GRANT, Change, Entity, EntityStore
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, ROLE, Change, Entity, EntityStore
+from daemon_runtime.store.schemas import register_schemas
 from daemon_runtime.sync.refresh import commit, refresh
 
 # Applying a grant sets these, or removes them where it has none.
-_DECLARED = ("enforcement", "expires_at", "recipients")
+_DECLARED = ("enforcement", "expires_at", "recipients", "roles", "deny", "files", "hosts", "env", "subagents")
 
 
 class StoredGrant(Struct, frozen=True):
@@ -31,12 +36,34 @@ class StoredGrant(Struct, frozen=True):
         return Entity(self.grant.grant_id, GRANT, dict(self.grant.fields))
 
     @property
+    def capabilities(self) -> list[Capability]:
+        """Its own, and those of its roles."""
+        roles = (self.agent.roles[name] for name in self.grant.roles if name in self.agent.roles)
+        return [*self.grant.capabilities, *(it for role in roles for it in role.permissions.capabilities)]
+
+    @property
+    def problems(self) -> list[str]:
+        """What denies for being malformed or missing."""
+        grant, roles = self.grant, self.agent.roles
+        entries = (*self.capabilities, *grant.permissions.deny)
+        return [
+            *filter(None, [grant.problem]),
+            *(f"the role `{name}` is missing; apply it" for name in grant.roles if name not in roles),
+            *(
+                f"the role `{name}` is unreadable: {roles[name].problem}"
+                for name in grant.roles
+                if name in roles and roles[name].problem
+            ),
+            *(f"{entry.op}: {entry.problem}" for entry in entries if entry.problem),
+        ]
+
+    @property
     def mode(self) -> Mode:
         return self.agent.mode
 
 
 class Applied(Struct, frozen=True):
-    stored: StoredGrant
+    stored: StoredGrant | Role
     action: str
     """created, updated or unchanged."""
 
@@ -71,30 +98,52 @@ def select(grants: Iterable[StoredGrant], name: str) -> list[StoredGrant]:
     return found
 
 
-def apply_grants(store: EntityStore, grants: Iterable[Mapping[str, Any]]) -> list[Applied]:
-    """Upserts by identity, all or none. A grant keeps its status and its capabilities unless new ones are given."""
+def list_roles(store: EntityStore) -> dict[str, Role]:
     refresh(store)
     with closing(EntityTable(store.location)) as table:
-        existing = {identity_of(entity.snapshot): entity for entity in table.of_type(GRANT)}
-    changes, before = [], []
-    for fields in map(clean_grant, grants):
-        current = existing.get(identity_of(fields))
-        if current is None:
-            defaults = {"label": holder_of(GRANT, fields), "status": "active", "capabilities": []}
-            changes.append(Change(GRANT, defaults | fields))
-        elif (grant := AgentGrant.from_entity(current)).status == "revoked" and fields.get("status") != "revoked":
-            raise _revoked(grant)
-        else:
-            changes.append(Change(GRANT, _update(current.snapshot, fields), current.entity_id))
-        before.append(current)
-    written = commit(store, changes)
-    stored = {
-        it.grant.grant_id: it for it in local_grants(store.location, (holder_of(GRANT, it.snapshot) for it in written))
-    }
+        return read_roles(table)
+
+
+def commit_grants(store: EntityStore, changes: Sequence[Change]) -> list[Entity]:
+    """As `commit`, for changes that may give a grant new fields. Returns an entity for each of `changes`."""
+    with closing(EntityTable(store.location)) as table:
+        completed = with_format(table, changes)
+    register_schemas(store, *{change.entity_type for change in completed})
+    return commit(store, completed)[: len(changes)]
+
+
+def apply_grants(store: EntityStore, items: Iterable[Mapping[str, Any]]) -> list[Applied]:
+    """Upserts grants and roles, all or none. A grant keeps its status and capabilities unless new ones are given."""
+    refresh(store)
+    with closing(EntityTable(store.location)) as table:
+        grants = {identity_of(entity.snapshot): entity for entity in table.of_type(GRANT)}
+        roles = {str(entity.snapshot.get("role", "")).strip(): entity for entity in table.of_type(ROLE)}
+    # Roles first: a store that writes one entity at a time then never shows a grant without its role.
+    cleaned = sorted(map(clean_grant, items), key=is_role, reverse=True)
+    before = [roles.get(fields["role"]) if is_role(fields) else grants.get(identity_of(fields)) for fields in cleaned]
+    written = commit_grants(store, [_change(*pair) for pair in zip(before, cleaned, strict=True)])
+    holders = (holder_of(GRANT, it.snapshot) for it in written if it.entity_type == GRANT)
+    stored = {it.grant.grant_id: it for it in local_grants(store.location, holders)}
     return [
-        Applied(stored[entity.entity_id], "created" if old is None else "unchanged" if old == entity else "updated")
+        Applied(
+            stored.get(entity.entity_id) or Role.from_fields(entity.entity_id, entity.snapshot),
+            "created" if old is None else "unchanged" if old == entity else "updated",
+        )
         for old, entity in zip(before, written, strict=True)
     ]
+
+
+def _change(current: Entity | None, fields: dict[str, Any]) -> Change:
+    if current is None:
+        defaults = {"label": holder_of(GRANT, fields), "status": "active", "capabilities": []}
+        return Change(ROLE, fields) if is_role(fields) else Change(GRANT, defaults | fields)
+    if (
+        not is_role(fields)
+        and (grant := AgentGrant.from_entity(current)).is_revoked
+        and fields.get("status") != "revoked"
+    ):
+        raise _revoked(grant)
+    return Change(current.entity_type, _update(current.snapshot, fields), current.entity_id)
 
 
 def _update(current: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,6 +162,23 @@ def set_status(store: EntityStore, name: str, status: Status, reason: str) -> li
         if entity.snapshot.get("status") != status:
             raise StoreError(f"the store still shows {entity.entity_id} as not {status}; run `grantgate doctor`")
     return select(local_grants(store.location, (it.grant.holder for it in chosen)), name)
+
+
+def delete_grants(store: EntityStore, name: str) -> list[StoredGrant]:
+    """The ended ones among the grants of that name. What they restricted is then restricted no longer."""
+    chosen, now = find_grants(store, name), time.time()
+    ended = [it for it in chosen if it.grant.state(now) != "active"]
+    if not ended:
+        raise InputError(f"the grant of {chosen[0].agent.subject} is live; end it first with `grantgate grant revoke`")
+    # An agent without any grant would be permissive.
+    gone = {it.grant.grant_id for it in ended}
+    emptied = {it.agent.subject for it in ended if gone >= {grant.grant_id for grant in it.agent.grants}}
+    if emptied:
+        commit_grants(store, [Change(ENFORCED_FLAG, flag_fields(subject)) for subject in emptied])
+    for grant_id in gone:
+        store.delete(grant_id)
+    refresh(store)
+    return ended
 
 
 def suspend_grant(entity_id: str, reason: str = "", *, store: EntityStore | None = None) -> bool:
@@ -136,5 +202,5 @@ def _set_status(store: EntityStore | None, name: str, status: Status, reason: st
 def _revoked(grant: AgentGrant) -> InputError:
     return InputError(
         f"the grant of {grant.holder} is revoked, and that is final;"
-        " write a new one under another `match_sub` or `match_iss`"
+        f" run `grantgate grant delete {grant.grant_id}`, then apply a new one"
     )

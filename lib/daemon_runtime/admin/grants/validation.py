@@ -1,6 +1,7 @@
 """What our own writers accept. They refuse every key that they do not know, so that a slip cannot lift a limit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,19 @@ from daemon_runtime.base.terminal import printable
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.builtins import BUILTINS
 from daemon_runtime.policy.capability import KEYS as CAPABILITY_KEYS
-from daemon_runtime.policy.capability import NEOTOMA_OPS, Capability
-from daemon_runtime.policy.constraints import ALIASES, PREFIXES
-from daemon_runtime.policy.grant import AgentGrant, identity_of
+from daemon_runtime.policy.capability import NEOTOMA_OPS, OP_FORMS, Capability
+from daemon_runtime.policy.constraints import PREFIXES, WHOLE_KEYS
+from daemon_runtime.policy.grant import FORMAT_KEY, AgentGrant, identity_of
+from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role
 from daemon_runtime.policy.subject import subject_problem
+from daemon_runtime.store.schemas import name_digest
 
-_TEXT_KEYS = ("match_sub", "aauth_sub", "match_iss", "match_thumbprint", "label", "notes", "status_reason")
-_KEYS = (*_TEXT_KEYS, "status", "enforcement", "expires_at", "recipients", "capabilities", "tool_capabilities")
+_TEXT_KEYS = ("match_sub", "aauth_sub", "match_iss", "match_thumbprint", "label", "notes", "status_reason", "role")
+_GRANT_KEYS = (*_TEXT_KEYS[:-1], "status", "enforcement", "expires_at", "roles", *POLICY_FIELDS)
+_ROLE_KEYS = ("role", "label", "notes", *POLICY_FIELDS)
+# What a store adds, so that a grant or role that was read from one can be applied again.
+_STORED_KEYS = ("tool_capabilities", FORMAT_KEY, "role_id")
+_MAY_BE_NULL = (*_TEXT_KEYS, "expires_at", "recipients", "tool_capabilities")
 _NEOTOMA_KEYS = ("op", "entity_types", "repos")
 
 
@@ -27,8 +34,12 @@ class GrantError(InputError):
         self.place: Place = place
 
 
+def is_role(fields: Mapping[str, Any]) -> bool:
+    return "role" in fields and not fields.keys() & {"match_sub", "aauth_sub", "match_thumbprint"}
+
+
 def read_grants(path: str | Path) -> list[dict[str, Any]]:
-    """One grant or a list of them, as JSON or YAML. The first fault is reported with its line."""
+    """One grant or role, or a list of them, as JSON or YAML. The first fault is reported with its line."""
     document = Document.read(path)
     found: list[tuple[Place, Any]] = []
     for index, value in enumerate(document.values):
@@ -41,44 +52,71 @@ def read_grants(path: str | Path) -> list[dict[str, Any]]:
     for place, raw in found:
         try:
             fields = clean_grant(raw)
-            if grants.setdefault(identity_of(fields), fields) is not fields:
-                raise GrantError("an earlier grant has the same identity; merge the two")
+            if grants.setdefault(fields.get("role_id") or identity_of(fields), fields) is not fields:
+                raise GrantError(
+                    f"an earlier {'role' if is_role(fields) else 'grant'} has the same identity; merge the two"
+                )
         except GrantError as error:
             raise InputError(f"{document.where((*place, *error.place))}: {error}") from None
     return list(grants.values())
 
 
 def clean_grant(raw: object) -> dict[str, Any]:
-    """The grant in the one shape that we store. It has `status` and `capabilities` only if `raw` has."""
+    """A grant or a role in the one shape that we store. A grant has `status` and `capabilities` only if `raw` has."""
     if not isinstance(raw, Mapping):
         raise GrantError('a grant must be an object; write it as {"match_sub": "...", "capabilities": [...]}')
+    fields = _clean_role(raw) if is_role(raw) else _clean_grant(raw)
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _check_keys(raw: Mapping[str, Any], what: str, keys: Sequence[str]) -> None:
     for key, value in raw.items():
-        if key not in _KEYS:
-            meant = near_miss(str(key), _KEYS)
-            hint = f" (did you mean `{meant}`?)" if meant else suggestion(str(key), _KEYS)
-            raise GrantError(f"unknown key `{key}`{hint}; a grant takes {', '.join(_KEYS[:-1])}", key)
+        if key not in keys and key not in _STORED_KEYS:
+            meant = near_miss(str(key), keys)
+            hint = f" (did you mean `{meant}`?)" if meant else suggestion(str(key), keys)
+            raise GrantError(f"unknown key `{key}`{hint}; a {what} takes {', '.join(keys)}", key)
         if key in _TEXT_KEYS and not isinstance(value, str | None):
             raise GrantError(f"`{key}` must be text; put it in quotes", key)
-        if value is None and key in ("capabilities", "enforcement", "status"):
+        if value is None and key not in _MAY_BE_NULL:
             raise GrantError(f"`{key}` has no value; give it one, or remove it", key)
+
+
+def _unreadable(problem: str) -> GrantError:
+    """Messages quote the key at fault first."""
+    quoted = problem.split("`")[1].split(".") if "`" in problem else []
+    if quoted and quoted[0] in (*_GRANT_KEYS, *_ROLE_KEYS):
+        return GrantError(problem, *quoted)
+    return GrantError(problem, "expires_at" if "time" in problem else "capabilities")
+
+
+def _clean_role(raw: Mapping[str, Any]) -> dict[str, Any]:
+    if "roles" in raw:
+        raise GrantError("roles do not nest; list each of them in the grant's `roles`", "roles")
+    _check_keys(raw, "role", _ROLE_KEYS)
+    role = Role.from_fields("", raw)
+    if not role.name or printable(role.name) != role.name:
+        raise GrantError("`role` must be a name without invisible characters; type it again", "role")
+    if role.problem:
+        raise _unreadable(role.problem)
+    about = {"role_id": name_digest(role.name), "role": role.name, "label": raw.get("label"), "notes": raw.get("notes")}
+    return about | clean_permissions(raw, role.permissions)
+
+
+def _clean_grant(raw: Mapping[str, Any]) -> dict[str, Any]:
+    _check_keys(raw, "grant", _GRANT_KEYS)
     grant = AgentGrant.from_entity(raw)
     if not (grant.match_sub or grant.match_thumbprint):
         raise GrantError("the grant names nobody; add `match_sub`")
-    # Pasted text may carry such a character, and the grant would then bind nobody.
+    # Pasted text may carry an invisible character, and the grant would then bind nobody.
     if problem := subject_problem(grant.holder):
         raise GrantError(problem, "match_sub")
     if raw.get("aauth_sub") and raw["aauth_sub"].strip() != grant.match_sub:
         raise GrantError("`aauth_sub` and `match_sub` differ; keep `match_sub`", "aauth_sub")
     if grant.problem:
-        raise GrantError(
-            grant.problem,
-            next(
-                (key for key in _KEYS if f"`{key}`" in grant.problem),
-                "expires_at" if "time" in grant.problem else "capabilities",
-            ),
-        )
+        raise _unreadable(grant.problem)
+    fields = clean_permissions(raw, grant.permissions)
     declares = "capabilities" in raw or "tool_capabilities" in raw
-    fields = {
+    return fields | {
         "match_sub": grant.match_sub,
         "match_iss": grant.match_iss,
         "match_thumbprint": grant.match_thumbprint,
@@ -87,23 +125,36 @@ def clean_grant(raw: object) -> dict[str, Any]:
         "status": grant.status if "status" in raw else None,
         # An empty list would otherwise read as an agent that is not migrated yet.
         "enforcement": grant.enforcement or ("enforced" if declares and not grant.capabilities else None),
-        "expires_at": None if grant.expires_at is None else format_time(grant.expires_at).replace(".000000", ""),
-        "recipients": list(grant.recipients) if "recipients" in raw else None,
-        "capabilities": [_clean_entry(entry, at) for at, entry in enumerate(grant.capabilities)] if declares else None,
+        "expires_at": None if grant.expires_at is None else _time_text(grant.expires_at),
+        "roles": list(grant.roles) or None,
+        # To move entries into a role is to take them out of the grant.
+        "capabilities": fields["capabilities"] if declares or "roles" in raw else None,
     }
-    return {key: value for key, value in fields.items() if value is not None}
 
 
-def _clean_entry(capability: Capability, index: int) -> dict[str, Any]:
+def clean_permissions(raw: Mapping[str, Any], permissions: Permissions) -> dict[str, Any]:
+    """The fields that grants and roles share. None for one that is not stated."""
+    return {
+        "capabilities": [_clean_entry(entry, "capabilities", at) for at, entry in enumerate(permissions.capabilities)],
+        "deny": [_clean_entry(entry, "deny", at) for at, entry in enumerate(permissions.deny)] or None,
+        "recipients": list(permissions.recipients) if raw.get("recipients") is not None else None,
+        **{key: raw.get(key) for key in ("files", "hosts", "env")},
+    }
+
+
+def _time_text(seconds: float) -> str:
+    return format_time(seconds).replace(".000000", "")
+
+
+def _clean_entry(capability: Capability, *place: str | int) -> dict[str, Any]:
     entry, op = capability.entry, capability.op
 
     def fault(message: str) -> GrantError:
         # Messages quote the key at fault first.
         key = message.split("`")[1] if "`" in message else "op"
-        inner = isinstance(entry.get("param_constraints"), Mapping) and key in entry["param_constraints"]
-        return GrantError(
-            f"in `{op}`: {message}", "capabilities", index, *(["param_constraints"] if inner else []), key
-        )
+        if isinstance(entry.get("param_constraints"), Mapping) and key in entry["param_constraints"]:
+            return GrantError(f"in `{op}`: {message}", *place, "param_constraints", key)
+        return GrantError(f"in `{op}`: {message}", *place, "limits" if key in ("per", "shared") else key)
 
     if capability.problem:
         raise fault(capability.problem)
@@ -113,15 +164,15 @@ def _clean_entry(capability: Capability, index: int) -> dict[str, Any]:
     if op in BUILTINS:
         raise fault(f"unknown op; write `builtin:{op}`")
     if capability.kind is None and op not in NEOTOMA_OPS:
-        forms = "tool:<server>:<tool>, builtin:<Name>, resource:<server>:<uri> or prompt:<server>:<name>"
-        raise fault(f"unknown op{suggestion(op, NEOTOMA_OPS)}; write {forms}")
+        raise fault(f"unknown op{suggestion(op, NEOTOMA_OPS)}; write {OP_FORMS}")
     keys = CAPABILITY_KEYS if capability.kind else _NEOTOMA_KEYS
     for key in entry:
         if key not in keys:
             raise fault(f"unknown key `{key}`{suggestion(str(key), keys)}; this op takes {', '.join(keys)}")
     for key in capability.constraints.ignored:
-        known = [*ALIASES, *(f"{prefix}_<field>" for prefix in PREFIXES)]
-        raise fault(f"unknown constraint `{key}`{suggestion(key, ALIASES)}; write one of {', '.join(known)}")
+        known = [*WHOLE_KEYS, *(f"{prefix}_<field>" for prefix in PREFIXES)]
+        raise fault(f"unknown constraint `{key}`{suggestion(key, WHOLE_KEYS)}; write one of {', '.join(known)}")
     if "param_constraints" in entry and entry["param_constraints"] is None:
         raise fault("`param_constraints` has no value; indent the constraints under it, or remove it")
-    return {**entry, "op": op}
+    ends = {"expires_at": _time_text(capability.expires_at)} if capability.expires_at < inf else {}
+    return {**entry, "op": op, **ends}

@@ -37,8 +37,8 @@ def terms_of(capability: Capability) -> Iterator[Term]:
         listed = value if check.kind == "allowed" and isinstance(value, list) else ()
         yield Term(check.key, check.kind, check.fields, check.stand_in, listed)
     for limit in capability.limits:
-        if limit.field:
-            yield Term(f"sum: {limit.field.name}", "sum", [limit.field])
+        if limit.fields:
+            yield Term(f"sum: {limit.fields[0].name}", "sum", limit.fields)
 
 
 def misfit(term: Term, tool: str, input_schema: object) -> Misfit | None:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from daemon_runtime.policy.capability import starts_with_rule
+from daemon_runtime.policy.shell.parser import parse_command_line
+from daemon_runtime.policy.shell.rule_set import RuleSet
 
 COMMAND = "command"
 
@@ -23,7 +24,8 @@ def command_parts(command: str) -> list[str]:
 
 def is_covered(part: str, rules: Sequence[str]) -> bool:
     """To a client, a rule without a star stands for exactly that command."""
-    return part in rules or starts_with_rule(part, [rule for rule in rules if "*" in rule])
+    commands = parse_command_line(part.removesuffix(":*")).judged()
+    return part in rules or all(map(RuleSet(rules).permits, commands))
 
 
 def rule_for(part: str) -> str | None:

@@ -13,8 +13,8 @@ from daemon_runtime.admin.migration.commands import COMMAND, command_parts, is_c
 from daemon_runtime.admin.migration.history import hides, visible_start
 from daemon_runtime.admin.migration.tool_lists import GrantEntry
 from daemon_runtime.base.spelling import snake_case
+from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call
-from daemon_runtime.policy.capability import SHELLS
 from daemon_runtime.policy.constraints import ALIASES
 from daemon_runtime.policy.fields import Number
 
@@ -66,7 +66,7 @@ class Evidence:
         self.call = call
         self.calls = self.failed = self.incomplete = self.ungranted = 0
         self._arguments: dict[str, _Argument] = {}
-        self._is_shell = call.kind == "builtin" and call.name in SHELLS
+        self._is_shell = call.kind == "builtin" and call.name in COMMAND_TOOLS
         self._held_rules = held_rules
         self._rules: set[str] = set()
         self._without_rule = 0

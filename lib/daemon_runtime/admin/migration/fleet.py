@@ -10,7 +10,7 @@ from daemon_runtime.admin.migration.history import has_calls
 from daemon_runtime.admin.pins import local_pins
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.gate.agents import default_ended, read_agents
+from daemon_runtime.gate.agents import default_ended, read_agents, read_roles
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
 from daemon_runtime.policy.grant import Mode, mode_of
 from daemon_runtime.store.entity_table import EntityTable
@@ -23,6 +23,7 @@ class Fleet:
         self.store, self.table = store, table
         refresh(store)
         self._agents = read_agents(table)
+        self.roles = read_roles(table)
         self._pins = local_pins(store.location)
         self.now = time.time()
         self.default_ended = default_ended(table)
@@ -34,7 +35,7 @@ class Fleet:
         """Whether calls without AGENT_SUB still pass."""
 
     def mode(self, agent: str) -> Mode:
-        return self.modes.get(agent) or mode_of((), default_ended=self.default_ended)
+        return self.modes.get(agent) or mode_of((), {}, self.now, default_ended=self.default_ended)
 
     def grants(self, agent: str) -> list[StoredGrant]:
         found = self._agents.get(agent)

@@ -77,7 +77,7 @@ def _evidence_for(fleet: Fleet, agent: str, traffic: Traffic, call: Call, calls:
             traffic.skipped["had a name that is hidden, or that no capability can hold"] += calls
             return None
         held = (it for stored in fleet.editable(agent) for it in stored.grant.capabilities if it.op == call.op)
-        rules = [rule for capability in held for rule in capability.rules or ()] if call.kind == "builtin" else []
+        rules = [rule for capability in held if capability.rules for rule in capability.rules.texts]
         evidence = traffic.by_op[call.op] = Evidence(call, rules)
     return evidence
 

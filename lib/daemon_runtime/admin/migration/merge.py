@@ -108,7 +108,9 @@ class GrantMerge:
         elif wanted.rules is None:
             self.notes.append(f"{held.op} keeps its rules, though it is listed without any")
         else:
-            missing = [it for it in wanted.rules if it not in held.rules and not is_covered(it, held.rules)]
+            missing = [
+                it for it in wanted.rules.texts if it not in held.rules.texts and not is_covered(it, held.rules.texts)
+            ]
             entry["rules"] = [*entry["rules"], *missing]
         self._amended[held.op] = _narrowed(entry, held, wanted) if self._narrow else entry
 
@@ -120,5 +122,5 @@ def _narrowed(entry: GrantEntry, held: Capability, wanted: Capability) -> GrantE
     if new := {key: wanted.entry[_CONSTRAINTS][key] for key in keys}:
         entry = entry | {_CONSTRAINTS: {**new, **(entry.get(_CONSTRAINTS) or {})}}
     if wanted.rules is not None and held.rules is None:
-        entry = entry | {"rules": list(wanted.rules)}
+        entry = entry | {"rules": list(wanted.rules.texts)}
     return entry

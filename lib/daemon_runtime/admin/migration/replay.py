@@ -17,13 +17,16 @@ from daemon_runtime.base.timestamps import format_time, parse_time
 from daemon_runtime.budget.accounts import Spender
 from daemon_runtime.budget.rehearsal import Rehearsal
 from daemon_runtime.gate.agents import read_policy
-from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.calls import UNRECORDED
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.decision import Decision
+from daemon_runtime.policy.role import POLICY_FIELDS
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.protocol import Record
 
 # What is denied in every mode is not broken by enforcing.
 _DENIED_ALREADY = ("acl_deny", "tool_changed")
-_TERMS = ("capabilities", "tool_capabilities", "recipients")
+_TERMS = ("tool_capabilities", "roles", *POLICY_FIELDS)
 _MOST_BREAKAGES = 200
 _MOST_JUDGES = 100_000
 
@@ -102,9 +105,9 @@ class Replay:
                 continue
             if not judge.used:
                 judge.used = True
-                self.used.update((entry.granted.grant_id, entry.capability.op) for entry in judge.entries)
+                self.used.update((entry.grant_id, entry.capability.op) for entry in judge.entries)
             decision = judge.constant or judge.decide(*read_arguments(record))
-            if decision.charges and get("decision") != "continued":
+            if decision.bill and get("decision") != "continued":
                 decision = self._spend(agent, record, decision)
             if (mode := get("mode")) != "permissive":
                 tally.in_shadow += mode == "shadow"
@@ -124,7 +127,7 @@ class Replay:
         identity = Identity(subject=agent, operator=operator or "", thumbprint=thumbprint)
         if identity not in self._deciders:
             self._deciders[identity] = self._enforcing(identity)
-        call = self._fleet.call_to(*target)
+        call = replace(self._fleet.call_to(*target), workspace=UNRECORDED)
         return agent, self.tallies[agent], Judge(self._deciders[identity], call), call.op
 
     def _enforcing(self, identity: Identity) -> Decider:
@@ -135,12 +138,15 @@ class Replay:
         decider = Decider(policy, self._fleet.now, resolve_path)
         if decider.blocked and identity.subject:
             # The agent is stopped in every mode. What counts is how its calls fare once it runs again.
-            return decider_over([grant for grant in grants if grant.status != "revoked"], identity.subject)
+            return decider_over(
+                [grant for grant in grants if grant.status != "revoked"], identity.subject, policy.roles
+            )
         return decider
 
     def _spend(self, agent: str | None, record: Record, decision: Decision) -> Decision:
+        assert decision.bill is not None
         at = datetime.fromisoformat(record["observed_at"]).timestamp()
-        passed = self._spending.reserve(Spender(agent or "", record.get("run_id") or ""), decision.charges, at)
+        passed = self._spending.reserve(Spender(agent or "", record.get("run_id") or ""), decision.bill, at)
         return decision.denied("limit", f"the limit of {passed} would be passed") if passed else decision
 
     def _as_witnessed(self, agent: str | None, record: Record, replayed: Decision) -> Decision:
@@ -149,8 +155,7 @@ class Replay:
             return replayed
         if record.get("decision") == "shadow_deny":
             return replayed.denied("witnessed", str(record.get("reason")).removeprefix("would be denied: "))
-        # In shadow the client's rules are off, so the gate's word says nothing of them.
-        return replayed if replayed.defers and record["mode"] == "shadow" else replace(replayed, allowed=True)
+        return replace(replayed, allowed=True)
 
     def _same_since(self, agent: str | None) -> str:
         if agent not in self._unchanged_since:
@@ -158,7 +163,8 @@ class Replay:
             changes = [
                 parse_time(change.observed_at)
                 for stored in self._fleet.grants(agent or "")
-                for change in store.history(stored.entity.entity_id)
+                for entity_id in (stored.grant.grant_id, *(role.entity_id for role in stored.agent.roles.values()))
+                for change in store.history(entity_id)
                 if not change.fields.keys().isdisjoint(_TERMS)
             ]
             # Another host may have gone by its older copy for a while.

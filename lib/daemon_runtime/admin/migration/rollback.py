@@ -64,12 +64,12 @@ class _Undo:
         if fleet.mode(agent) not in (step.to_mode, step.from_mode):
             self.drift = "the mode"
         grants = self._grants_after(agent, changes)
-        marked = agent in fleet.flags and (step.was_marked or mode_of(grants) == "enforced")
+        marked = agent in fleet.flags and (step.was_marked or mode_of(grants, fleet.roles, fleet.now) == "enforced")
         if not marked:
             changes += [
                 Change(ENFORCED_FLAG, flag_fields(holder, enforced=False)) for holder in fleet.flags.get(agent, ())
             ]
-        to_mode = mode_of(grants, was_enforced=marked, default_ended=fleet.default_ended)
+        to_mode = mode_of(grants, fleet.roles, fleet.now, was_enforced=marked, default_ended=fleet.default_ended)
         record = Step(
             step="rollback", agent_sub=agent, from_mode=fleet.mode(agent), to_mode=to_mode, undoes=step.step_id
         )

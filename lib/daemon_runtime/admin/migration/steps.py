@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from daemon_runtime.admin.grants.registry import commit_grants
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import StoreError
@@ -16,7 +17,6 @@ from daemon_runtime.policy.capability import entries_of
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import GRANT, Change, EntityStore
 from daemon_runtime.store.schemas import register_schemas
-from daemon_runtime.sync.refresh import commit
 
 STEP = "migration_step"
 
@@ -79,7 +79,9 @@ def move_agent(fleet: Fleet, action: str, agent: str, mode: Mode, entries: Mappi
         grant_id, snapshot = stored.entity.entity_id, stored.entity.snapshot
         fields, touched, digest = {}, [], None
         # The strictest of all its grants sets the mode, revoked ones included.
-        if mode != step.from_mode and (stored.grant is main.grant or stored.grant.enforcement not in (None, mode)):
+        if mode != step.from_mode and (
+            stored.grant is main.grant or stored.grant.mode(stored.agent.roles) not in (None, mode)
+        ):
             fields["enforcement"] = mode
             touched.append("enforcement")
         if (wanted := entries.get(grant_id)) is not None:
@@ -102,7 +104,7 @@ def take(fleet: Fleet, moves: Sequence[Move], by: str, *, for_all: bool = False,
         return []
     store = fleet.store
     changes = [change for move in moves for change in move.changes]
-    register_schemas(store, STEP, *{change.entity_type for change in changes})
+    register_schemas(store, STEP)
     shared = {
         "sequence": max((step.sequence for step in read_steps(store)), default=0) + 1,
         "taken_by": by,
@@ -114,7 +116,7 @@ def take(fleet: Fleet, moves: Sequence[Move], by: str, *, for_all: bool = False,
     records = (
         {name: value for name, value in msgspec.to_builtins(step).items() if value is not None} for step in steps
     )
-    commit(store, [*(Change(STEP, record) for record in records), *changes])
+    commit_grants(store, [*(Change(STEP, record) for record in records), *changes])
     return steps
 
 

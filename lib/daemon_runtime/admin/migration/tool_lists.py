@@ -13,8 +13,8 @@ import msgspec
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.policy.acl import escape_glob, matches
-from daemon_runtime.policy.builtins import BUILTINS, MCP_PREFIX, claude_spelling
-from daemon_runtime.policy.capability import SHELLS, parse_capability
+from daemon_runtime.policy.builtins import BUILTINS, COMMAND_TOOLS, MCP_PREFIX, claude_spelling
+from daemon_runtime.policy.capability import parse_capability
 
 GrantEntry = dict[str, Any]
 
@@ -184,7 +184,7 @@ def _old_rule(rule: str) -> GrantEntry:
 
 
 def _with_rule(tool: str, rule: str) -> GrantEntry:
-    if tool not in SHELLS:
+    if tool not in COMMAND_TOOLS:
         raise InputError(
             f"only Bash takes a rule, and all of {tool} would be more than it says;"
             " grant it by hand with `param_constraints`"

@@ -4,29 +4,41 @@ With something hidden it decides twice: once as if every term that looks there h
 Where the two agree, the hidden part does not matter.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from daemon_runtime.admin.migration.commands import COMMAND, command_parts, is_covered
-from daemon_runtime.admin.migration.history import hides, visible_start
+from daemon_runtime.admin.migration.history import hides
 from daemon_runtime.base.real_paths import resolve_path
-from daemon_runtime.base.redaction import shorten
+from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call
-from daemon_runtime.policy.capability import Capability, starts_with_rule
-from daemon_runtime.policy.constraints import Constraints
-from daemon_runtime.policy.decision import Decider, Decision
+from daemon_runtime.policy.capability import Capability
+from daemon_runtime.policy.constraints import Constraint
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.fields import Field, Unmet
 from daemon_runtime.policy.grant import AgentGrant
+from daemon_runtime.policy.role import Permissions, Role
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 
 UNDECIDED = "undecided"
+COMMAND = Field("command")
+# No constraint holds for this, and none clearly fails.
+_UNREADABLE = [[{"": None}]]
+# Stands in for hidden conditions: an entry that is left with none would yield to its siblings' caps.
+_HOLDS = Constraint("", "forbidden", (Field("\0"),))
 
 
-def decider_over(grants: list[AgentGrant], subject: str) -> Decider:
-    """Decides by these grants' capabilities alone, as if they were live and enforced."""
-    bare = [AgentGrant(grant.grant_id, subject, capabilities=grant.capabilities) for grant in grants]
-    policy = SubjectPolicy(identity=Identity(subject=subject), grants=bare, was_enforced=True)
+def decider_over(grants: Iterable[AgentGrant], subject: str, roles: Mapping[str, Role] = {}) -> Decider:
+    """Decides by these grants' permissions alone, as if they were live and enforced."""
+    bare = [AgentGrant(grant.grant_id, subject, permissions=grant.permissions, roles=grant.roles) for grant in grants]
+    return _enforcing(bare, subject, roles)
+
+
+def _enforcing(grants: list[AgentGrant], subject: str, roles: Mapping[str, Role] = {}) -> Decider:
+    policy = SubjectPolicy(identity=Identity(subject=subject), grants=grants, roles=roles, was_enforced=True)
     return Decider(policy, 0.0, resolve_path)
 
 
@@ -34,86 +46,75 @@ class Judge:
     """Judges the calls of one tool by one caller."""
 
     def __init__(self, decider: Decider, call: Call) -> None:
-        self._decider, self._call = decider, call
-        route = decider.route(call.kind, call.server, call.name)
-        self.entries = route.entries
+        self._decider, self.call = decider, call
+        self._route = route = decider.route(call.kind, call.server, call.name)
+        self.entries = route.all_entries
         self.used = False
-        self._capabilities = [entry.capability for entry in route.entries]
-        self._fields = [field for capability in self._capabilities for field in _fields_of(capability)]
-        self._rules = [rule for capability in self._capabilities for rule in capability.rules or ()]
-        self._bounds: dict[tuple[frozenset[str], bool], tuple[Decider, Decider]] = {}
-        self.constant = None if self._fields or self._rules else self._for_any_arguments()
+        capabilities = [entry.capability for entry in (*self.entries, *route.denials)]
+        self._fields = [field for capability in capabilities for field in _fields_of(capability)]
+        self._relaxed: dict[frozenset[str], Decider] = {}
+        looks = self._fields or call.kind == "builtin" or any(it.has_conditions for it in capabilities)
+        self.constant = (
+            None if looks and (route.settled is None or route.settled.allowed) else self._for_any_arguments()
+        )
         """The decision, where arguments play no part in it."""
 
     def _for_any_arguments(self) -> Decision:
-        decision = self._decider.decide(self._call)
-        if decision.code == "not_granted" and hides(self._call.name):
+        decision = self._decider.decide(self.call)
+        if decision.code == "not_granted" and hides(self.call.name):
             return decision.denied(UNDECIDED, "the record hides part of its name")
         return decision
 
     def decide(self, arguments: dict[str, Any], complete: bool) -> Decision:
-        call = self._call
+        call = self.call
         call.arguments = arguments
-        decision = self._decider.decide(call) if complete else self._decide_partial(arguments)
-        return self._check_parts(decision, arguments[COMMAND]) if decision.defers else decision
-
-    def _decide_partial(self, arguments: dict[str, Any]) -> Decision:
-        hidden = frozenset(field.name for field, by_value in self._fields if _is_hidden(field, by_value, arguments))
-        key = hidden, bool(self._rules) and self._rules_unknown(arguments)
-        if not any(key):
-            return self._decider.decide(self._call)
-        if key not in self._bounds:
-            self._bounds[key] = self._assuming(*key, holds=True), self._assuming(*key, holds=False)
-        at_best, at_worst = (decider.decide(self._call) for decider in self._bounds[key])
-        if not at_best.allowed:
-            return at_best
+        hidden = (
+            {} if complete else {it.name: it for it, by_value in self._fields if _is_hidden(it, by_value, arguments)}
+        )
+        if not hidden:
+            return self._decider.decide(call)
+        at_worst = self._decider.decide(
+            replace(call, arguments=arguments | {it.root: _UNREADABLE for it in hidden.values()})
+        )
         if at_worst.allowed:
             return at_worst
-        names = ", ".join(f"`{name}`" for name in sorted(hidden) or [COMMAND])
+        if not (at_best := self._assuming_terms_hold(frozenset(hidden)).decide(call)).allowed:
+            return at_best
+        names = ", ".join(f"`{name}`" for name in sorted(hidden))
         return at_worst.denied(UNDECIDED, f"the record hides {names}, which the grant checks")
 
-    def _rules_unknown(self, arguments: dict[str, Any]) -> bool:
-        command = arguments.get(COMMAND)
-        if not isinstance(command, str) or not hides(command):
-            return command is None and any(map(hides, arguments))
-        start = visible_start(command).lstrip()
-        # A letter is the continuation that ends a rule's last word least of all.
-        return not starts_with_rule(start + "x", self._rules) and any(rule.startswith(start) for rule in self._rules)
+    def _assuming_terms_hold(self, hidden: frozenset[str]) -> Decider:
+        def looks_there(fields: Iterable[Field]) -> bool:
+            return any(field.name in hidden for field in fields)
 
-    def _assuming(self, hidden: frozenset[str], rules_unknown: bool, *, holds: bool) -> Decider:
-        def adjusted(capability: Capability) -> Capability:
-            checks = [it for it in capability.constraints.checks if hidden.isdisjoint(_names(it.fields, it.stand_in))]
-            known = replace(
+        def relaxed(capability: Capability) -> Capability:
+            checks = [it for it in capability.constraints.checks if not looks_there(it.all_fields)]
+            return replace(
                 capability,
-                constraints=Constraints(tuple(checks)),
-                limits=tuple(limit for limit in capability.limits if hidden.isdisjoint(_names((), limit.field))),
-                rules=None if rules_unknown else capability.rules,
+                constraints=capability.constraints.keeping([*checks, _HOLDS] if capability.has_conditions else ()),
+                limits=tuple(limit for limit in capability.limits if not looks_there(limit.fields)),
+                rules=None if COMMAND.name in hidden else capability.rules,
             )
-            is_whole = len(checks) == len(capability.constraints.checks) and known.limits == capability.limits
-            return known if holds or (is_whole and known.rules == capability.rules) else replace(known, problem="?")
 
-        grant = AgentGrant("", capabilities=tuple(map(adjusted, self._capabilities)))
-        return decider_over([grant], self._decider.policy.identity.subject or "")
-
-    def _check_parts(self, decision: Decision, command: str) -> Decision:
-        for part in command_parts(command):
-            if not is_covered(part, self._rules):
-                program = shorten(part.split()[0], 40)
-                reason = f"the client checks each part of a command, and no rule covers all of its `{program}`"
-                return replace(decision.denied(UNDECIDED, reason), defers=True)
-        return decision
-
-
-def _names(fields: tuple[Field, ...], other: Field | None) -> list[str]:
-    return [field.name for field in (*fields, other) if field]
+        if hidden not in self._relaxed:
+            # What only restricts, such as an ended grant, is left out: this is the best case.
+            by_grant = defaultdict(list)
+            for entry in (it for it in self.entries if not it.ended):
+                by_grant[entry.grant_id].append(relaxed(entry.capability))
+            denials = [it.capability for it in self._route.denials]
+            deny = tuple(it for it in denials if not looks_there(field for field, _ in _fields_of(it)))
+            grants = [AgentGrant(name, permissions=Permissions(tuple(its), deny)) for name, its in by_grant.items()]
+            reaches = [AgentGrant("", permissions=Permissions(reach=it)) for it in self._decider.held.reach]
+            self._relaxed[hidden] = _enforcing([*grants, *reaches], self._decider.policy.identity.subject or "")
+        return self._relaxed[hidden]
 
 
 def _fields_of(capability: Capability) -> list[tuple[Field, bool]]:
     """Each with whether its value counts, or only its presence."""
-    checks = capability.constraints.checks
-    checked = [(field, check.test is not None) for check in checks for field in (*check.fields, check.stand_in)]
-    summed = [(limit.field, True) for limit in capability.limits]
-    return [(field, by_value) for field, by_value in (*checked, *summed) if field]
+    checked = [(it, check.kind != "forbidden") for check in capability.constraints.checks for it in check.all_fields]
+    summed = [(field, True) for limit in capability.limits for field in limit.fields]
+    ruled = [(COMMAND, True)] if capability.rules is not None and capability.name in COMMAND_TOOLS else []
+    return [*checked, *summed, *ruled]
 
 
 def _is_hidden(field: Field, by_value: bool, arguments: dict[str, Any]) -> bool:

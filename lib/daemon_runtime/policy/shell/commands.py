@@ -56,3 +56,7 @@ class CommandLine(Struct, frozen=True):
     """The redirections, once for each folder that the shell could be in."""
     unknown: str
     """What cannot be known, with the remedy. If there is any, `commands` and `files` hold only what came before it."""
+
+    def judged(self) -> tuple[Command, ...]:
+        """Its commands, and for what is unknown one that could be any."""
+        return (*self.commands, Command((None,), "", is_free=False)) if self.unknown else self.commands

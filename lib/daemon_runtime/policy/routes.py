@@ -1,0 +1,55 @@
+"""All that can be said of one tool before its arguments are known."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from daemon_runtime.policy.decision import Decision
+from daemon_runtime.policy.entries import Entry, Reading
+from daemon_runtime.policy.fields import Field
+from daemon_runtime.policy.limits import Limit
+
+
+class Route(Struct, frozen=True):
+    settled: Decision | None = None
+    """What holds for any arguments, unless one of `denials` matches or the call's files or hosts are refused."""
+    denials: Sequence[Entry] = ()
+    readings: Sequence[Reading] = ()
+    pre_approved_by: str | None = None
+    """The ACL row that answers for a person."""
+    pin: str | None = None
+    needs_tool: bool = False
+    """The decision depends on what the server says of the tool."""
+    has_terms: bool = False
+    """Some entry asks for consent or has a limit."""
+    limits: Sequence[Limit] = ()
+    fields: Sequence[Field] = ()
+    """Those whose values are checked or summed."""
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        """The live entries that can permit a call."""
+        return self.readings[0].levels[0] if self.readings else ()
+
+    @property
+    def all_entries(self) -> list[Entry]:
+        return _entries_in(self.readings)
+
+
+def _entries_in(readings: Sequence[Reading]) -> list[Entry]:
+    return list(dict.fromkeys(entry for reading in readings for level in reading.levels for entry in level))
+
+
+def make_route(
+    settled: Decision | None, denials: Sequence[Entry], readings: Sequence[Reading], pre_approved_by: str | None,
+    pin: str | None,
+) -> Route:  # fmt: skip
+    capabilities = [entry.capability for entry in _entries_in(readings)]
+    limits = [limit for capability in capabilities for limit in capability.limits]
+    checks = [check for it in (*capabilities, *(it.capability for it in denials)) for check in it.constraints.checks]
+    fields = [field for check in checks if check.kind != "forbidden" for field in check.all_fields]
+    has_terms = bool(limits) or any(capability.asks for capability in capabilities)
+    may_run = settled is None or settled.allowed
+    needs_tool = may_run and bool(pin is not None or checks or has_terms)
+    summed = [field for limit in limits for field in limit.fields]
+    return Route(settled, denials, readings, pre_approved_by, pin, needs_tool, has_terms, limits, (*fields, *summed))
