@@ -4,15 +4,17 @@ import json
 import subprocess
 
 from daemon_runtime.gate.guard_files import ProtectedFiles, deny_rules
-from daemon_runtime.policy.calls import FileUse
 from daemon_runtime.policy.files import escape
 from tests.support.scripted_api import ScriptedApi, claude, use
 
 
 def test_a_redirection_cannot_touch_a_protected_file(tmp_path):
-    files, event = ProtectedFiles([tmp_path / "gate"]), {"tool_name": "Bash", "tool_input": {}, "cwd": str(tmp_path)}
-    assert files.touched_by(event, [FileUse("a/../gate/store", True)])
-    assert not files.touched_by(event, [FileUse("gateway.log", True), FileUse("/dev/stderr", True)])
+    def touches(command):
+        event = {"tool_name": "Bash", "tool_input": {"command": command}, "cwd": str(tmp_path)}
+        return ProtectedFiles([tmp_path / "gate"]).touched_by(event)
+
+    assert touches("echo > a/../gate/store")
+    assert not touches("wc < /proc/cpuinfo > gateway.log 2> /dev/stderr")
 
 
 def test_the_clients_searches_leave_out_what_the_rules_name(tmp_path):

@@ -80,6 +80,16 @@ def test_only_the_model_and_an_allowed_fetch_connect_by_default():
     assert confine([], only=[[]]).refusal(connect("example.org:443", "model")) is None
 
 
+def test_a_web_socket_needs_its_host():
+    def watch(ws):
+        return Call(BUILTIN, "Monitor", {"ws": ws}, kind="builtin")
+
+    assert confine().refusal(watch({"url": "wss://a.test/feed"}))
+    assert confine(["a.test"]).refusal(watch({"url": "wss://a.test/feed"})) is None
+    assert confine(["a.test"]).refusal(watch("wss://a.test/feed"))
+    assert confine(["a.test"]).refusal(fetch("wss://a.test/feed"))
+
+
 def test_narrowing_only_narrows():
     confinement = confine(["a.test", "b.test"], only=[["b.test", "c.test"]])
     assert [it for it in "abc" if not confinement.refusal(connect(f"{it}.test:443"))] == ["b"]

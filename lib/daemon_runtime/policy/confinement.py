@@ -12,7 +12,7 @@ from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call, FileUse, ResolvePath, Workspace
 from daemon_runtime.policy.file_calls import FILE_TOOLS, FileTarget, file_targets
 from daemon_runtime.policy.files import CWD
-from daemon_runtime.policy.hosts import any_covers, loopback_ports, parse_destination, url_destination
+from daemon_runtime.policy.hosts import Destination, any_covers, loopback_ports, parse_destination, url_destination
 from daemon_runtime.policy.reach import Reach, line_to_add
 
 # A connection's `for` argument, where the proxy knows that it serves the model or a fetch that the gate has allowed.
@@ -90,6 +90,8 @@ class Confinement:
             return self._host_refusal(call)
         if call.kind != "builtin":
             return None
+        if call.name == "Monitor" and call.arguments.get("ws") is not None and (reason := self._host_refusal(call)):
+            return reason
         for target in self._targets(call, uses):
             real = self._real_paths(target)
             if not real:
@@ -302,10 +304,8 @@ class Confinement:
     # Hosts
 
     def _host_refusal(self, call: Call) -> str | None:
-        is_connection = call.kind == "network"
-        purpose = call.arguments.get("for") if is_connection else FOR_FETCH
         try:
-            to = parse_destination(call.name) if is_connection else url_destination(call.arguments.get("url"))
+            to, purpose = _destination(call)
         except ValueError as error:
             return f"the gate cannot tell where this leads; {error}"
         if purpose in (FOR_MODEL, FOR_SERVER):
@@ -318,6 +318,16 @@ class Confinement:
         if any(reach.hosts is not None and not any_covers(reach.hosts, to) for reach in self._narrowing):
             return _NARROWED
         return None
+
+
+def _destination(call: Call) -> tuple[Destination, object]:
+    """And what the connection is for. Raises ValueError with the remedy."""
+    if call.kind == "network":
+        return parse_destination(call.name), call.arguments.get("for")
+    if call.name == "WebFetch":
+        return url_destination(call.arguments.get("url")), FOR_FETCH
+    web_socket = call.arguments["ws"]
+    return url_destination(web_socket.get("url") if isinstance(web_socket, dict) else None, "ws"), None
 
 
 def _all_of(reach: Reach) -> list[str]:

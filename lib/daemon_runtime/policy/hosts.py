@@ -23,7 +23,7 @@ _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 # URL parsers and resolvers read a host that ends so as an address: 127.1, 0x7f000001, 0177.0.0.1.
 _NUMERIC = re.compile(r"(^|\.)([0-9]+|0x[0-9a-f]*)$")
 _AUTHORITY = re.compile(r"(?:\[([^\[\]]*:[^\[\]]*)\]|([^:\[\]]+))(?::([0-9]{1,5}|\*))?")
-_URL = re.compile(r"(https?)://([^/?#]*)([^?#]*)", re.IGNORECASE | re.ASCII)
+_URL = re.compile(r"(http|ws)(s?)://([^/?#]*)([^?#]*)", re.IGNORECASE | re.ASCII)
 _DOT_SEGMENT = re.compile(r"(/|%2f|%5c)(\.|%2e){2}(/|;|%2f|%5c| *$)", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
@@ -115,16 +115,16 @@ def parse_destination(authority: str, usual_port: int | None = None) -> Destinat
     return Destination(name, _port(port or str(usual_port)), address)
 
 
-def url_destination(url: object) -> Destination:
+def url_destination(url: object, scheme: str = "http") -> Destination:
     """Raises ValueError with the remedy for a URL that a client would rewrite before it fetches it."""
-    if not isinstance(url, str) or not (match := _URL.match(url)):
-        raise ValueError("send a URL that starts with https:// or http://")
-    scheme, authority, path = match.groups()
+    if not isinstance(url, str) or not (match := _URL.match(url)) or match[1].lower() != scheme:
+        raise ValueError(f"send a URL that starts with {scheme}s:// or {scheme}://")
+    _, secure, authority, path = match.groups()
     if "\\" in match[0] or _CONTROL.search(url):
         raise ValueError("send the URL without backslashes or control characters")
     if _DOT_SEGMENT.search(path):
         raise ValueError("send the URL without `..`")
-    return parse_destination(authority, SCHEME_PORTS[scheme.lower()])
+    return parse_destination(authority, SCHEME_PORTS["https" if secure else "http"])
 
 
 def _split(authority: str) -> tuple[str, str | None]:
