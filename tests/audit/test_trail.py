@@ -2,16 +2,17 @@ import json
 import sqlite3
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 
 from daemon_runtime import Gate
 from daemon_runtime.admin.retention import prune
-from daemon_runtime.audit import journal
-from daemon_runtime.audit.chain import LINE, link
+from daemon_runtime.audit.chain import LINE, all_journal_ids, link
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.audit.verify import verify
 from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.policy.calls import Call, Workspace
 from daemon_runtime.store.protocol import RecordQuery
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE
@@ -25,8 +26,9 @@ def make_calls(host, count=4, sub=AGENT, **env):
 
 
 def settled_journal(host):
-    make_calls(host)
-    eventually(lambda: host.records() and not host.home.is_locked("worker"))
+    with host.home.locked("worker"), host.store() as store:
+        make_calls(host)
+        ship(store)
     [path] = host.home.path.glob("journal/**/*.jsonl")
     return path
 
@@ -157,6 +159,47 @@ def test_verify_finds_tampering_with_the_store(host, sql, problem):
     assert problem in found
 
 
+@pytest.mark.parametrize("outcome", ['error: "x"', "two\nlines", "\udc80", 'ok","result":"denied', None, OSError(), []])
+def test_an_invalid_outcome_is_recorded_as_an_error(host, outcome, caplog):
+    with host.store() as store:
+        gate = host.gate()
+        gate.finish(gate.authorize("bank", "echo"), outcome)
+        ship(store)
+        [record] = store.records(RecordQuery())
+    assert (record["result"], record["outcome"], problems(host)) == ("allowed", "error", [])
+    assert "pass one of ok, error" in caplog.text
+
+
+def test_a_withdrawn_prompt_and_a_second_outcome_are_no_alterations(host):
+    host.grant({"op": "tool:bank:wipe", "consent": "always"}, "tool:bank:echo")
+    gate = host.gate()
+    gate.withdraw(gate.begin(Call("bank", "wipe", {})))
+    ticket = gate.authorize("bank", "echo")
+    for outcome in ("unknown", "ok"):
+        gate.finish(ticket, outcome)
+        with host.store() as store:
+            ship(store)
+        assert problems(host) == []
+    assert [record["outcome"] for record in host.records()] == ["cancelled", "ok"]
+    with closing(sqlite3.connect(host.home.path / "store.db")) as connection, connection:
+        connection.execute("UPDATE records SET snapshot = json_set(snapshot, '$.outcome', 'error')")
+    assert len(problems(host)) == 2
+
+
+def test_a_run_without_a_sandbox_says_so(host):
+    make_calls(host, 1, GRANTGATE_SANDBOX="off")
+    make_calls(host, 1)
+    assert [record.get("sandbox") for record in host.records()] == ["off", None]
+
+
+def test_a_built_in_is_recorded_with_its_folders(host):
+    gate = host.gate()
+    for cwd in ("/srv/work", "/srv/work/lib"):
+        gate.begin(Call("builtin", "Glob", {}, kind="builtin", workspace=Workspace("/srv/work", "/home/a"), cwd=cwd))
+    places = [(record["folder"], record.get("cwd")) for record in host.records()]
+    assert places == [("/srv/work", None), ("/srv/work", "/srv/work/lib")]
+
+
 def test_a_torn_last_line_is_no_fault(host):
     with settled_journal(host).open("ab") as file:
         file.write(b'{"hash":"12')
@@ -168,11 +211,18 @@ def test_a_journal_of_a_newer_format_is_not_misread(host):
     assert "upgrade grantgate" in host.run("audit", "verify", status=2).stderr
 
 
-def test_a_call_may_end_in_the_next_journal(host, monkeypatch):
-    monkeypatch.setattr(journal, "_MOST_BYTES", 1)
-    make_calls(host, 3)
-    assert [record["outcome"] for record in host.records()] == ["ok"] * 3
-    assert (problems(host), len(list(host.home.path.glob("journal/**/*.jsonl")))) == ([], 6)
+def test_a_call_may_end_in_the_next_journal(host):
+    gate = host.gate()
+    ticket = gate.authorize("bank", "echo")
+    # A writer that finds its journal removed puts it back, and begins the next.
+    [path] = host.home.path.glob("journal/*.jsonl")
+    path.unlink()
+    eventually(path.exists)
+    gate.finish(ticket, "ok")
+    with host.store() as store:
+        ship(store)
+    assert [record["outcome"] for record in host.records()] == ["ok"]
+    assert (problems(host), len(all_journal_ids(host.home))) == ([], 2)
 
 
 def test_pruning_keeps_verify_true(host):

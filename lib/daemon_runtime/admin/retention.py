@@ -1,13 +1,14 @@
 """Removes old records from the store and from this home, so that `verify` still passes."""
 
 from contextlib import closing
+from typing import BinaryIO
 
 from msgspec import Struct
 
-from daemon_runtime.audit.chain import journal_ids, journal_path, read_journal, time_prefix
+from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines, time_prefix
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import ship
-from daemon_runtime.home import Home
+from daemon_runtime.home import SHIPPING_LOCK
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, Change, EntityStore, position, setting_of
 from daemon_runtime.sync.refresh import commit
 
@@ -24,7 +25,7 @@ def prune(store: EntityStore, before: str, operator: str) -> Pruned:
     """A journal goes whole, once its writer is gone and all of it is shipped and old."""
     home = store.location.home
     ship(store)
-    with home.locked("shipping"), closing(Progress(home)) as progress:
+    with home.locked(SHIPPING_LOCK), closing(Progress(home)) as progress:
         if (setting_of(store.entities(SETTING), PRUNED_BEFORE) or "") < before:
             # Written first: from now on no host's `verify` expects older records.
             commit(store, [Change(SETTING, {"setting": PRUNED_BEFORE, "value": before, "changed_by": operator})])
@@ -32,12 +33,15 @@ def prune(store: EntityStore, before: str, operator: str) -> Pruned:
         kept = {row.chain_id for row in progress.set_aside()}
         journals = 0
         for chain_id in journal_ids(home, shipped=True):
-            if chain_id < time_prefix(before) and chain_id not in kept and _ends_before(home, chain_id, before):
-                progress.forget(chain_id)
-                journal_path(home, chain_id, shipped=True).unlink()
-                journals += 1
+            path = journal_path(home, chain_id, shipped=True)
+            with path.open("rb") as file:
+                if chain_id not in kept and ends_before(file, chain_id, before):
+                    progress.rewind([chain_id])
+                    path.unlink()
+                    journals += 1
     return Pruned(before, records, journals)
 
 
-def _ends_before(home: Home, chain_id: str, before: str) -> bool:
-    return all(position(line.record)[0] < before for line in read_journal(home, chain_id) if line.record)
+def ends_before(journal: BinaryIO, chain_id: str, before: str) -> bool:
+    records = (line.record for line in read_lines(journal, chain_id) if line.record)
+    return chain_id < time_prefix(before) and all(position(record)[0] < before for record in records)

@@ -7,6 +7,7 @@ header with the format version. A record with a `result` is a decision; any othe
 """
 
 import os
+import re
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
@@ -27,6 +28,9 @@ LINE = b'{"hash":"%b","record":%b}\n'
 _HASH = slice(9, 73)
 _RECORD = slice(84, -2)
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
+# Earlier versions wrote an outcome unescaped, so that one with a quotation mark or a line break is not JSON.
+_RAW_OUTCOME_START = rb'\{"hash":"\w{64}","record":\{"call_id":"([\w-]+)","outcome":"'
+_RAW_OUTCOME_END = rb'","latency_ms":(\d+\.\d+)\}\}\n\Z'
 
 
 def link(previous: bytes, record: bytes) -> bytes:
@@ -57,8 +61,11 @@ def time_prefix(moment: str) -> str:
 
 def journal_ids(home: Home, *, shipped: bool = False) -> list[str]:
     """Oldest first."""
-    folder = home.folder(JOURNALS, SHIPPED) if shipped else home.folder(JOURNALS)
-    return sorted(name.removesuffix(SUFFIX) for name in os.listdir(folder) if name.endswith(SUFFIX))
+    try:
+        names = os.listdir(home.path.joinpath(JOURNALS, SHIPPED if shipped else ""))
+    except FileNotFoundError:
+        return []
+    return sorted(name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX))
 
 
 def all_journal_ids(home: Home) -> list[str]:
@@ -98,9 +105,25 @@ def read_lines(file: BinaryIO, chain_id: str, offset: int = 0, number: int = 0) 
             record = _decode(text[_RECORD])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             record = {}
+            if mended := _read_raw_outcome(file, text):
+                whole, record = mended
+                offset, number, text = offset + len(whole) - len(text), number + whole.count(b"\n") - 1, whole
+            file.seek(offset)
         if number == 0 and type(version := record.get("format")) is int and version > FORMAT_VERSION:
             raise StoreError(f"journal {chain_id} has format {version} and this grantgate reads 1; upgrade grantgate")
         if "result" in record:
             record.update(chain_id=chain_id, chain_seq=number, chain_hash=text[_HASH].decode(errors="replace"))
         yield Line(number, offset, text, record if isinstance(record.get("call_id"), str) else None)
         number += 1
+
+
+def _read_raw_outcome(file: BinaryIO, first: bytes) -> tuple[bytes, dict[str, Any]] | None:
+    """The whole text of an unescaped outcome that begins with the line `first`, and its reading as an error."""
+    start, lines = re.match(_RAW_OUTCOME_START, first), [first]
+    if start is None:
+        return None
+    while not (end := re.search(_RAW_OUTCOME_END, lines[-1])):
+        lines.append(file.readline())
+        if not lines[-1] or lines[-1].startswith(b'{"hash":"'):
+            return None
+    return b"".join(lines), {"call_id": start[1].decode(), "outcome": "error", "latency_ms": float(end[1])}

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from daemon_runtime.audit.chain import FORMAT_VERSION, JOURNALS, LINE, journal_path, link, time_prefix
 from daemon_runtime.base import exact_json
+from daemon_runtime.base.durable_files import create_private, flush_folder, flush_to_disk, replacing
 from daemon_runtime.base.errors import RecordError, StoreError
 from daemon_runtime.base.timestamps import format_time
-from daemon_runtime.home import Home
+from daemon_runtime.home import Home, is_open_as
 
 # A journal is pruned whole, so none may grow large or span long.
 _MOST_BYTES = 64 << 20
@@ -25,6 +26,9 @@ class Journal:
         self._lock = threading.Lock()
         self._descriptor = -1
         self._pid = 0
+        self._path = home.path
+        self._recent: list[bytes] = []
+        """The records since the file was last seen to be whole."""
         self._hash = b""
         self._size = self._synced_size = 0
         self._opened_at = 0.0
@@ -38,6 +42,7 @@ class Journal:
                 if self._pid != os.getpid() or self._size > _MOST_BYTES:
                     self._start_chain()
                 self._write(record)
+                self._recent.append(record)
                 if durable:
                     self._flush(self._descriptor)
             except (OSError, StoreError) as error:
@@ -66,27 +71,22 @@ class Journal:
         started = format_time(self._opened_at)
         # Sorts by time, so an amendment in a later journal is shipped after its decision.
         chain_id = f"{time_prefix(started)}-{self._home.id}-{os.urandom(4).hex()}"
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-        self._descriptor = os.open(journal_path(self._home, chain_id), flags, 0o600)
+        self._path = journal_path(self._home, chain_id)
+        self._descriptor = create_private(self._path, os.O_RDWR | os.O_APPEND)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         self._hash, self._size, self._synced_size, self._is_new = b"", 0, 0, True
         header = {"format": FORMAT_VERSION, "chain_id": chain_id, "host": os.uname().nodename, "pid": os.getpid()}
         try:
             self._write(exact_json.encode(header))
         except OSError:
-            journal_path(self._home, chain_id).unlink()
+            self._path.unlink()
             raise
         self._pid, self.has_records = os.getpid(), True
 
     def _flush(self, descriptor: int) -> None:
-        os.fsync(descriptor)
+        flush_to_disk(descriptor)
         if self._is_new:
-            # A new file's name survives a power cut only once its folder is synced.
-            folder = os.open(self._home.path / JOURNALS, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            flush_folder(self._path.parent)
             self._is_new = False
 
     def _abandon(self) -> None:
@@ -95,14 +95,35 @@ class Journal:
             with suppress(OSError):
                 self._flush(self._descriptor)
             os.close(self._descriptor)
-        self._descriptor, self._pid = -1, 0
+        self._descriptor, self._pid, self._recent = -1, 0, []
+
+    def _mend(self) -> None:
+        """Saves the records of a file that was removed, replaced or cut short under us."""
+        if self._pid != os.getpid():
+            return
+        recent, self._recent = self._recent, []
+        try:
+            if os.fstat(self._descriptor).st_size < self._size:
+                self._start_chain()
+                for record in recent:
+                    self._write(record)
+            elif not is_open_as(self._path, self._descriptor):
+                self._home.folder(JOURNALS)
+                with replacing(self._path) as file:
+                    file.write(os.pread(self._descriptor, self._size, 0))
+                self._abandon()
+        except StoreError:
+            return  # The home is gone and calls are denied. The open file keeps the records until it is back.
+        except OSError:
+            self._abandon()
 
     def sync(self) -> None:
-        """Flushes to disk without keeping `append` waiting, and leaves a journal that is old or was removed."""
+        """Flushes to disk without keeping `append` waiting. Mends a journal that was harmed, and leaves an old one."""
         with self._lock:
+            self._mend()
             if self._descriptor < 0:
                 return
-            if not os.fstat(self._descriptor).st_nlink or time.time() - self._opened_at > _MOST_SECONDS:
+            if time.time() - self._opened_at > _MOST_SECONDS:
                 self._abandon()
                 return
             if self._size == self._synced_size:
@@ -115,4 +136,5 @@ class Journal:
 
     def close(self) -> None:
         with self._lock:
+            self._mend()
             self._abandon()

@@ -20,9 +20,12 @@ from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.location import StoreLocation
 
+OUTCOMES = ("ok", "error", "cancelled", "refused", "unknown")
+
 _UPKEEP_SECONDS = 0.5
 _LONGEST_NAME = 256
 _LONGEST_REASON = 1024
+_LONGEST_PATH = 4096
 
 
 class KeepAlive(Protocol):
@@ -65,6 +68,7 @@ class Recorder:
         self._location = location
         self._journal = Journal(location.home)
         self.worker = worker
+        self._unconfined = location.environ.get("GRANTGATE_SANDBOX") == "off"
         self._pid = 0
         self._prefix = ""
         self._numbers = count(1)
@@ -92,6 +96,8 @@ class Recorder:
         if durable:
             decision = replace(decision, bill=None)
         shared = _shared_fields(identity, decision, call.kind, call.server, call.name[: 2 * _LONGEST_NAME + 1])
+        if (call.workspace or self._unconfined) and (place := self._place(call)):
+            shared += b"," + encode(place)[1:-1]
         if consent:
             shared += b"," + encode(_present(consent.fields()))[1:-1]
             durable = durable or (decision.allowed and decision.code != "pre_approved")
@@ -108,9 +114,26 @@ class Recorder:
         )
         self._journal.append(record, durable)
 
+    def _place(self, call: Call) -> dict[str, Any]:
+        """Where the call ran, so that a replay can judge its files."""
+        workspace = call.workspace
+        paths = {"folder": workspace.folder} if workspace else {}
+        if workspace and call.cwd not in (None, workspace.folder):
+            paths["cwd"] = str(call.cwd)
+        place = {name: path[:_LONGEST_PATH].encode(errors="replace").decode() for name, path in paths.items() if path}
+        return place | {"sandbox": "off"} if self._unconfined or (workspace and workspace.unconfined) else place
+
     def ended(self, call_id: str, outcome: str, latency_ms: float) -> None:
+        """Anything but one of `OUTCOMES` is recorded as `error`: it may be an error's text, secrets and all."""
+        if outcome not in OUTCOMES:
+            import logging  # slow to load
+
+            logging.getLogger(__name__).warning(
+                "an outcome is recorded as `error`; pass one of %s", ", ".join(OUTCOMES)
+            )
+            outcome = "error"
         self._journal.append(
-            b'{"call_id":"%b","outcome":"%b","latency_ms":%.3f}' % (call_id.encode(), outcome.encode(), latency_ms)
+            encode({"call_id": call_id, "outcome": outcome, "latency_ms": int(latency_ms * 1e3) / 1e3})
         )
 
     def consented(self, call_id: str, consent: ConsentOutcome) -> None:

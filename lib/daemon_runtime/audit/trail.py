@@ -9,7 +9,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from daemon_runtime.audit.chain import Line, all_journal_ids, read_journal, time_prefix
-from daemon_runtime.audit.shipper import ship, unshipped_lines
+from daemon_runtime.audit.shipper import unshipped_lines
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.home import Home
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery, position
@@ -23,9 +23,6 @@ _LATE_SECONDS = 120
 
 def read_trail(store: EntityStore, query: RecordQuery) -> Iterator[Record]:
     """A call is here as soon as it was decided."""
-    if not store.location.is_remote:
-        ship(store)
-        return store.records(query)
     # The journals come first: a record shipped meanwhile is then seen twice, and not missed.
     amendments: dict[str, Record] = {}
     local = {it["call_id"]: it for it in _gather(unshipped_lines(store.location.home), query, amendments)}

@@ -1,16 +1,16 @@
 """Checks this home's journals against their hash chains, against what was shipped, and against the store."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from hashlib import sha256
 
 from msgspec import Struct
 
-from daemon_runtime.audit.chain import all_journal_ids, open_journal, read_lines
+from daemon_runtime.audit.chain import Line, all_journal_ids, open_journal, read_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress
 from daemon_runtime.base.exact_json import canonical
-from daemon_runtime.home import Home
+from daemon_runtime.home import SHIPPING_LOCK, Home
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, EntityStore, Record, RecordQuery, position, setting_of
 from daemon_runtime.store.schemas import our_schemas
 
@@ -36,26 +36,65 @@ class VerifyReport(Struct):
 
 def verify(home: Home, store: EntityStore | None) -> VerifyReport:
     """Without a store, only the journals are checked. Shipping waits meanwhile; calls do not."""
+    # Only reads, so it makes no lock. Without one, nothing was ever shipped, unless that began meanwhile.
+    if not home.lock_path(SHIPPING_LOCK).exists():
+        report = _verify(home, store)
+        if not home.lock_path(SHIPPING_LOCK).exists():
+            return report
+    with home.locked(SHIPPING_LOCK):
+        return _verify(home, store)
+
+
+def _verify(home: Home, store: EntityStore | None) -> VerifyReport:
     report = VerifyReport()
     # A temporary database holds each call's possible states, so memory does not grow with the trail.
-    with home.locked("shipping"), closing(Progress(home)) as progress, closing(sqlite3.connect("")) as states:
+    with closing(Progress(home)) as progress, closing(sqlite3.connect("")) as states:
         states.execute("CREATE TABLE states (call_id, digest, chain_id, line, observed_at, shipped, seen)")
-        cursors = progress.cursors()
-        chain_ids = sorted({*all_journal_ids(home), *cursors})
-        running: dict[str, Record] = {}
-        for chain_id in chain_ids:
-            cursor = cursors.get(chain_id, Cursor(chain_id))
-            in_store = cursor.lines if store and cursor.store == store.location.url else 0
-            rows = (
-                (record["call_id"], _digest(record), chain_id, number, position(record)[0], number < in_store)
-                for number, record in _states(home, cursor, running, report)
-            )
-            states.executemany("INSERT INTO states VALUES (?, ?, ?, ?, ?, ?, 0)", rows)
+        cursors = {chain_id: Cursor(chain_id) for chain_id in all_journal_ids(home)} | progress.cursors()
+        calls = _CallStates(states, store.location.url if store else None)
+        for _, cursor in sorted(cursors.items()):
+            calls.add(cursor, _checked_lines(home, cursor, report))
         if store:
             states.execute("CREATE INDEX by_call ON states (call_id)")
+            if calls.amended_late:
+                states.executemany("DELETE FROM states WHERE call_id = ?", [(it,) for it in calls.amended_late])
+                for chain_id, cursor in sorted(cursors.items()):
+                    calls.add(cursor, read_journal(home, chain_id), late_only=True)
             states.executemany("DELETE FROM states WHERE call_id = ?", [(row.call_id,) for row in progress.set_aside()])
-            _compare(store, states, set(chain_ids), report)
+            _compare(store, states, set(cursors), report)
     return report
+
+
+class _CallStates:
+    """Notes each call as it stands after each of its lines. Only the calls that await an outcome stay in memory."""
+
+    def __init__(self, states: sqlite3.Connection, store_url: str | None) -> None:
+        self._states, self._store_url = states, store_url
+        self._running: dict[str, Record] = {}
+        self.amended_late: set[str] = set()
+        """Calls with a line after they seemed over, such as a second outcome. They take a second pass."""
+
+    def add(self, cursor: Cursor, lines: Iterable[Line], *, late_only: bool = False) -> None:
+        shipped_lines = cursor.lines if cursor.store == self._store_url else 0
+        rows = (
+            (record["call_id"], _digest(record), cursor.chain_id, number, position(record)[0], number < shipped_lines)
+            for number, record in self._merged(lines, late_only)
+        )
+        self._states.executemany("INSERT INTO states VALUES (?, ?, ?, ?, ?, ?, 0)", rows)
+
+    def _merged(self, lines: Iterable[Line], late_only: bool) -> Iterator[tuple[int, Record]]:
+        for line in lines:
+            if line.record is None or (late_only and line.record["call_id"] not in self.amended_late):
+                continue
+            call_id = line.record["call_id"]
+            record = {**self._running.pop(call_id, {}), **line.record}
+            if "result" not in record:
+                self.amended_late.add(call_id)
+                continue
+            awaits_outcome = record.get("outcome") == "unknown" or record.get("consent") == "withdrawn"
+            if late_only or (awaits_outcome and "latency_ms" not in record):
+                self._running[call_id] = record
+            yield line.number, record
 
 
 def _digest(record: Record) -> bytes:
@@ -65,10 +104,7 @@ def _digest(record: Record) -> bytes:
     return sha256(canonical(fields)).digest()[:16]
 
 
-def _states(
-    home: Home, cursor: Cursor, running: dict[str, Record], report: VerifyReport
-) -> Iterator[tuple[int, Record]]:
-    """Checks one chain, and yields each call as it stands after each of its lines."""
+def _checked_lines(home: Home, cursor: Cursor, report: VerifyReport) -> Iterator[Line]:
     chain_id = cursor.chain_id
     file = open_journal(home, chain_id)
     if file is None:
@@ -82,15 +118,8 @@ def _states(
                 report.add(chain_id, line.number, "the line was edited or moved, or the one before it was removed")
             previous = line.hash
             reached_cursor = reached_cursor or (line.number + 1, line.hash) == (cursor.lines, cursor.hash)
-            if line.record is None:
-                continue
-            call_id = line.record["call_id"]
-            report.records += "result" in line.record
-            record = {**running.pop(call_id, {}), **line.record}
-            if record.get("outcome") == "unknown" and "latency_ms" not in record:
-                running[call_id] = record
-            if "result" in record:
-                yield line.number, record
+            report.records += "result" in (line.record or ())
+            yield line
     if not reached_cursor:
         report.add(chain_id, cursor.lines - 1, "the journal was cut short or rewritten after this line was shipped")
 

@@ -19,20 +19,21 @@ from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 
 # How often a gate looks for what SQLite cannot tell it: a replaced file, a clock that was set back.
-_RECHECK_SECONDS = 0.5
+RECHECK_SECONDS = 0.5
 _CLOCK_SLACK_SECONDS = 60
 
 
 class LivePolicy:
     """Never raises for a broken store: the decider that it returns then denies, and says why."""
 
-    def __init__(self, location: StoreLocation, claim: Claim) -> None:
+    def __init__(self, location: StoreLocation, claim: Claim, *, creates: bool = True) -> None:
+        """Without `creates`, a home that has no store yet reads as empty, and is left as it is."""
+        self._creates = creates
         self.location = location
         self._claim = claim
         self._max_age = policy_max_age(location.environ)
         self._lock = threading.Lock()
         self._table: EntityTable | None = None
-        self._inode: int | None = None
         self._probe: sqlite3.Cursor | None = None
         self._seen: object = None
         self._policy_key: object = None
@@ -57,7 +58,7 @@ class LivePolicy:
             self._close()
             decider, fresh_until = self._denying(str(error), now), now
         self._decider, self._checked_at = decider, now
-        self._good_until = min(now + _RECHECK_SECONDS, fresh_until, decider.valid_until)
+        self._good_until = min(now + RECHECK_SECONDS, fresh_until, decider.valid_until)
         return decider
 
     def _denying(self, reason: str, now: float) -> Decider:
@@ -68,16 +69,17 @@ class LivePolicy:
         return Decider(SubjectPolicy(identity=identity, was_enforced=True, unavailable=reason), now, resolve_path)
 
     def table(self) -> EntityTable:
-        if self._table is None or self._table.database.inode() != self._inode:
-            self._close()
+        if self._table is None:
             self._table = EntityTable(self.location)
-            self._inode, self._probe = self._table.database.inode(), self._table.database.connection.cursor()
+            if self._creates:
+                self._table.create()
         return self._table
 
     def _read(self, now: float) -> tuple[Decider, float]:
         table = self.table()
         # Taken first: a change that lands while we read is then seen by the next call.
         self._seen = table.database.query("PRAGMA data_version")[0]
+        self._probe = table.database.connection.cursor() if table.database.exists else None
         state = table.state()
         fresh_until = inf
         if self.location.is_remote:
@@ -86,7 +88,7 @@ class LivePolicy:
                 return self._denying(self._why_stale(state.get("error"), refreshed_at), now), inf
             fresh_until = refreshed_at + self._max_age
         decider = self._decider
-        set_back = now < self._checked_at - _RECHECK_SECONDS
+        set_back = now < self._checked_at - RECHECK_SECONDS
         if decider is None or self._policy_key != state["policy_version"] or now >= decider.valid_until or set_back:
             identity = identify(self._claim, self.location.home, table)
             with table.database.snapshot():

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from daemon_runtime.base.findings import Finding
+from daemon_runtime.home import LOSS_REMEDY
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import Entity, Record, RecordQuery
@@ -23,7 +24,7 @@ class EmbeddedStore(SqlStore):
         self.location = location
         self._table = EntityTable(location)
         self._file = self._table.database
-        super().__init__(self._file)
+        super().__init__(self._table)
 
     def _of_type(self, entity_type: str) -> list[Entity]:
         return self._table.of_type(entity_type)
@@ -40,7 +41,7 @@ class EmbeddedStore(SqlStore):
         self._file.connection.executemany("INSERT INTO observations VALUES (?, ?, ?)", observations)
 
     def delete(self, entity_id: str) -> None:
-        with self._file.transaction():
+        with self._table.transaction():
             self._table.remove(entity_id)
 
     def _record(self, call_id: str) -> Record | None:
@@ -49,7 +50,7 @@ class EmbeddedStore(SqlStore):
 
     def deliver(self, records: Sequence[Record]) -> dict[str, str]:
         refused = {}
-        with self._file.transaction():
+        with self._table.transaction():
             for record in records:
                 indexed = record.get("observed_at", ""), record.get("agent_sub"), record.get("operator")
                 try:
@@ -63,7 +64,12 @@ class EmbeddedStore(SqlStore):
                     )
                 except (sqlite3.ProgrammingError, sqlite3.IntegrityError, OverflowError) as error:
                     refused[record["call_id"]] = f"a field has the wrong type ({error})"
+            self._table.set_state(deliveries=self.deliveries() + 1)
         return refused
+
+    def deliveries(self) -> int:
+        """Counts the batches of records, and so goes back when the file is restored."""
+        return int(self._table.state().get("deliveries", 0))
 
     def records(self, query: RecordQuery) -> Iterator[Record]:
         return stream_records(self._file, "records", query)
@@ -82,7 +88,7 @@ class EmbeddedStore(SqlStore):
     def diagnose(self) -> Iterator[Finding]:
         # Not the records: there may be millions, and `audit verify` reads them all.
         if (verdict := self._file.query("PRAGMA quick_check(entities)")[0][0]) != "ok":
-            yield Finding("store", "fail", f"{self._file.path} is damaged ({verdict}); restore it from a backup")
+            yield Finding("store", "fail", f"{self._file.path} is damaged ({verdict}); {LOSS_REMEDY}")
 
     def close(self) -> None:
         self._table.close()

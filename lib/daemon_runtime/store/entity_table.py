@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from hashlib import sha256
 from itertools import chain
 from typing import Any
@@ -10,18 +11,22 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from daemon_runtime.base import environment
 from daemon_runtime.base.environment import EMBEDDED
 from daemon_runtime.base.errors import StoreError
-from daemon_runtime.database import LocalDatabase
+from daemon_runtime.database import Execute, LocalDatabase
+from daemon_runtime.home import LOSS_REMEDY, Home
 from daemon_runtime.policy.acl import AclRow, is_glob
 from daemon_runtime.policy.grant import AgentGrant, key_holder, mode_of, subject_of, thumbprint_of
 from daemon_runtime.policy.role import Role
-from daemon_runtime.store.location import StoreLocation, followed
+from daemon_runtime.store.location import FOLLOWS, StoreLocation, followed
 from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, POLICY_TYPES, REVOCATION, ROLE, Entity
 from daemon_runtime.store.schemas import name_digest
 
 EVERYONE = ""
 FORMAT_VERSION = 1
+STORE_FILE = "store.db"
+COPY_PREFIX = "copy-"
 
 # Records have a table of their own, as there are millions, and are read by time.
 _TABLES = """
@@ -92,20 +97,43 @@ def lacking_flags(
     return [it for it, its in grants.items() if it not in flagged and mode_of(its, roles, time.time()) == "enforced"]
 
 
+def _has_followed_a_remote_store(home: Home) -> bool:
+    return any(name.startswith(COPY_PREFIX) for name in home.manifest()) or any(home.path.glob(f"{COPY_PREFIX}*.db"))
+
+
 class EntityTable:
     def __init__(self, location: StoreLocation) -> None:
-        home = location.home
-        name = f"copy-{name_digest(location.url)[:12]}.db" if location.is_remote else "store.db"
-        path, remembered = home.path / name, followed(home)
-        if not location.is_remote and remembered == EMBEDDED and not (path.exists() and path.stat().st_size):
+        self._location = location
+        home, remembered = location.home, followed(location.home)
+        name = f"{COPY_PREFIX}{name_digest(location.url)[:12]}.db" if location.is_remote else STORE_FILE
+        if not location.is_remote and remembered is None and _has_followed_a_remote_store(home):
             raise StoreError(
-                f"the embedded store {path} is gone; restore it,"
-                f" or remove {home.path / 'follows'} to start an empty one"
+                f"{home.path / FOLLOWS} is gone, which named this home's store;"
+                f" run `grantgate sync` with that store's credentials, or {LOSS_REMEDY}"
             )
-        self.database = LocalDatabase(home, name, _TABLES, version=FORMAT_VERSION)
+        self.database = LocalDatabase(home, name, _TABLES, version=FORMAT_VERSION, disposable=location.is_remote)
+        # A home without a manifest shows in these ways that it had a store.
+        was_made = remembered == EMBEDDED or location.environ.get(environment.DISPATCHED)
+        if was_made and not (location.is_remote or self.database.exists or name in home.manifest()):
+            raise StoreError(f"{self.database.path} is gone or empty; {LOSS_REMEDY}")
+
+    def create(self) -> None:
+        """Makes the file if need be, and makes its store the one that this home follows."""
+        self.database.create()
+        location, remembered = self._location, followed(self._location.home)
         # Naming the embedded store once must not make a home forget its remote one.
         if remembered is None or (location.is_remote and (location.has_credentials or remembered == EMBEDDED)):
             location.remember()
+
+    @contextmanager
+    def transaction(self, lock: str = "", /) -> Iterator[Execute]:
+        self.create()
+        with self.database.transaction() as execute:
+            yield execute
+        self.database.empty_log()
+
+    def query(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
+        return self.database.query(sql, parameters)
 
     def state(self) -> dict[str, Any]:
         return dict(self.database.query("SELECT name, value FROM state"))
@@ -116,7 +144,8 @@ class EntityTable:
 
     def touch(self) -> None:
         """Makes every gate in the home read its policy again before its next call."""
-        self.database.query("UPDATE state SET value = value + 1 WHERE name = 'policy_version'")
+        # Not a counter, which would come back to the same value after a restore.
+        self.database.query("UPDATE state SET value = abs(random() / 2048) WHERE name = 'policy_version'")
 
     def _select(self, where: str, *parameters: str) -> list[Entity]:
         sql = f"SELECT entity_id, entity_type, snapshot FROM entities WHERE {where} ORDER BY rowid"
@@ -126,7 +155,7 @@ class EntityTable:
                 for entity_id, entity_type, snapshot in self.database.query(sql, parameters)
             ]
         except msgspec.DecodeError as error:
-            raise StoreError(f"{self.database.path} is damaged ({error}); restore it from a backup") from error
+            raise StoreError(f"{self.database.path} is damaged ({error}); {LOSS_REMEDY}") from error
 
     def get(self, entity_id: str) -> Entity | None:
         return next(iter(self._select("entity_id = ?", entity_id)), None)

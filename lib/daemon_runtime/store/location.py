@@ -10,7 +10,7 @@ from daemon_runtime.base.environment import EMBEDDED
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.home import Home, write_atomically
 
-_FOLLOWED = "follows"
+FOLLOWS = "follows"
 _NEOTOMA_SCHEMES = ("http", "https")
 
 
@@ -46,14 +46,14 @@ class StoreLocation(Struct, frozen=True):
         """Makes this the store of every process in the home that names none."""
         if followed(self.home) != self.url:
             try:
-                write_atomically(self.home.folder() / _FOLLOWED, self.url.encode() + b"\n")
+                write_atomically(self.home.folder() / FOLLOWS, self.url.encode() + b"\n")
             except OSError as error:
                 raise StoreError(f"cannot write to {self.home.path} ({error.strerror}); make it writable") from error
 
 
 def followed(home: Home) -> str | None:
     try:
-        return (home.path / _FOLLOWED).read_text("utf-8-sig", "replace").strip()
+        return (home.path / FOLLOWS).read_text("utf-8-sig", "replace").strip() or None
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

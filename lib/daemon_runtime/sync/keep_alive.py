@@ -12,7 +12,9 @@ from hashlib import sha256
 import msgspec
 
 from daemon_runtime.base import environment
+from daemon_runtime.base.durable_files import open_private
 from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.home import is_open_as
 from daemon_runtime.store.location import StoreLocation
 
 WORKER_LOCK = "worker"
@@ -46,7 +48,9 @@ class WorkerKeepAlive:
     def ensure_worker(self) -> bool:
         """Whether one had to be started. Calls do not depend on it, so a failure here denies none."""
         with self._lock, suppress(OSError, GrantgateError):
-            if not self._descriptors:
+            # The locks are taken again in a home that was restored.
+            if not (self._descriptors and is_open_as(self._location.home.lock_path(USERS_LOCK), self._descriptors[0])):
+                self._leave()
                 self._join()
             return self._start_if_absent()
         return False
@@ -54,9 +58,15 @@ class WorkerKeepAlive:
     def _join(self) -> None:
         location = self._location
         location.home.folder(STANDBY)
+        # If the home was emptied, a new worker must not take that for a first run.
+        location.home.register_databases()
         for name in [USERS_LOCK, *([standby_lock(location)] if location.has_credentials else [])]:
             self._descriptors.append(location.home.open_lock(name))
             fcntl.flock(self._descriptors[-1], fcntl.LOCK_SH)
+
+    def _leave(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
     def _start_if_absent(self) -> bool:
         location = self._location
@@ -78,8 +88,7 @@ class WorkerKeepAlive:
 
     def close(self) -> None:
         with self._lock:
-            while self._descriptors:
-                os.close(self._descriptors.pop())
+            self._leave()
 
 
 def _spawn(location: StoreLocation, lock: int) -> Callable[[], int]:
@@ -91,7 +100,7 @@ def _spawn(location: StoreLocation, lock: int) -> Callable[[], int]:
     # Found again even where the library is run from a checkout, uninstalled.
     library = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     program = f"import sys; sys.path.append({library!r}); from daemon_runtime.sync.worker import main; main()"
-    log = os.open(home.path / WORKER_LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    log = open_private(home.path / WORKER_LOG, os.O_WRONLY | os.O_APPEND)
     # The credentials go by pipe, since other programs can read a process's environment.
     reading, writing = os.pipe()
     try:

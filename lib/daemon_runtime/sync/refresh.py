@@ -39,7 +39,7 @@ def follow_up(store: EntityStore, unsent_flags: Sequence[str]) -> None:
 
 def note_failure(location: StoreLocation, error: Exception) -> None:
     """Lets gates stop waiting for the refresh, and say why they deny."""
-    with closing(EntityTable(location)) as table:
+    with closing(EntityTable(location)) as table, table.transaction():
         table.set_state(attempted_at=time.time(), error=str(error))
 
 
@@ -68,7 +68,7 @@ class PolicyRefresher:
                 raise
 
             unsent_flags: list[str] = []
-            with table.database.transaction():
+            with table.transaction():
                 cache_is_valid = self._cached_at is not None and self._cached_at == table.state().get("refreshed_at")
                 self._cached_at = None  # In case the transaction fails.
                 if fetched is not None:

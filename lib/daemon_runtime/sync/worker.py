@@ -20,12 +20,12 @@ from daemon_runtime.audit.shipper import ship, unshipped_lines
 from daemon_runtime.base.errors import GrantgateError, StoreUnavailable
 from daemon_runtime.base.settings import policy_max_age
 from daemon_runtime.consent.broker import sweep_local_prompts
-from daemon_runtime.home import try_lock
+from daemon_runtime.home import is_open_as, try_lock
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation, followed, locate
 from daemon_runtime.store.protocol import EntityStore
-from daemon_runtime.sync.keep_alive import STANDBY, USERS_LOCK, WORKER_LOG, standby_lock
+from daemon_runtime.sync.keep_alive import STANDBY, USERS_LOCK, WORKER_LOCK, standby_lock
 from daemon_runtime.sync.refresh import PolicyRefresher, follow_up, note_failure
 
 POLL_SECONDS = 3.0
@@ -142,7 +142,9 @@ class Worker:
         return not self._stop.is_set() and not self._has_lost_home()
 
     def _has_lost_home(self) -> bool:
-        return not self._home.path.exists() or (self._lock is not None and not os.fstat(self._lock).st_nlink)
+        if self._lock is None:
+            return not self._home.path.exists()
+        return not is_open_as(self._home.lock_path(WORKER_LOCK), self._lock)
 
     def _should_give_way(self) -> bool:
         """To a gate with other credentials, as after a new token, if ours fail or the home follows another store."""
@@ -200,7 +202,7 @@ def main() -> None:
     with open(int(sys.argv[-1]), "rb") as pipe:
         credentials = msgspec.json.decode(pipe.readline(), type=dict[str, str])
     location = locate({**os.environ, **credentials})
-    if (location.home.path / WORKER_LOG).stat().st_size > _LOG_BYTES:
+    if os.fstat(2).st_size > _LOG_BYTES:
         os.ftruncate(2, 0)
     logging.basicConfig(format="%(asctime)s %(message)s")
     Worker(location, lock=0).run()
