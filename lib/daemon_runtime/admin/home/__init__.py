@@ -1,0 +1,1 @@
+"""Backs up a home, restores it, and starts afresh what it has lost."""
