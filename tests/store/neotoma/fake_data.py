@@ -84,6 +84,10 @@ class Data:
         resolved, issues = [], []
         for index, fields in enumerate(map(dict, entities)):
             entity_type = fields.pop("entity_type")
+            fields.pop("intent", None)
+            if target := fields.pop("target_id", None):
+                resolved.append((target, "target_id", fields))
+                continue
             name, basis = self._name(entity_type, fields)
             if name is None or self.refuses(fields):
                 issues.append({"observation_index": index, "message": "Cannot derive canonical_name"})

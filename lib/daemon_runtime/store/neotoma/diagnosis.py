@@ -8,7 +8,7 @@ from daemon_runtime.store.neotoma import events, grant_shape
 from daemon_runtime.store.neotoma.client import Client, NeotomaError, new_key
 from daemon_runtime.store.neotoma.replies import Done
 from daemon_runtime.store.neotoma.schema_registry import active_schema, names_in
-from daemon_runtime.store.protocol import GRANT, Change, Entity, EntityStore
+from daemon_runtime.store.protocol import GRANT, POLICY_TYPES, Change, Entity, EntityStore
 from daemon_runtime.store.schemas import our_schemas
 
 
@@ -28,15 +28,24 @@ def diagnose(client: Client, grants: list[Entity]) -> Iterator[Finding]:
     yield _write_access(client)
     for entity in grants:
         yield from _grant_findings(entity)
-    active = active_schema(client, GRANT)
-    for name, policy in (active.reducer_config.get("merge_policies") or {} if active else {}).items():
-        if name in our_schemas()[GRANT].fields and policy.get("strategy") == "merge_array":
-            detail = f"Neotoma keeps every `{name}` that a grant ever had; set its merge policy to last_write"
-            yield Finding("schema", "fail", detail)
+    for entity_type in POLICY_TYPES:
+        yield from _merge_findings(client, entity_type)
     subscriptions = events.subscriptions(client)
     if len(subscriptions) >= events.MOST_SUBSCRIPTIONS and not any(map(events.covers_policy, subscriptions)):
         detail = "Neotoma takes no more subscriptions, so changes arrive only by polling; unsubscribe one"
         yield Finding("store", "warn", detail)
+
+
+def _merge_findings(client: Client, entity_type: str) -> Iterator[Finding]:
+    active = active_schema(client, entity_type)
+    for name, policy in (active.reducer_config.get("merge_policies") or {} if active else {}).items():
+        strategy = policy.get("strategy", "last_write")
+        if name in our_schemas()[entity_type].fields and strategy != "last_write":
+            field, remedy = f"`{name}` of {entity_type}", "set its merge policy to last_write"
+            if strategy == "merge_array":
+                yield Finding("schema", "fail", f"Neotoma keeps every value that {field} ever had; {remedy}")
+            else:
+                yield Finding("schema", "warn", f"gates may see {field} change after the other fields; {remedy}")
 
 
 def _write_access(client: Client) -> Finding:

@@ -17,6 +17,9 @@ Fields = Mapping[str, Any]
 
 BOUND_KEY = "bound_thumbprint"
 _MATCHED = ("match_sub", "match_thumbprint")
+_NAMES = ("aauth_sub", "match_iss", BOUND_KEY)
+# How many steps `in_safe_order` gives, and the one whose fields must change together.
+STEPS, POLICY_STEP = 6, 3
 
 
 def without_nulls(fields: Fields) -> dict[str, Any]:
@@ -126,20 +129,21 @@ def _hidden(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
     return without_nulls(hidden)
 
 
-def in_safe_order(changed: Fields, wanted: Fields) -> list[dict[str, Any]]:
-    """Neotoma writes an edit field by field, and gates see each state. None of these is looser than both ends."""
+def in_safe_order(changed: Fields, stored: Fields, wanted: Fields) -> list[dict[str, Any]]:
+    """The steps of an edit, some of them empty. Gates see the state after each, and none is looser than both ends.
+
+    All that says what the agent may do changes in one step, with `capabilities_v`. No order would do: an old `deny`
+    beside new `roles` may allow what neither grant does, and so may a new `deny` beside the old `roles`.
+    """
 
     def step(name: str) -> int:
-        # An explicit `enforcement` alone sets the mode, so it comes before the ops and goes after them.
-        if name == "enforcement":
-            return 6 if changed[name] is None else 0
-        if name == "status":
-            return 7 if changed[name] == "active" else 0
+        if name in ("status", "status_reason"):
+            return 5 if name == "status" and changed[name] == "active" else 0
         if name in _MATCHED:
-            return 4 if admits(wanted) else 2
-        if name == "capabilities":
-            return 3
-        # A field that goes may be a limit, such as `expires_at`.
-        return 5 if changed[name] is None else 0 if name == "status_reason" else 1
+            # Neotoma begins to admit an agent, or lets go of its key, only once the ops are the new ones.
+            return 4 if admits(wanted) and (changed[name] is None or not admits(stored)) else 2
+        if name in _NAMES:
+            return 4 if changed[name] is None else 1
+        return POLICY_STEP
 
-    return [{name: changed[name] for name in changed if step(name) == at} for at in sorted(set(map(step, changed)))]
+    return [{name: changed[name] for name in changed if step(name) == at} for at in range(STEPS)]

@@ -1,7 +1,8 @@
 """Writes policy. Everything is checked before the first request, and read back after the last.
 
-Only a new entity goes through `/store`, which ignores a state that it has seen before and can revive a revoked
-grant. An existing one is corrected, in just the fields that differ.
+An existing entity is written only in the fields that differ, so that an edit cannot revive a grant that was just
+revoked. Neotoma applies a correction field by field, and a `/store` at once. So policy that changes in several
+fields goes through `/store`. All else is corrected, which has no rate limit to hold up a revocation.
 """
 
 import json
@@ -15,7 +16,7 @@ from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.grant import AgentGrant, identity_of
 from daemon_runtime.store.neotoma import grant_shape
 from daemon_runtime.store.neotoma.client import Client, new_key
-from daemon_runtime.store.neotoma.grant_shape import without_nulls
+from daemon_runtime.store.neotoma.grant_shape import POLICY_STEP, STEPS, without_nulls
 from daemon_runtime.store.neotoma.reading import Listings, entity_path, row_of
 from daemon_runtime.store.neotoma.replies import REMOVED, Done, Row
 from daemon_runtime.store.neotoma.schema_registry import names_in
@@ -55,6 +56,20 @@ def _name(schema: Schema, fields: Mapping[str, Any]) -> str:
     raise StoreError(f"this {schema.entity_type} has no identity; give it one of {schema.identity}")
 
 
+def _steps(row: Row, wanted: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """As many for every entity. One that was removed comes back last."""
+    changed = _changed(row.fields, wanted)
+    revival = {REMOVED: changed.pop(REMOVED)} if REMOVED in changed else {}
+    if row.entity_type == GRANT:
+        return [*grant_shape.in_safe_order(changed, row.fields, wanted), revival]
+    return [*(changed if at == POLICY_STEP else {} for at in range(STEPS)), revival]
+
+
+def _amendment(entity_type: str, entity_id: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    # Neotoma ignores a batch that it has seen before. It stores no `intent`, which so can make each batch new.
+    return {**fields, "entity_type": entity_type, "target_id": entity_id, "intent": new_key()}
+
+
 class _EntityEdit(msgspec.Struct, eq=False):
     entity_type: str
     row: Row | None
@@ -76,7 +91,7 @@ class Writer:
         planned = [self._plan(change) for change in changes]
         edits = list(dict.fromkeys(planned))
         self._create([edit for edit in edits if edit.row is None])
-        rows = {edit: self._apply(edit) for edit in edits}
+        rows = self._update(edits)
         return [rows[edit] for edit in planned]
 
     def _edit_of(self, row: Row) -> _EntityEdit:
@@ -133,11 +148,12 @@ class Writer:
             index[identity] = edit
         return index[identity]
 
+    def _store(self, entities: list[dict[str, Any]]) -> list[str]:
+        batches = (entities[start : start + _BATCH] for start in range(0, len(entities), _BATCH))
+        return [written.entity_id for batch in batches for written in self._client.store(batch, throttle=False)]
+
     def _create(self, edits: list[_EntityEdit]) -> None:
-        ids: list[str] = []
-        for start in range(0, len(edits), _BATCH):
-            entities = [{**edit.wanted, "entity_type": edit.entity_type} for edit in edits[start : start + _BATCH]]
-            ids += [written.entity_id for written in self._client.store(entities, throttle=False)]
+        ids = self._store([{**edit.wanted, "entity_type": edit.entity_type} for edit in edits])
         kinds = {edit.entity_type for edit in edits if len(edits) > _FEW}
         listed = {row.entity_id: row for kind in kinds for row in self._listings.rows(kind)}
         for edit, entity_id in zip(edits, ids, strict=True):
@@ -147,21 +163,35 @@ class Writer:
         """Someone deleted this identity in Neotoma, and storing it again leaves it hidden."""
         self._client.post("/restore_entity", {"entity_id": entity_id, "entity_type": edit.entity_type}, Done)
         # Its old fields come back with it, but show only after the next write.
-        correct(self._client, entity_id, dict.fromkeys(self._schemas[edit.entity_type].fields) | edit.wanted)
+        fields = dict.fromkeys(self._schemas[edit.entity_type].fields) | edit.wanted
+        self._store([_amendment(edit.entity_type, entity_id, fields)])
         return self._read_back(entity_id)
 
-    def _apply(self, edit: _EntityEdit) -> Row:
-        assert edit.row is not None
-        if not (changed := _changed(edit.row.fields, edit.wanted)):
-            return edit.row
-        entity_id = edit.row.entity_id
-        fields = {name: value for name, value in changed.items() if name != REMOVED}
-        steps = grant_shape.in_safe_order(fields, edit.wanted) if edit.entity_type == GRANT else [fields]
-        for step in filter(None, [*steps, {REMOVED: None} if REMOVED in changed else {}]):
-            correct(self._client, entity_id, step)
-        row = self._read_back(entity_id)
-        if lost := [name for name in _changed(row.fields, edit.wanted) if name in changed]:
-            raise StoreError(f"{self._client.url} did not keep `{lost[0]}` of {entity_id}; run `grantgate doctor`")
+    def _update(self, edits: list[_EntityEdit]) -> dict[_EntityEdit, Row]:
+        """All entities take each step together, so that many edits use few of the writes that Neotoma allows."""
+        rows = {edit: edit.row for edit in edits if edit.row}
+        steps = {edit: _steps(row, edit.wanted) for edit, row in rows.items()}
+        for at, step in enumerate(zip(*steps.values(), strict=True)):
+            amendments = []
+            for row, fields in zip(rows.values(), step, strict=True):
+                if at == POLICY_STEP and len(fields) > 1:
+                    amendments.append(_amendment(row.entity_type, row.entity_id, fields))
+                elif fields:
+                    correct(self._client, row.entity_id, fields)
+            self._store(amendments)
+        return {edit: self._confirm(row, steps[edit]) if any(steps[edit]) else row for edit, row in rows.items()}
+
+    def _confirm(self, before: Row, steps: list[dict[str, Any]]) -> Row:
+        def lost(row: Row, written: dict[str, Any]) -> dict[str, Any]:
+            return _changed({name: row.fields.get(name) for name in written}, written)
+
+        row = self._read_back(before.entity_id)
+        # Under the merge policy `highest_priority`, only a correction replaces a correction.
+        if outranked := lost(row, steps[POLICY_STEP]):
+            correct(self._client, row.entity_id, outranked)
+            row = self._read_back(row.entity_id)
+        if names := [name for step in steps for name in lost(row, step)]:
+            raise StoreError(f"{self._client.url} did not keep `{names[0]}` of {row.entity_id}; run `grantgate doctor`")
         return row
 
     def _read_back(self, entity_id: str) -> Row:
