@@ -9,6 +9,7 @@ import pytest
 from tests.dispatch.support import decisions
 from tests.store.neotoma.fake import TOKEN, FakeNeotoma, serving
 from tests.support.scripted_api import use
+from tests.support.wire import eventually
 
 OPENED = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": {"name": "n", "version": "1"}}
 RESULTS = {
@@ -69,5 +70,6 @@ def test_an_agent_stores_its_data_but_cannot_edit_its_grant(bench, neotoma, mode
     assert decisions(result.denied) == [(it, "protected") for it in ("memory:store", "memory:correct", "bank:delete")]
     shell = bench.api.results()[-1].text
     assert "AGENT_SUB=" in shell and TOKEN not in shell
-    delivered = json.dumps(neotoma.sent("/store"))
-    assert [it["call_id"] in delivered for it in result.allowed + result.denied] == [True] * 6
+    call_ids = [it["call_id"] for it in result.allowed + result.denied]
+    assert len(call_ids) == 6
+    eventually(lambda: all(call_id in json.dumps(neotoma.sent("/store")) for call_id in call_ids))

@@ -248,13 +248,14 @@ class NeotomaCalls:
     def _check_ids(self, ids: set[str]) -> None:
         from daemon_runtime.store.neotoma.reading import type_of
 
+        client = self._client
         deadline = time.monotonic() + _LOOKUP_SECONDS
         if len(self._foreign_ids) > _MOST_REMEMBERED:
             self._foreign_ids.clear()
         for entity_id in sorted(ids):
             if time.monotonic() > deadline:
                 raise StoreError("it names too many entities; send it again, or fewer in one call")
-            entity_type = type_of(self._client, entity_id)
+            entity_type = type_of(client, entity_id)
             if entity_type is None:
                 # Ids can be worked out in advance, so this may be the id of a row or a record that is yet to come.
                 raise _Doubt(f"there is no entity {entity_id}; retrieve the entity to find its id")

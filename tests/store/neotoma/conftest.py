@@ -15,6 +15,8 @@ def neotoma(host, monkeypatch):
     host.env |= {"NEOTOMA_BASE_URL": URL, "NEOTOMA_BEARER_TOKEN": TOKEN}
     monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=fake.pauses.append))
     with respx.mock(assert_all_called=False) as router, host.home.locked("worker"):
+        # A thread that an earlier test left may still call its own server, which is no request of this test's.
+        router.route(host="127.0.0.1").pass_through()
         router.route().side_effect = fake.handle
         yield fake
         fake.cut_streams()

@@ -185,3 +185,14 @@ def test_doctor_finds_out_whether_we_can_write(store, neotoma):
     neotoma.fault = None
     neotoma.put("instance_policy", policy_id="a", out_of_scope_entity_types=[GRANT])
     assert finding().startswith(f"fail: Neotoma's instance_policy forbids writing {GRANT};")
+
+
+def test_an_edit_of_many_entities_takes_few_writes_and_a_status_takes_none(store, neotoma):
+    grants = store.write([Change(GRANT, {"match_sub": f"agent-{at}", "status": "active"}) for at in range(300)])
+    neotoma.requests.clear()
+    fields = {"enforcement": "shadow", "expires_at": "2099-01-01"}
+    store.write([Change(GRANT, fields, grant.entity_id) for grant in grants])
+    assert len(neotoma.sent("/store")) == 2
+    neotoma.rate_limit = 0
+    [revoked] = store.write([Change(GRANT, {"status": "revoked", "status_reason": "a"}, grants[0].entity_id)])
+    assert revoked.snapshot.items() >= {"status": "revoked", **fields}.items()

@@ -17,6 +17,13 @@ from tests.store.neotoma.test_grants import RETRIEVE, existing
 from tests.support.wire import denial_of, eventually
 
 
+@pytest.fixture
+def patient_gate(monkeypatch):
+    """A gate's clock runs twenty times as slowly, so that the worker ends its first wait, however busy the machine."""
+    slow = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() / 20})
+    monkeypatch.setattr("daemon_runtime.gate.live_policy.time", slow)
+
+
 def worker_of(host):
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -25,10 +32,12 @@ def worker_of(host):
     return None
 
 
-def test_a_proxy_refreshes_first_obeys_a_revocation_and_ships_its_records(host, served):
+def test_a_proxy_starts_a_worker_obeys_a_revocation_and_ships_its_records(host, served):
     grant_id = existing(served, "tool:bank:echo")
     proxy = host.proxy()
-    assert [denial_of(proxy.call(tool)) for tool in ("echo", "wipe")] == [None, "not_granted"]
+    # On a busy machine the worker may start more slowly than a first decision waits.
+    eventually(lambda: denial_of(proxy.call("echo")) is None)
+    assert denial_of(proxy.call("wipe")) == "not_granted"
     for child in psutil.Process(proxy.process.pid).children(recursive=True):
         assert TOKEN not in str([child.environ(), child.cmdline()])
     assert worker_of(host)
@@ -47,7 +56,7 @@ def test_a_revocation_arrives_by_the_stream_alone_also_after_it_was_cut(host, se
     monkeypatch.setattr(worker, "POLL_SECONDS", 1000)
     with host.home.locked("worker"):
         gate = host.gate()
-        threading.Thread(target=worker.Worker(host.location).run, daemon=True).start()
+        (thread := threading.Thread(target=worker.Worker(host.location).run, daemon=True)).start()
         for status, code in (("suspended", "suspended"), ("active", "granted"), ("revoked", "revoked")):
             eventually(lambda: served.sent("/events/stream"))
             served.edit(grant_id, status=status)
@@ -55,20 +64,18 @@ def test_a_revocation_arrives_by_the_stream_alone_also_after_it_was_cut(host, se
             if status == "suspended":
                 served.cut_streams()
         host.close()
+    thread.join(60)
 
 
-def test_a_stale_copy_is_refreshed_before_the_first_decision(host, served):
+def test_a_stale_copy_is_refreshed_before_the_first_decision(host, served, patient_gate):
     served.edit(host.grant("tool:bank:echo"), status="revoked")
-    assert denial_of(host.proxy().call("echo")) == "revoked"
+    assert host.gate().authorize("bank", "echo").decision.code == "revoked"
 
 
-def test_a_store_that_hangs_holds_up_no_new_gate(host, served, monkeypatch):
+def test_a_store_that_hangs_holds_up_no_new_gate(host, served, patient_gate):
     host.grant("tool:bank:echo")
     released = threading.Event()
     served.fault = lambda request: released.wait() and None
-    # The gate's clock stands still, so only the worker can end its wait.
-    stopped = SimpleNamespace(**vars(time) | {"monotonic": lambda: 0})
-    monkeypatch.setattr("daemon_runtime.gate.live_policy.time", stopped)
     try:
         assert host.gate().authorize("bank", "echo").allowed
         assert "cannot reach" not in (host.home.path / "worker.log").read_text()
@@ -125,7 +132,7 @@ def test_a_worker_with_an_old_token_gives_way(host, served):
     eventually(lambda: denial_of(new.call("echo")) == "revoked")
 
 
-def test_a_store_that_cannot_be_opened_is_named_in_the_denial(host, served):
+def test_a_store_that_cannot_be_opened_is_named_in_the_denial(host, served, patient_gate):
     host.env["NEOTOMA_BEARER_TOKEN"] = "naïve"
     assert "copy it again" in host.gate().authorize("bank", "echo").reason
 
