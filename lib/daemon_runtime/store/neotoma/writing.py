@@ -168,17 +168,16 @@ class Writer:
         return self._read_back(entity_id)
 
     def _update(self, edits: list[_EntityEdit]) -> dict[_EntityEdit, Row]:
-        """All entities take each step together, so that many edits use few of the writes that Neotoma allows."""
+        """All entities take each step together, so that a role and its grants change in one request."""
         rows = {edit: edit.row for edit in edits if edit.row}
         steps = {edit: _steps(row, edit.wanted) for edit, row in rows.items()}
         for at, step in enumerate(zip(*steps.values(), strict=True)):
-            amendments = []
-            for row, fields in zip(rows.values(), step, strict=True):
-                if at == POLICY_STEP and len(fields) > 1:
-                    amendments.append(_amendment(row.entity_type, row.entity_id, fields))
-                elif fields:
+            writes = [(row, fields) for row, fields in zip(rows.values(), step, strict=True) if fields]
+            if at == POLICY_STEP and sum(map(len, step)) > 1:
+                self._store([_amendment(row.entity_type, row.entity_id, fields) for row, fields in writes])
+            else:
+                for row, fields in writes:
                     correct(self._client, row.entity_id, fields)
-            self._store(amendments)
         return {edit: self._confirm(row, steps[edit]) if any(steps[edit]) else row for edit, row in rows.items()}
 
     def _confirm(self, before: Row, steps: list[dict[str, Any]]) -> Row:
