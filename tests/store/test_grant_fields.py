@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from daemon_runtime.admin.grants.registry import delete_grants, list_grants, list_roles, select, set_status
 from daemon_runtime.policy.grant import FORMAT, FORMAT_KEY, AgentGrant
-from daemon_runtime.store.protocol import GRANT, ROLE
+from daemon_runtime.store.protocol import GRANT, ROLE, Change
 from daemon_runtime.store.schemas import our_schemas
 from tests.store.neotoma import test_real_server as real
 from tests.store.neotoma.conftest import neotoma  # noqa: F401
@@ -19,10 +19,9 @@ FIRST = {
     "files": {"write": ["${CWD}"], "read": ["/opt/b", "/opt/a"], "deny": ["**/.env"]},
     "hosts": ["docs.example.org", "*.git.example.org"],
     "env": ["GH_TOKEN"],
-    "subagents": {"reviewer": [{"op": "builtin:Read"}]},
 }
 SECOND = {"deny": [{"op": "tool:bank:echo"}], "files": {"read": ["/opt/a"]}, "hosts": [], "env": ["B", "A"]}
-NEW_FIELDS = [*FIRST, "roles", FORMAT_KEY]
+NEW_FIELDS = [*FIRST, "roles", "subagents", FORMAT_KEY]
 BANK = [{"op": "tool:bank:*"}, {"op": "builtin:Read"}]
 RETRIEVE = {"op": "retrieve", "entity_types": ["note"]}
 
@@ -73,6 +72,15 @@ def test_a_roles_fields_are_set_changed_removed_and_set_back(host, store, name):
     assert list_roles(store)[name.upper()].fields["capabilities"] == []
 
 
+def test_subagents_are_set_changed_removed_and_set_back(host, store, name):
+    role, grant = host.apply({"role": name, "capabilities": BANK}, {"match_sub": name, "capabilities": BANK})
+    first, second = {"reviewer": ["builtin:Read"], "writer": []}, {"reviewer": []}
+    for kind, entity_id in ((ROLE, role.stored.entity_id), (GRANT, grant.stored.grant.grant_id)):
+        for subagents in (first, second, first, None, {}, first):
+            store.write([Change(kind, {"subagents": subagents}, entity_id)])
+            assert store.get(entity_id).snapshot.get("subagents") == subagents
+
+
 def test_a_grant_that_is_deleted_and_made_again_keeps_nothing(host, store, name):
     host.grant(*BANK, sub=name, **FIRST)
     set_status(store, name, "revoked", "a test")
@@ -88,7 +96,7 @@ def test_no_state_on_the_way_mixes_the_policy_of_two_grants(host, store, name, t
 
     def policy(fields):
         grant = AgentGrant.from_entity(fields)
-        return grant.permissions, grant.enforcement, grant.expires_at, new_fields(grant.fields)
+        return grant.ops, grant.enforcement, grant.expires_at, new_fields(grant.fields)
 
     host.apply({"role": name, "capabilities": BANK})
     grants = [

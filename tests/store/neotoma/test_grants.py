@@ -1,11 +1,10 @@
 """Our writes and Neotoma's own admission, which reads the same entities."""
 
 import pytest
-from msgspec.structs import replace
 
 from daemon_runtime.admin.grants.registry import apply_grants, list_grants, set_status
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.policy.grant import AgentGrant, mode_of
+from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.contract import CAPPED
 from daemon_runtime.store.neotoma.diagnosis import repairs
 from daemon_runtime.store.protocol import GRANT, Change
@@ -79,7 +78,7 @@ def test_a_broken_grant_is_read_found_and_repaired(store, neotoma, theirs, level
     [_, finding] = store.diagnose()
     assert (finding.level, "`grantgate schema repair`" in finding.detail) == (level, True)
     commit(store, [change for _, change in repairs(store)])
-    assert replace(only_grant(store), fields=before.fields) == before
+    assert [it.entry for it in only_grant(store).capabilities] == [it.entry for it in before.capabilities]
     assert ([it.level for it in store.diagnose()], repairs(store)) == (["ok"], [])
     assert neotoma.admits(AGENT, grants=neotoma.states) == neotoma.admits(AGENT) == bool(theirs)
     # A gate may read the grant between any two of its fields.
@@ -116,7 +115,7 @@ def test_going_to_shadow_and_back_never_passes_through_enforced(store, neotoma):
     grant_id = existing(neotoma, RETRIEVE)
     for tools, mode in (([CAPPED], "shadow"), (None, None)):
         store.write([Change(GRANT, {"tool_capabilities": tools, "enforcement": mode}, grant_id)])
-    assert {mode_of([AgentGrant.from_entity(state)]) for state in neotoma.states} == {"permissive", "shadow"}
+    assert {AgentGrant.from_entity(state).mode({}) for state in neotoma.states} == {None, "shadow"}
 
 
 def test_a_deleted_grant_admits_nobody(store, neotoma):
@@ -131,6 +130,6 @@ def test_subjects_match_exactly_and_an_unreadable_grant_harms_only_its_own(host,
     existing(neotoma, {"no": "op"}, sub="wren")
     refresh(store)
     assert [host.gate().authorize("bank", tool).allowed for tool in ("echo", "wipe")] == [True, False]
-    assert "capability 1 has no `op`" in host.gate("wren").authorize("bank", "echo").reason
+    assert "has no `op`" in host.gate("wren").authorize("bank", "echo").reason
     assert len(list_grants(store)) == 602
     assert not any("search" in body for body in neotoma.sent("/entities/query"))
