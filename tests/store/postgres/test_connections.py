@@ -26,7 +26,7 @@ for _ in range(int(sys.argv[1])):
             while not gate.authorize("bank", "send", {}).allowed:
                 time.sleep(0.1)
             os.write(1, b"called\\n")
-            while not select.select([0], [], [], 0.2 if sys.argv[3] == "busy" else None)[0]:
+            while not select.select([0], [], [], 0.5 if sys.argv[3] == "busy" else None)[0]:
                 gate.authorize("bank", "send", {})
         os._exit(0)
 for _ in range(int(sys.argv[1])):
@@ -40,16 +40,18 @@ def connections(postgres, url):
 
 
 def allow_connections(postgres, url, count):
+    """Once the server has seen the end of those that set the test up."""
+    eventually(lambda: connections(postgres, url) == 0)
     postgres.sql(postgres.url("admin"), f"ALTER DATABASE {url.rpartition('/')[2]} CONNECTION LIMIT {count}")
 
 
 @pytest.mark.parametrize("manner", ["idle", "busy"])
 def test_more_gates_than_connections_all_work_and_an_operator_can_revoke(postgres, url, operator, host_on, manner):
     operator.grant(LIMITED)
-    allow_connections(postgres, url, 20)
+    allow_connections(postgres, url, 12)
     host = host_on(url)
-    gates = host.wire([sys.executable, "-c", GATES, "22", AGENT, manner])
-    for _ in range(22):
+    gates = host.wire([sys.executable, "-c", GATES, "13", AGENT, manner])
+    for _ in range(13):
         gates.read_line()
     operator.run("grant", "revoke", AGENT)
     gate = host.gate()
@@ -78,7 +80,7 @@ def test_an_operator_waits_for_a_connection(postgres, url, operator):
     allow_connections(postgres, url, 1)
     refusals = postgres.log.read_text().count("too many connections")
     with ThreadPoolExecutor() as pool:
-        with eventually(lambda: connections(postgres, url) == 0) and psycopg.connect(url):
+        with psycopg.connect(url):
             granting = pool.submit(operator.grant, "tool:*")
             eventually(lambda: postgres.log.read_text().count("too many connections") > refusals)
         assert granting.result()

@@ -16,7 +16,8 @@ SCHEMA = "grantgate"
 
 # The server gives up first, and says why. We give up this much later, on a server that says nothing.
 _GRACE_SECONDS = 0.5
-_CROWDED_SHARE = 0.75
+# Connections that are kept take at most this share, and the spare ones an eighth. The rest is for taking turns.
+_CROWDED_SHARE = 2 / 3
 # PostgreSQL's words and PgBouncer's. A failure to connect has no SQLSTATE.
 _FULL = re.compile("too many (clients|connections)|connection slots|no more connections")
 
@@ -89,7 +90,7 @@ class Link(psycopg.Connection[Any]):
         if self.is_pooled:
             self.begin, self.prepare_threshold = f"{self.begin}; {settings}", None
             return
-        if any(allowed - used < min(spare, allowed // 4) for _, allowed, used in rows):
+        if any(allowed - used < min(spare, allowed // 8) for _, allowed, used in rows):
             raise ServerFull("its last ones are kept for operators")
         self.is_crowded = any(used > allowed * _CROWDED_SHARE for _, allowed, used in rows)
         self.execute(settings)
