@@ -8,14 +8,12 @@ from daemon_runtime.gate.gate import Guard
 from daemon_runtime.gate.guard_store import guard_for
 from daemon_runtime.mcp import config
 from daemon_runtime.mcp.config import HttpServer
+from daemon_runtime.mcp.environment import server_environment
 from daemon_runtime.store.location import StoreLocation
 from mcp_tool_grant_proxy.relay import Upstream
 from mcp_tool_grant_proxy.remote import RemoteServer
 from mcp_tool_grant_proxy.remote.endpoint import Endpoint
 from mcp_tool_grant_proxy.server_process import ServerProcess
-
-# The rest of the gateway's environment holds other servers' secrets, and many servers will show theirs to a caller.
-_INHERITED = ("HOME", "LOGNAME", "USER", "SHELL", "PATH", "TERM", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
 
 
 class ConfiguredServer:
@@ -41,10 +39,11 @@ class ConfiguredServer:
         entry, environ = self._entry, self._location.environ
         if isinstance(entry, HttpServer):
             return RemoteServer(entry.url, entry.headers)
-        inherited = {name: environ[name] for name in _INHERITED if name in environ}
         # A server that checks grants itself would take these for its caller's.
         own = {name: value for name, value in entry.env.items() if name not in environment.IDENTITY}
-        return ServerProcess([entry.command, *entry.args], inherited | own | {environment.PROXIED_SERVER: self.name})
+        # The rest of our environment holds other servers' secrets, and many servers will show theirs to a caller.
+        given = server_environment(own, environ, (), minimal=True)
+        return ServerProcess([entry.command, *entry.args], given | {environment.PROXIED_SERVER: self.name})
 
 
 def read_servers(path: str, location: StoreLocation) -> dict[str, ConfiguredServer]:
