@@ -6,7 +6,7 @@ from contextlib import closing
 
 import psutil
 
-from tests.gateway.support import admit, calls_run, events, gateway, pipes_and_sockets, prompts
+from tests.gateway.support import OPENING, admit, calls_run, events, gateway, pipes_and_sockets, prompts
 from tests.support.host import AGENT
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
@@ -43,7 +43,9 @@ def test_idle_sessions_expire_and_leave_nothing_open(host, operator):
         before = pipes_and_sockets(process)
         idle = running.agent()
         for _ in range(10):
-            idle.initialize()
+            # Nothing more, as under load the session may have expired by then.
+            opened = idle.post({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": OPENING})
+        idle.headers["mcp-session-id"] = opened.headers["mcp-session-id"]
         eventually(lambda: len(running.servers()) == 1)
         assert idle.post(call_message(1, "echo")).status_code == 404
         # One more connection may be open, and each session that leaked would leave several.
@@ -57,6 +59,7 @@ def test_a_call_that_waits_for_the_budget_stalls_no_other_agent(host, operator):
     with gateway(host) as running, ThreadPoolExecutor() as pool:
         slow, quick = running.agent(), running.agent(OTHER)
         slow.call("pay")
+        quick.call("echo")
         [ledger] = host.home.path.glob("budget*.db")
         with closing(sqlite3.connect(ledger, isolation_level=None)) as lock:
             lock.execute("BEGIN IMMEDIATE")

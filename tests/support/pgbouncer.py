@@ -6,6 +6,7 @@ import subprocess
 from urllib.parse import urlsplit
 
 from tests.support import peers
+from tests.support.postgres import free_port
 from tests.support.wire import eventually
 
 SETTINGS = """
@@ -27,8 +28,7 @@ server_reset_query_always = {reset}
 def pgbouncer(postgres, *urls, reset=True, **settings):
     """Yields each of those URLs as it is through the pooler."""
     program = peers.need("pgbouncer", "/usr/sbin/pgbouncer")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     text = SETTINGS.format(server_port=postgres.port, port=port, reset=int(reset))
     files = {
         f"pgbouncer-{port}.ini": text + "".join(f"{name} = {value}\n" for name, value in settings.items()),

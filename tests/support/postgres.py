@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import secrets
 import shutil
 import signal
 import socket
@@ -23,6 +24,14 @@ from tests.support.wire import eventually
 PASSWORD = "test-password-1234"
 
 
+def free_port():
+    """Below those that the system hands out, one of which another test could be given while our server is down."""
+    while True:
+        port = 20000 + secrets.randbelow(12000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 class Postgres:
     """Use it in a `with`. Without `durable` it never waits for the disk, which a killed process cannot tell."""
 
@@ -38,8 +47,7 @@ class Postgres:
             nobody = pwd.getpwnam("nobody")
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
             self.options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
 
     def __enter__(self):
         (self.folder / "password").write_text(PASSWORD)

@@ -15,6 +15,8 @@ from daemon_runtime.base.errors import InputError
 # How long the API's requests may go on once the gateway has drained.
 _GRACE_SECONDS = 10
 _MOST_HEAD_BYTES = 64 << 10
+# Longer than clients and load balancers keep an idle connection (5 to 60 s). A request sent as we close it is lost.
+_KEEP_ALIVE_SECONDS = 75
 
 
 class _BoundedHttp(HttpToolsProtocol):
@@ -92,6 +94,7 @@ def serve(app: Starlette, listener: socket.socket, on_ready: Callable[[], None])
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = DrainingServer(config)
