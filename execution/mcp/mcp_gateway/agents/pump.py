@@ -30,7 +30,6 @@ class Pump(asyncio.Protocol):
         self._gate, self._name, self._router, self._backlog = gate, name, router, backlog
         self._loop = asyncio.get_running_loop()
         self._splitter = LineSplitter()
-        self.session = Session(gate, name, router.to_client, self._to_server, self._log)
         self._over: asyncio.Future[str] = self._loop.create_future()
         self._tick_at = 0.0
         self._line_bytes = self._unheard_bytes = 0
@@ -42,6 +41,9 @@ class Pump(asyncio.Protocol):
     async def connect(self, server: ConfiguredServer, cleanup: ExitStack) -> None:
         self._upstream = server.start()
         cleanup.callback(self._upstream.stop)
+        self.session = Session(
+            self._gate, self._name, self._router.to_client, self._to_server, self._log, self._upstream.proxy_key
+        )
         # uvloop closes a descriptor, and then its file object. By then another thread may have been given the number.
         output = os.fdopen(self._upstream.read_fd, "rb", 0, closefd=False)
         input = os.fdopen(self._upstream.write_fd, "wb", 0, closefd=False)
