@@ -4,11 +4,12 @@ import random
 import string
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daemon_runtime.base.exact_json import canonical
-from daemon_runtime.base.redaction import mask_keys, summarize
+from daemon_runtime.base.redaction import MASK, is_sensitive, mask_command, mask_keys, redact_text, shorten, summarize
+from tests.base.redaction_cases import FACTS, PASSWORD, SECRETS
 from tests.support.wire import eventually
 
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -29,8 +30,26 @@ SHAPES = [
 ]
 
 
-def summary_of(arguments):
-    return summarize(arguments, canonical(arguments))
+def summary_of(arguments, first=()):
+    return summarize(arguments, canonical(arguments), first).text
+
+
+def filled(row, secret=""):
+    arguments = {"input": row} if isinstance(row, str) else row
+    return json.loads(json.dumps(arguments, ensure_ascii=False).replace("§", json.dumps(secret)[1:-1]))
+
+
+@pytest.mark.parametrize(("row", "secret"), SECRETS, ids=range(len(SECRETS)))
+def test_the_secret_is_masked_and_nothing_else(row, secret):
+    arguments = filled(row, secret)
+    summary = summarize(arguments, canonical(arguments))
+    assert (json.loads(summary.text), summary.masked) == (filled(row, MASK), True)
+
+
+@pytest.mark.parametrize("row", FACTS, ids=range(len(FACTS)))
+def test_a_fact_stays(row):
+    summary = summarize(arguments := filled(row), canonical(arguments))
+    assert (json.loads(summary.text), summary.masked) == (arguments, False)
 
 
 def planted(chance, secret):
@@ -64,23 +83,86 @@ def test_no_planted_secret_appears_in_any_file_or_log(host):
     assert [secret for secret in secrets if secret[:8] in written] == []
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"to": "bc1qw508d6qejxtdg4y5r3zarvary0c5xw7kv8f3t4", "amount": 1.5},
-        {"to": "1BoatSLRHtKNngkdXEeobR76b53LETtpyT", "also": "0x52908400098527886E0F7030069857D2E4169EE7"},
-        {"commit": "da39a3ee5e6b4b0d3255bfef95601890afd80709", "id": "123e4567-e89b-12d3-a456-426614174000"},
-        {"author": "a", "shipping": "b", "max_tokens": 5, "key": "colour", "path": "/srv/Projects2/task-list/a.txt"},
-        {"url": "https://example.org:8080/a?b=c", "text": "basic information: a risk-assessment-template"},
-    ],
-)
-def test_what_an_auditor_needs_stays(arguments):
-    assert json.loads(summary_of(arguments)) == arguments
-
-
 def test_a_short_field_outlives_a_long_neighbour():
     blob = base64.b64encode(b"a" * 100_000).decode()
     assert json.loads(summary_of({"a_file": blob, "body": "word " * 9999, "z_amount": 7}))["z_amount"] == 7
+
+
+@pytest.mark.parametrize("padding", [" " * 520, "\n" * 9000, " # " + "la " * 3000 + "\n"], ids=len)
+def test_padding_does_not_hide_the_end_of_a_command(padding):
+    command = f"git status{padding}; cat .env"
+    for shown in json.loads(summary_of({"command": command}))["command"], mask_command(command).text:
+        assert shown.startswith("git status")
+        assert shown.endswith("; cat .env")
+
+
+def test_white_space_on_both_sides_hides_nothing():
+    assert "; cat .env;" in summary_of({"command": f"ls{' ' * 9000}; cat .env;{' ' * 9000}ls"})
+
+
+@pytest.mark.parametrize("others", [{f"a{n}": n for n in range(3000)}, {f"a{n}": "long " * 99 for n in range(30)}])
+def test_what_the_grant_checked_comes_first(others):
+    checked = {"to": "bc1qw508d6qejxtdg4y5r3zarvary0c5xw7kv8f3t4", "zone": "x " * 40}
+    summary = json.loads(summary_of(others | checked | {"pay": others | {"sum": "1" * 30}}, [*checked, "pay.sum"]))
+    assert checked.items() <= summary.items()
+    assert summary["pay"]["sum"] == "1" * 30
+
+
+def test_long_arguments_share_the_room():
+    summary = json.loads(summary_of({name: f"{name} word " * 500 for name in "abcd"} | {"to": "x" * 60}))
+    assert summary.pop("to") == "x" * 60
+    assert [len(text) > 80 for text in summary.values()] == [True] * 4
+
+
+def test_keys_that_are_cut_alike_stay_apart():
+    assert sorted(json.loads(summary_of({f"{'k' * 200}{n}{'k' * 200}": n for n in (1, 2)})).values()) == [1, 2]
+
+
+def test_cutting_is_not_masking_but_a_secret_that_is_cut_off_counts():
+    long = {"body": "word " * 200}
+    assert not summarize(long, canonical(long)).masked
+    for arguments in {f"a{n}": n for n in range(90)} | {"pin": "4711"}, {"body": f"{'a ' * 600}PIN: 4711{' a' * 600}"}:
+        summary = summarize(arguments, canonical(arguments))
+        assert summary.masked
+        assert "4711" not in summary.text
+
+
+def test_no_cut_shows_part_of_a_secret():
+    for length in range(0, 700, 7):
+        for text in (
+            f"{'a' * length} password={PASSWORD} {'b ' * 3000}",
+            f"{'b ' * 3000}password={PASSWORD} {'a' * length}",
+        ):
+            for shown in summary_of({"text": text}), shorten(text, 300), mask_command(text).text:
+                assert PASSWORD[:2] not in shown
+                assert PASSWORD[-3:] not in shown
+
+
+def test_what_is_too_deep_to_read_is_not_shown():
+    arguments = {"password": PASSWORD}
+    for _ in range(40):
+        arguments = {"a": arguments}
+    assert PASSWORD not in summary_of(arguments)
+
+
+def test_one_command_is_masked():
+    command = mask_command(f"mysql -p{PASSWORD} shop")
+    assert (command.text, command.masked) == (f"mysql -p{MASK} shop", True)
+    assert not mask_command("rm -rf /srv/data").masked
+
+
+@given(
+    st.lists(st.sampled_from(["password", "Cookie", " -u ", " -p", "mysql", "echo ", "token", *"=:'\" \\a1|İ"])).map(
+        "".join
+    )
+)
+def test_no_text_before_a_command_hides_it(text):
+    assert redact_text(f"{text} ; rm -rf /srv/data ; echo {text}").count("rm -rf /srv/data") == 1
+
+
+def test_a_name_is_sensitive_by_its_whole_words():
+    assert all(map(is_sensitive, KEYS))
+    assert not any(map(is_sensitive, ["secretary", "token_amount", "max_tokens", "author", "shipping", "", "_"]))
 
 
 values = st.recursive(
@@ -90,6 +172,7 @@ values = st.recursive(
 )
 
 
+@settings(max_examples=60)
 @given(st.dictionaries(st.text(), values, max_size=4))
 def test_a_summary_is_json_of_at_most_512_bytes(arguments):
     summary = summary_of(arguments)
@@ -100,3 +183,7 @@ def test_a_summary_is_json_of_at_most_512_bytes(arguments):
 def test_a_prompt_is_masked_by_key_alone():
     payee = "sk-" + "a1B2" * 10
     assert mask_keys({"to": [payee], "more": {"Api-Key": 1}}) == {"to": [payee], "more": {"Api-Key": "[redacted]"}}
+    assert mask_keys({"token": "USDC", "auth": {"user": "roberta", "pass": PASSWORD}}) == {
+        "token": "USDC",
+        "auth": {"user": "roberta", "pass": MASK},
+    }

@@ -94,7 +94,7 @@ def grants(data, host, gate):
         policy = SubjectPolicy(identity=Identity(subject=AGENT), grants=[AgentGrant.from_entity(stored)])
         for server, tool in (("bank", "send"), ("bank", "x"), ("a", "b")):
             Decider(policy, 0, str).decide(Call(server, tool, {"amount": 1, "to": "a", "p": "a", "i": [{"n": 1}]}))
-        assert len(summarize(stored, exact_json.canonical(stored)).encode()) <= 512
+        assert len(summarize(stored, exact_json.canonical(stored)).text.encode()) <= 512
 
 
 def tool_lists(data, host, gate):

@@ -110,7 +110,7 @@ class Recorder:
             (now - second) * 1e6,
             shared,
             sha256(arguments).hexdigest().encode(),
-            encode(summarize(call.arguments, arguments)),
+            encode(summarize(call.arguments, arguments).text),
         )
         self._journal.append(record, durable)
 

@@ -38,7 +38,7 @@ class Migration:
             shared = {"mcp_server": server, "args_digest": hashlib.sha256(encoded).hexdigest()}
             shared["kind"] = "builtin" if server == "builtin" else "tool"
             at = time.time() - ago + number / 1e6
-            records.append(made_up_record(number, at, sub, tool, summarize(arguments, encoded), **shared | fields))
+            records.append(made_up_record(number, at, sub, tool, summarize(arguments, encoded).text, **shared | fields))
         with self.host.store() as store:
             store.deliver(records)
 

@@ -69,7 +69,7 @@ def test_status_of_some_agents_shows_no_others(migrate, host):
         ([send(allowed_pin=["1"]), send(max_amount=5)], {"pin": "1", "amount": 6}, "undecided"),
         ([send(**{"allowed_payee.iban": ["x"]})], {"payee": {"iban": "x", "token": "t"}}, None),
         ([send(forbidden_password=True)], {"password": "x"}, "deny"),
-        ([send(forbidden_zz=True)], {f"key{n}": n for n in range(99)} | {"zz": 1}, "undecided"),
+        ([send(forbidden_zz=True)], {f"key{n}": n for n in range(99)} | {"zz": LONG}, "undecided"),
         ([send(**{"max_items[*].n": 5})], {"items": [{"n": 1}] * 99}, "undecided"),
     ],
 )
@@ -109,7 +109,7 @@ def test_a_verdict_from_a_summary_is_the_gates_or_undecided(entries, arguments, 
     capabilities = [send(**{key: TERMS[key] for key in keys}) for keys in entries]
     decider = decider_over([AgentGrant.from_entity({"capabilities": capabilities})], AGENT)
     encoded = canonical(arguments)
-    record = {"args_summary": summarize(arguments, encoded), "args_digest": hashlib.sha256(encoded).hexdigest()}
+    record = {"args_summary": summarize(arguments, encoded).text, "args_digest": hashlib.sha256(encoded).hexdigest()}
     replayed = Judge(decider, Call("bank", "send", {})).decide(*read_arguments(record))
     assert replayed.code == UNDECIDED or replayed.allowed == decider.decide(Call("bank", "send", arguments)).allowed
 

@@ -1,0 +1,135 @@
+"""Masks a call's arguments: by the names that hold them, and for a record by their text too."""
+
+from collections.abc import Collection
+from math import inf
+from typing import Any
+
+from daemon_runtime.base.redaction.names import FACT, LIKELY, PIN, POSSIBLE, SECRET, SENSITIVE, kind_of, pattern
+from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, masked_part
+from daemon_runtime.base.redaction.values import is_secret
+
+VALUE_KEYS = ("value", "values", "val", "text")
+_NAME_KEYS = ("name", "key", "field", "header", "label", "element", "selector")
+# No summary has room for more.
+_MOST_ITEMS = 100
+_MOST_DEPTH = 32
+_SHORTEST_READ = 64
+_LONGEST_READ = 1536
+
+
+def _kind_in(holder: dict[str, Any], key: str, outer: str) -> str:
+    """What a key says of its value. All that lies inside a secret is one too, but for facts such as `username`."""
+    if key[-6:].lower().endswith(VALUE_KEYS) and len(holder) <= 8:
+        # {"name": "Authorization", "value": ...}, as lists of headers, variables and form fields are written.
+        for other, label in holder.items():
+            is_name = type(label) is str and len(label) < 64 and other[-8:].lower().endswith(_NAME_KEYS)
+            if is_name and (kind := kind_of(label.removesuffix(" field"))) in SENSITIVE:
+                return kind
+    kind = kind_of(key)
+    return outer if outer in SENSITIVE and kind in ("", POSSIBLE) else kind
+
+
+def _is_secret(kind: str, value: object) -> bool:
+    if kind in ("", FACT) or value is None or type(value) is bool:
+        return False
+    # A chip's pin is a small number, and never a string.
+    return is_secret(SECRET if kind == PIN and type(value) is str and value.isdigit() else kind, str(value)[:512])
+
+
+def mask_keys(value: Any, kind: str = "") -> Any:
+    """A whole copy with only the values of sensitive keys masked, for a person who must judge the call."""
+    if isinstance(value, dict):
+        return {key: mask_keys(item, _kind_in(value, key, kind)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [mask_keys(item, kind) for item in value]
+    return MASK if kind in SENSITIVE and _is_secret(kind, value) else value
+
+
+def unused_key(fields: Collection[str], key: str) -> str:
+    """Keys that were masked or cut may have become equal, and one must not replace another."""
+    while key in fields:
+        key += CUT
+    return key
+
+
+class Masker:
+    """Copies as much of the arguments as a summary could show, with no secret in it."""
+
+    def __init__(self, first: Collection[str] = ()) -> None:
+        self.first = first
+        self.masked = False
+
+    def copy(self, value: Any, share: float, kind: str = "", depth: int = 0) -> Any:
+        """Reads about `share` characters. Each item gets an equal part, so that none can use up another's."""
+        if not isinstance(value, dict | list):
+            if _is_secret(kind, value):
+                self.masked = True
+                return MASK
+            if type(value) is int and 10**13 < value < 10**16 and find_secrets(str(value), kind == FACT):
+                self.masked = True
+                return MASK
+            return self.text(value, share, kind == FACT) if isinstance(value, str) else value
+        if value and (share < 4 or depth == _MOST_DEPTH):
+            self.masked |= kind in SENSITIVE
+            return CUT
+        if isinstance(value, dict):
+            return self._fields(value, share, kind, depth + 1)
+        return self._items(value, share, kind, depth + 1)
+
+    def _fields(self, holder: dict[str, Any], share: float, kind: str, depth: int) -> dict[str, Any]:
+        keys: Collection[str] = holder
+        if len(holder) > _MOST_ITEMS:
+            keys = sorted(holder, key=lambda key: (key not in self.first, _length(holder[key])))[:_MOST_ITEMS]
+        fields: dict[str, Any] = {}
+        for key in keys:
+            name = unused_key(fields, self.text(key, share / len(keys)))
+            part = share / (min(len(self.first), len(keys)) if key in self.first else len(keys))
+            fields[name] = self.copy(holder[key], part, _kind_in(holder, key, kind), depth)
+        if len(keys) < len(holder):
+            fields[unused_key(fields, CUT)] = CUT
+        return fields
+
+    def _items(self, holder: list[Any], share: float, kind: str, depth: int) -> list[Any]:
+        shown = holder[:_MOST_ITEMS]
+        hidden, share = _secret_words(shown), share / (len(shown) or 1)
+        self.masked |= bool(hidden)
+        items = [self.copy(hidden.get(index, item), share, kind, depth) for index, item in enumerate(shown)]
+        if len(shown) == 2 and type(shown[0]) is str and len(shown[0]) < 64 and kind_of(shown[0]) in SENSITIVE:
+            items[1] = self.copy(items[1], share, LIKELY, depth)  # ["Authorization", ...], or only two names.
+        return items if len(shown) == len(holder) else [*items, CUT]
+
+    def text(self, text: str, share: float, is_fact: bool = False) -> str:
+        """The whole text, or else its start and its end."""
+        most = int(min(max(share, _SHORTEST_READ), _LONGEST_READ))
+        if len(text) > _SHORTEST_READ and _is_padded(text[:most] + text[-most:]):
+            text = pattern(r"\s{32,}+").sub(f" {CUT}", text)
+        length = len(text)
+        parts = [(0, length)] if length <= most or share == inf else [(0, most // 3), (length - most // 6, length)]
+        shown = [masked_part(text, start, end, is_fact) for start, end in parts]
+        self.masked |= any(masked for _, masked in shown)
+        return CUT.join(part for part, _ in shown)
+
+
+def _is_padded(text: str) -> bool:
+    return " " * 32 in text.replace("\t", " ").replace("\n", " ").replace("\r", " ")
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, str | list | dict) else 0
+
+
+def _secret_words(words: list[Any]) -> dict[int, str]:
+    """By index, the masked words of a command line that is given as a list: ["curl", "-u", "name:password"]."""
+    if not any(type(word) is str and word.startswith("-") for word in words):
+        return {}
+    # A word with spaces must stay one. It is searched by itself later.
+    plain = [word[:256].replace(" ", "_") if type(word) is str else "_" for word in words]
+    spans, start, hidden = find_secrets(" ".join(plain), True), 0, {}
+    for index, word in enumerate(plain):
+        end = start + len(word)
+        if " " not in str(words[index])[:256] or (start, end) in spans:
+            inside = [first for first, last in spans if start <= first < last == end]
+            if inside:
+                hidden[index] = words[index][: inside[0] - start] + MASK
+        start = end + 1
+    return hidden
