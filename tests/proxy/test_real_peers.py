@@ -9,6 +9,7 @@ from mcp.types import ListRootsResult, Root
 
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import npm_program
+from tests.support.wire import PATIENCE
 
 pytestmark = pytest.mark.anyio
 revisions = pytest.mark.parametrize(("mode", "version"), [("legacy", "2025-11-25"), ("auto", "2026-07-28")])
@@ -128,13 +129,21 @@ async def test_roots_do_not_widen_an_enforced_agents_server(host, tmp_path, enfo
     host.grant("tool:*", enforcement=enforcement)
     (folder := tmp_path / "files").mkdir()
 
+    asked = []
+
     async def roots(context):
+        asked.append(True)
         return ListRootsResult(roots=[Root(uri=tmp_path.as_uri())])
 
     command = host.proxy_command(npm_program("mcp-server-filesystem"), str(folder))
     async with connect(host, command, list_roots_callback=roots) as client:
-        for _ in range(100 if grows else 10):
-            await anyio.sleep(0.05)
-            if reached := not (await client.call_tool("list_directory", {"path": str(tmp_path)})).is_error:
-                break
-    assert reached == grows
+
+        async def reaches():
+            return not (await client.call_tool("list_directory", {"path": str(tmp_path)})).is_error
+
+        # The server asks for roots before it answers a first call, and takes them on some time after.
+        await reaches()
+        with anyio.fail_after(PATIENCE):
+            while grows and not await reaches():
+                pass
+        assert (await reaches(), bool(asked)) == (grows, grows)

@@ -154,6 +154,7 @@ def test_a_session_is_named_in_every_request_and_ended(host, server):
     host.grant("tool:bank:other")
     assert denial_of(wire.call("echo")) == "not_granted"
     assert wire.close() == 0
+    eventually(lambda: server.sent("DELETE"))
     methods = [method for method, _ in server.seen if method != "GET"]
     assert methods == ["initialize", "notifications/initialized", "tools/call", "DELETE"]
     named = {(it["Mcp-Session-Id"], it["MCP-Protocol-Version"], it["Authorization"]) for _, it in server.seen[1:]}

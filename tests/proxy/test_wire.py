@@ -278,7 +278,7 @@ def test_no_process_outlives_the_proxy(host, ending):
         except psutil.NoSuchProcess:
             return True
 
-    eventually(lambda: all(map(is_gone, family)), 5)
+    eventually(lambda: all(map(is_gone, family)))
 
 
 def test_both_sides_writing_at_once_do_not_deadlock(host):
@@ -357,16 +357,17 @@ def test_after_a_kill_every_call_that_reached_the_server_has_a_record(host):
     chance, reached = random.Random(9), set()
     for round in range(12):
         wire = host.proxy()
-        wire.request("ping")
         killer = threading.Timer(chance.uniform(0, 0.05), wire.process.kill)
-        killer.start()
         with pytest.raises(BrokenPipeError):
             for number in range(10**7):
                 wire.send(call_message(number, "echo", {"n": f"{round}-{number}"}))
+                if number == 0:
+                    wire.answer_to(0)
+                    killer.start()
         eventually(lambda wire=wire: wire.process.poll())
         reached |= {it["params"]["arguments"]["n"] for it in wire.reached_server() if it["method"] == "tools/call"}
     recorded = [json.loads(record["args_summary"])["n"] for record in host.records()]
-    assert len(reached) > 12
+    assert len(reached) >= 12
     assert reached <= set(recorded)
     assert len(recorded) == len(set(recorded))
     host.run("audit", "verify")

@@ -13,6 +13,8 @@ from mcp_tool_grant_proxy.remote.endpoint import Endpoint
 
 # `claude` kills us 500 ms after it asks us to stop.
 _FAREWELL_SECONDS = 0.25
+# When its input simply ends, the relay gives a server this long to exit.
+_UNHURRIED_SECONDS = 1.0
 
 
 class RemoteServer:
@@ -73,7 +75,7 @@ class RemoteServer:
             if not pumping.cancel():
                 pumping.result()
         finally:
-            await bridge.close(_FAREWELL_SECONDS)
+            await bridge.close(_FAREWELL_SECONDS if self._stopping.is_set() else _UNHURRIED_SECONDS)
             inlet.close()
             if not outlet.is_closing():
                 outlet.abort()
