@@ -12,6 +12,8 @@ from mcp import MCPError, types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
+SCHEMA = {"type": "object", "properties": {"count": {"type": "integer", "default": 2}}}
+
 
 def text(value):
     return types.CallToolResult(content=[types.TextContent(text=value)])
@@ -24,7 +26,7 @@ def build(folder, protected):
             (folder / "listed-as-mutating").touch()
         names = ("sync", "rounds", "export", "roots")
         return types.ListToolsResult(
-            tools=[types.Tool(name=name, input_schema={"type": "object"}, annotations=hints) for name in names]
+            tools=[types.Tool(name=name, input_schema=SCHEMA, annotations=hints) for name in names]
         )
 
     async def call_tool(ctx, params):

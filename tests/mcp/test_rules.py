@@ -107,6 +107,15 @@ async def test_a_call_is_charged_once_however_many_rounds_it_takes(host, connect
 
 
 @pytest.mark.anyio
+async def test_a_default_that_was_checked_is_forwarded_in_each_round(host, connect):
+    host.grant({"op": "tool:bank:rounds", "param_constraints": {"max_count": 5}, "limits": [{"calls": 1, "per": "1h"}]})
+    async with connect() as client:
+        # This server does not apply its own default.
+        assert await said(client, "rounds") == "ran"
+    assert [it["decision"] for it in host.records()] == ["granted", "continued", "continued"]
+
+
+@pytest.mark.anyio
 @pytest.mark.parametrize("mode", ["legacy", MODERN])
 @pytest.mark.filterwarnings("ignore:.*roots.*deprecated")
 async def test_an_enforced_agents_roots_do_not_reach_the_server(host, connect, mode):

@@ -414,3 +414,16 @@ def test_an_unexpected_error_costs_one_call_which_is_answered_and_recorded(host,
         assert peers.ask("tools/call", {"content": []}, name="wipe") == {"content": []}
     first = ("granted", "unknown") if step == "confirm" else ("internal_error", None)
     assert [(it["decision"], it.get("outcome")) for it in host.records()] == [first, ("granted", "ok")]
+
+
+def test_a_deny_keeps_even_a_permissive_agent_from_subscribing_and_completing(host):
+    host.grant(enforcement="permissive", deny=["resource:bank:bank://private/*"])
+    peers = Peers(host)
+    for uri in ("bank://private/keys", "bank://public/rates"):
+        for method, params in [
+            ("resources/subscribe", {"uri": uri}),
+            ("completion/complete", {"ref": {"type": "ref/resource", "uri": uri}}),
+            ("subscriptions/listen", {"notifications": {"resourceSubscriptions": [uri]}}),
+        ]:
+            peers.client({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
+        assert len(peers.to_server()) == (3 if "public" in uri else 0)

@@ -73,15 +73,16 @@ def refusal(decider: Decider, server: str, method: str, params: Any) -> str | No
     targets = _targets(method, params)
     if decider.blocked and targets != []:
         return decider.blocked.reason
-    if method in _WHILE_LIVE or (decider.mode != "enforced" and not decider.blocked):
+    if method in _WHILE_LIVE:
         return None
     if targets is None:
         if decider.opens(server):
             return None
         return f"the method {shorten(method, 100)} is not granted; only `tool:{server}:*` without terms opens it"
     for kind, name in targets:
+        # In every mode, since a deny binds a permissive agent too.
         if type(name) is not str or not decider.shows(kind, server, name):
-            return f"this {kind} is not granted; an operator can add a `{kind}:{server}:<glob>` capability"
+            return f"this {kind} is not granted, or is denied; an operator can review the `{kind}:{server}:` entries"
     return None
 
 
