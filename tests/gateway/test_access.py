@@ -1,13 +1,15 @@
 """Who gets in, and to what."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.gateway.support import Agent, calls_run, events, gateway, prompts, scripted
 from tests.store.neotoma.conftest import served  # noqa: F401
-from tests.support.host import AGENT, Host
+from tests.support.host import AGENT, OPERATOR, Host
 from tests.support.keys import run_token
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
@@ -139,6 +141,20 @@ def test_a_server_gets_its_own_secrets_and_no_others(host, operator):
         seen = json.loads(text_of(running.agent().call("env")))
     assert seen["KEY"] == "for-the-bank"
     assert not {"for-the-mail", "for-nobody", OTHER} & set(seen.values())
+
+
+def test_a_protected_server_behind_a_wrapper_charges_and_records_no_call_again(host, operator):
+    host.grant({"op": "tool:vault:send", "limits": [{"calls": 2, "per": "1h"}]})
+    operator.mint(host)
+    folder, ssh = Path(__file__).parents[1] / "in_server", host.folder / "ssh"
+    ssh.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{folder / "copying_wrapper.py"}" "$@"\n')
+    ssh.chmod(0o700)
+    settings = [f"GRANTGATE_HOME={host.home.path}", f"OPERATOR_ID={OPERATOR}", f"AGENT_SUB={AGENT}"]
+    entry = {"command": str(ssh), "args": ["env", *settings, sys.executable, str(folder / "servers.py"), "stdio"]}
+    with gateway(host, {"vault": entry}) as running:
+        agent = running.agent(server="vault")
+        assert [text_of(agent.call("send", {"amount_sats": 1})) for _ in range(2)] == ["sent 1"] * 2
+    assert len(host.records()) == 2
 
 
 def test_a_server_that_holds_the_stores_token_cannot_edit_grants(host, operator, served):  # noqa: F811
