@@ -148,3 +148,15 @@ def test_agents_show_their_limits_and_are_suspended_restored_and_revoked(host, s
         assert gate.authorize("bank", "echo").decision.code == code
     assert client.post(f"{HERON}/status", json={"status": "active"}).status_code == 400
     assert client.post("/agents/heron2/status", json={"status": "revoked"}).status_code == 404
+
+
+def test_a_grant_is_shown_with_what_its_roles_permit_and_deny(host, server):
+    host.apply(
+        {"role": "reader", "capabilities": ["tool:bank:echo"], "deny": ["tool:bank:wipe"]},
+        {"match_sub": AGENT, "roles": ["reader"], "capabilities": ["tool:bank:send"], "deny": ["tool:bank:pay"]},
+    )
+    [agent] = server.client(admin=True).get("/agents").json()["agents"]
+    [grant] = agent["grants"]
+    assert (grant["roles"], grant["problems"]) == (["reader"], [])
+    assert [it["op"] for it in grant["capabilities"]] == ["tool:bank:send", "tool:bank:echo"]
+    assert [it["op"] for it in grant["deny"]] == ["tool:bank:pay", "tool:bank:wipe"]

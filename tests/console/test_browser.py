@@ -96,7 +96,7 @@ def test_an_agents_text_stays_text_at_phone_width_and_a_double_click_answers_onc
 
 
 def test_an_admin_manages_agents_and_the_acl_and_searches_the_trail(host, page):
-    host.grant({"op": "tool:bank:*", "limits": [{"calls": 10, "per": "1h"}]})
+    host.grant({"op": "tool:bank:*", "limits": [{"calls": 10, "per": "1h"}]}, deny=["tool:bank:wipe"])
     gate, section = host.gate(), page.locator("section:visible")
     assert gate.authorize("bank", "send", PAYMENT)
     assert host.gate("tern@example.org").authorize("bank", "echo")
@@ -120,6 +120,7 @@ def test_an_admin_manages_agents_and_the_acl_and_searches_the_trail(host, page):
     page.get_by_role("link", name="Agents").click()
     for text in ("enforced", "tool:bank:*", "1 used", "Last 7 days: 2 calls, 1 denied", "tern@example.org"):
         expect(section).to_contain_text(text)
+    expect(section).to_contain_text("Denied:tool:bank:wipe")
     button(page, "Suspend").click()
     expect(button(page, "Restore")).to_be_visible()
     assert gate.authorize("bank", "send").decision.code == "suspended"

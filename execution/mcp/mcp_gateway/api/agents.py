@@ -53,13 +53,17 @@ def _usages(call: ApiCall, grants: Iterable[StoredGrant]) -> dict[str, list[Usag
 
 def _grant(stored: StoredGrant, usage: list[Usage] | None) -> dict[str, Any]:
     grant = stored.grant
+    roles = [stored.agent.roles[name] for name in grant.roles if name in stored.agent.roles]
     return {
         "grant_id": grant.grant_id,
         "label": grant.label,
         "state": grant.state(time.time()),
         "status_reason": grant.problem or stored.entity.snapshot.get("status_reason"),
         "expires_at": grant.expires_at and format_time(grant.expires_at),
-        "capabilities": [_capability(capability) for capability in grant.capabilities],
+        "roles": grant.roles,
+        "capabilities": [_capability(capability) for capability in stored.capabilities],
+        "deny": [_capability(denial) for it in (grant, *roles) for denial in it.permissions.deny],
+        "problems": stored.problems,
         "usage": usage,
     }
 

@@ -37,12 +37,15 @@ function grantOf(grant, isOneOfMany) {
   const notes = [
     isOneOfMany && `${grant.grant_id} is ${grant.state}`,
     grant.expires_at && `Expires ${new Date(grant.expires_at).toLocaleString()}`,
-    grant.state !== "active" && grant.status_reason,
+    grant.roles.length > 0 && `Roles: ${grant.roles.join(", ")}`,
+    grant.state !== "active" && !grant.problems.includes(grant.status_reason) && grant.status_reason,
   ].filter(Boolean);
   return el(
     "div.grant",
     notes.length > 0 && el("p.muted", literal(notes.join(" · "))),
+    grant.problems.map((problem) => el("p", withCode(problem))),
     capabilities(grant.capabilities),
+    grant.deny.length > 0 && el("div", el("p.muted", "Denied:"), capabilities(grant.deny)),
     grant.usage?.map(limit) ?? el("p.muted", "The use of its limits cannot be read now."),
   );
 }
