@@ -5,12 +5,14 @@ import pytest
 
 from daemon_runtime.admin.grants.registry import set_status
 from daemon_runtime.admin.store_copy.copying import StoreCopy
+from daemon_runtime.audit.shipper import ship
 from daemon_runtime.base.errors import InputError, StoreUnavailable
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.contract import record, rule
 from daemon_runtime.store.location import followed, location_of
 from daemon_runtime.store.protocol import ACL, GRANT, Change, RecordQuery, Schema
+from daemon_runtime.sync.refresh import refresh
 from tests.store.neotoma.fake import TOKEN, FakeNeotoma, serving
 from tests.support.host import AGENT, Host
 from tests.support.postgres import Postgres
@@ -68,6 +70,17 @@ def test_a_move_to_postgres_keeps_policy_budgets_and_a_true_trail(host, source, 
     assert "ok: 7 records" in host.run("audit", "verify", GRANTGATE_STORE=url).stdout
     with Host(host.folder, GRANTGATE_STORE=url).store() as store:
         assert store.entities("note") == source.entities("note")
+
+
+def test_a_remote_store_that_lost_its_records_gets_them_again(host, postgres):
+    host.env["GRANTGATE_STORE"] = postgres.database()
+    with host.home.locked("worker"), host.store() as store:
+        refresh(store)
+        with host.gate() as gate:
+            gate.authorize("bank", "first")
+        assert (ship(store), store.prune("2999-01-01T00:00:00.000000Z"), ship(store)) == (1, 1, 0)
+        assert host.json("home", "reship")[0]["shipped"] == 1
+        assert [record["tool_name"] for record in every_record(store)] == ["first"]
 
 
 def test_it_goes_back_from_postgres_to_a_new_home(tmp_path, postgres):

@@ -1,3 +1,5 @@
+import shutil
+
 from daemon_runtime import Gate
 from daemon_runtime.admin.home.backup import back_up
 from daemon_runtime.audit.shipper import ship
@@ -7,6 +9,11 @@ from daemon_runtime.sync.refresh import commit
 from tests.support.host import AGENT
 
 TWO_PAYMENTS = {"op": "tool:bank:pay", "limits": [{"calls": 2, "per": "24h"}]}
+
+
+def remove(folder):
+    """At one instant, since running gates go on making files in it."""
+    shutil.rmtree(folder.rename(folder.with_name("removed")), ignore_errors=True)
 
 
 def cut_to(share):

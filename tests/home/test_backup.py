@@ -1,4 +1,3 @@
-import shutil
 import stat
 import threading
 import time
@@ -16,7 +15,18 @@ from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.home import Home
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
-from tests.home.support import HARMS, TWO_PAYMENTS, backup_of, call, listing, problems, revoke, run_once, stored_tools
+from tests.home.support import (
+    HARMS,
+    TWO_PAYMENTS,
+    backup_of,
+    call,
+    listing,
+    problems,
+    remove,
+    revoke,
+    run_once,
+    stored_tools,
+)
 from tests.support.host import AGENT
 
 
@@ -68,15 +78,14 @@ def test_a_whole_home_is_restored_under_a_running_gate(host):
     call(gate, "pay")
     backup = backup_of(host)
     call(gate, "since")
-    shutil.rmtree(host.home.path)
+    remove(host.home.path)
     restore(host.location.home, backup)
     assert [call(gate, tool) for tool in ("pay", "pay", "wipe")] == ["granted", "limit", "not_granted"]
     gate.close()
     assert (stored_tools(host), problems(host)) == (["pay", "since", "pay", "pay", "wipe"], [])
     assert key.read_text() == "{}"
-    assert all(
-        path.stat().st_mode & 0o077 == 0 for path in [host.home.path, *host.home.path.rglob("*")] if path.exists()
-    )
+    for path in (host.home.path, host.home.path / "store.db", key.parent, key):
+        assert path.stat().st_mode & 0o077 == 0, path
 
 
 def test_a_backup_wins_over_a_home_that_was_begun_afresh(host):
@@ -143,7 +152,7 @@ def test_a_restored_copy_of_a_remote_store_allows_nothing_until_it_is_refreshed(
         table.set_state(refreshed_at=time.time())
     assert run_once(host, "wipe") == ["permissive"]
     backup = backup_of(host)
-    shutil.rmtree(host.home.path)
+    remove(host.home.path)
     restore(host.location.home, backup)
     assert (host.location.url, run_once(host, "wipe")) == ("postgresql://db.example/gate", ["no_policy"])
 

@@ -10,16 +10,16 @@ from daemon_runtime.admin.operators import Operators
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
-from tests.home.support import HARMS, TWO_PAYMENTS, call, problems, revoke, run_once, stored_tools
+from tests.home.support import HARMS, TWO_PAYMENTS, call, problems, remove, revoke, run_once, stored_tools
 from tests.support.wire import eventually
 
 
 def empty(folder):
-    for path in folder.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    remove(folder)
+    folder.mkdir()
 
 
-HOME_LOSSES = {"removed": shutil.rmtree, "moved": lambda path: path.rename(path.with_name("away")), "emptied": empty}
+HOME_LOSSES = {"removed": remove, "moved": lambda path: path.rename(path.with_name("away")), "emptied": empty}
 
 
 @pytest.mark.parametrize("lose", HOME_LOSSES.values(), ids=HOME_LOSSES)
@@ -41,7 +41,7 @@ def test_a_home_that_is_lost_between_runs_denies_until_it_is_reset(host, lose):
     host.grant("tool:bank:echo")
     lose(host.home.path)
     assert run_once(host, "wipe") == ["no_policy"]
-    if lose is shutil.rmtree:
+    if lose is remove:
         assert "every agent is permissive" in host.run("home", "reset", status=1).stdout
         assert run_once(host, "wipe") == ["no_policy"]
         host.run("home", "reset", "--yes")
@@ -167,7 +167,7 @@ def test_lost_shipping_notes_are_made_again(host):
     "harm",
     [
         lambda path: path.unlink(),
-        lambda path: shutil.rmtree(path.parent),
+        lambda path: remove(path.parent),
         lambda path: path.rename(path.parents[2] / "away"),
         HARMS["emptied"],
     ],

@@ -112,10 +112,10 @@ class Journal:
                 with replacing(self._path) as file:
                     file.write(os.pread(self._descriptor, self._size, 0))
                 self._abandon()
-        except StoreError:
-            return  # The home is gone and calls are denied. The open file keeps the records until it is back.
-        except OSError:
-            self._abandon()
+        except (OSError, StoreError):
+            # While the home is gone calls are denied, and the open file keeps the records until it is back.
+            if self._home.path.is_dir():
+                self._abandon()
 
     def sync(self) -> None:
         """Flushes to disk without keeping `append` waiting. Mends a journal that was harmed, and leaves an old one."""

@@ -65,9 +65,10 @@ def follow_trail(
 ) -> Iterator[Record]:
     """Yields `past`, then each later call once, without end."""
     shown: dict[str, str] = {}
-    since, records = None, past
+    since, records, read_at = None, past, time.time()
     while True:
-        horizon = format_time(time.time() - (_LATE_SECONDS if remote else 5))
+        # From when the reading began: however long that took, the next one leaves no gap.
+        horizon = format_time(read_at - (_LATE_SECONDS if remote else 5))
         for record in records:
             since = since or position(record)[0]
             if record["call_id"] not in shown:
@@ -77,4 +78,5 @@ def follow_trail(
         shown = {call_id: at for call_id, at in shown.items() if at >= horizon}
         since = max(horizon, since or "", query.since or "")
         time.sleep(5 * _FOLLOW_SECONDS if remote else _FOLLOW_SECONDS)
+        read_at = time.time()
         records = read(replace(query, since=since))

@@ -9,10 +9,12 @@ from daemon_runtime.home import REFRESH_LOCK
 from daemon_runtime.identity.verification import check_statements
 from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of, is_raised_flag, lacking_flags
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import ENFORCED_FLAG, POLICY_TYPES, Change, Entity, EntityStore
+from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, POLICY_TYPES, ROLE, Change, Entity, EntityStore
 
 # Starts the id of an enforced-once flag that this host made and the store does not hold yet.
 _UNSENT = "unsent:"
+# Roles that keep changing must not hold up a revocation.
+_MOST_REREADS = 3
 
 
 def refresh(store: EntityStore) -> None:
@@ -62,7 +64,7 @@ class PolicyRefresher:
             try:
                 stamp = self._store.policy_stamp()
                 is_unchanged = stamp is not None and stamp == table.state().get("stamp")
-                fetched = None if is_unchanged else _policy_by_id(self._store.entities)
+                fetched = None if is_unchanged else _fetch_policy(self._store, table)
             except StoreError as error:
                 note_failure(location, error)
                 raise
@@ -79,6 +81,21 @@ class PolicyRefresher:
             if cache_is_valid:
                 self._cached_at = started
         return unsent_flags
+
+
+def _fetch_policy(store: EntityStore, table: EntityTable) -> dict[str, Entity]:
+    """Types are read one by one, and old grants with new roles can be looser than either policy.
+
+    So roles are read after grants, and both are read again for as long as the roles are seen to change.
+    """
+    fetched = {kind: store.entities(kind) for kind in sorted(POLICY_TYPES, key=lambda kind: kind == ROLE)}
+    roles = table.of_type(ROLE)
+    for _ in range(_MOST_REREADS):
+        if {it.entity_id: it for it in roles} == {it.entity_id: it for it in fetched[ROLE]}:
+            break
+        roles = fetched[ROLE]
+        fetched |= {kind: store.entities(kind) for kind in (GRANT, ROLE)}
+    return _policy_by_id(fetched.__getitem__)
 
 
 def _policy_by_id(entities_of_type: Callable[[str], list[Entity]]) -> dict[str, Entity]:

@@ -184,11 +184,11 @@ class _Restore:
         is_replaced = name.parts[0] == KEYS or (name.name == FOLLOWS and not is_same_home)
         return is_replaced and not filecmp.cmp(live, self._unpacked[name], shallow=False)
 
-    def _place(self, name: Path, at: Path | None = None) -> None:
+    def _place(self, name: Path, at: Path | None = None, *, replaces: bool = True) -> None:
         at = at or name
         with self._unpacked[name].open("rb") as file:
             flush_to_disk(file.fileno())
-        self._unpacked[name].replace(self._home.folder(*at.parts[:-1]) / at.name)
+        (os.replace if replaces else os.link)(self._unpacked[name], self._home.folder(*at.parts[:-1]) / at.name)
         self.result.files.append(str(at))
 
     def _restore_into_store(self, backup: Path) -> None:
@@ -234,7 +234,9 @@ class _Restore:
                         continue
             elif live.stat().st_size >= unpacked.stat().st_size or _has_writer(live):
                 continue
-            self._place(name, Path(JOURNALS, name.name))
+            # A running gate may have just put back its own, which is longer.
+            with suppress(FileExistsError):
+                self._place(name, Path(JOURNALS, name.name), replaces=live is not None)
             journal_path(self._home, name.stem, shipped=True).unlink(missing_ok=True)
 
 
