@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from daemon_runtime.base.durable_files import flush_folder, flush_to_disk
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.spelling import suggestion
 
@@ -77,13 +78,9 @@ class Folder:
                 if not draft.changed:
                     return
                 file.flush()
-                os.fsync(file.fileno())
+                flush_to_disk(file.fileno())
             draft_path.replace(path)
-            folder = os.open(self._path, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            flush_folder(self._path)
         finally:
             draft_path.unlink(missing_ok=True)
 

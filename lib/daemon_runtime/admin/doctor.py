@@ -10,6 +10,7 @@ from functools import partial
 from math import inf
 
 from daemon_runtime.admin.grants.registry import local_grants
+from daemon_runtime.admin.home.damage import examine_files
 from daemon_runtime.admin.keys.findings import examine_keys
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog
@@ -43,8 +44,11 @@ def examine(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
 
 
 def _home(location: StoreLocation) -> Iterator[Finding]:
-    path, finding = location.home.folder(), partial(Finding, "home")
-    if not os.access(path, os.W_OK):
+    path, finding = location.home.path, partial(Finding, "home")
+    yield from examine_files(location.home)
+    if not path.exists():
+        yield finding("warn", f"{path} does not exist; the first grant or call makes it")
+    elif not os.access(path, os.W_OK):
         yield finding("fail", f"{path} is read-only, so every call is denied; make it writable")
     elif path.stat().st_mode & 0o022:
         yield finding("fail", f"other users can write to {path}; run `chmod 700 {path}`")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from daemon_runtime.base.durable_files import flush_folder, flush_to_disk, hand_over
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.jwk import Bytes32, PublicKey
@@ -75,5 +76,7 @@ def write_new(path: Path, value: object) -> None:
     with NamedTemporaryFile(dir=path.parent, prefix=".") as draft:
         draft.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
         draft.flush()
-        os.fsync(draft.fileno())
+        flush_to_disk(draft.fileno())
+        hand_over(draft.fileno(), path.parent)
         os.link(draft.name, path)
+    flush_folder(path.parent)

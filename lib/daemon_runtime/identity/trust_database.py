@@ -64,7 +64,7 @@ class TrustDatabase:
 
     @staticmethod
     def exists(home: Home) -> bool:
-        return (home.path / _NAME).exists()
+        return home.has_had(_NAME)
 
     def roots(self) -> dict[str, str]:
         """The pinned public keys, by fingerprint."""
