@@ -36,12 +36,12 @@ def failures(host):
 
 
 def hook(host, **env):
-    event = json.dumps({"tool_name": "Read", "tool_input": {"file_path": "/srv/notes"}})
+    event = json.dumps({"tool_name": "WebSearch", "tool_input": {"query": "herons"}})
     return json.loads(host.run("hook", input=event, AGENT_SUB=AGENT, **env).stdout)["hookSpecificOutput"]
 
 
 def test_proxies_the_hook_and_a_checker_honour_it_on_the_next_call(host, operator):
-    host.grant("tool:*", "builtin:Read")
+    host.grant("tool:*", "builtin:WebSearch")
     thumbprint = operator.mint(host)
     token = run_token(host)
     proxies, checker = [host.proxy(), host.proxy(GRANTGATE_RUN_TOKEN=token)], host.checker()
