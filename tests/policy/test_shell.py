@@ -50,6 +50,8 @@ def is_caught(text, rule):
         "git log | sed -n '1,5p' | tr a-z A-Z | jq -r '.a[] | .b'",
         "git diff HEAD~1 HEAD@{2} stash@{0} a^ --format=%h -- '*.py' src/*.py {a,b}.txt",
         "git status \\\n  --short\\\n  --branch",
+        "git a | git b | git c\ngit d >f\n\\git e | git f | git g\nif git h 2>&1; then git i; fi",
+        "git a | git b | git c\nfor a in b; do git d >f; done\ngit a | git b | git c\n[ -f a ] && git e >f",
         "git fetch &&\n  git status ||\n  true",
         'for f in *.py $(git ls-files); do python3 "$f" "${f%.py}.out" $f/$f.d; done',
         'git ls-files | while IFS= read -r f; do echo "${f##*/} ${N:-0} ${#f}"; done',

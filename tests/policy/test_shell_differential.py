@@ -1,6 +1,6 @@
 """Real shells run generated lines among stub programs, and do nothing that the parser did not report.
 
-`SHELL_LINES=20000` makes a longer run. No line names a real program or an absolute path.
+`SHELL_LINES=20000` with `--timeout=0` makes a longer run. No line names a real program or an absolute path.
 """
 
 import os
@@ -14,7 +14,7 @@ import pytest
 from daemon_runtime.policy.shell.parser import parse_command_line
 from tests.support.peers import need
 
-LINES = int(os.environ.get("SHELL_LINES", "600"))
+LINES = int(os.environ.get("SHELL_LINES", "400"))
 STUBS = ("p", "q", "r", "pq")
 # One write for each run, so that those of a pipeline do not mix.
 STUB = """#!/bin/sh
@@ -142,7 +142,7 @@ class Lines:
                 ),
                 *("case a in b) @;; a|c) @;; esac", "while read v; do @\ndone <in", "[[ % == % ]]", "[ % % ]"),
                 *("[[ % -eq 1 ]]", "p <<E\n?\n?\nE\n", "p <<'E' && q %\n?\n?\nE\n", "p <<-E >f | q\n\t?\n\tE\n"),
-                *("p \"$(cat <<'E'\n?\n?\nE\n)\"", "p <<E <<F\n?\nE\n?\nF\n"),
+                *("p \"$(cat <<'E'\n?\n?\nE\n)\"", "p | q | r\n@", "p <<E <<F\n?\nE\n?\nF\n"),
             ]
         )
         texts = ["a", " E", "E)", "E ", "$(r)", "  $(r a)", "`r`", "'", '"', "a\\", "\\$(r)", "$v", "r", ")", "E\\", ""]

@@ -145,6 +145,11 @@ class _Reader:
             kind = node.type
             if kind in _SEQUENCES:
                 stack += node.children[::-1]
+            elif kind in _SIMPLE and node.start_byte < self._at and not _COMMAND_END.match(self._text, self._at):
+                # The grammar sometimes takes the next line for more arguments.
+                self._begin_command()
+                self._simple_command()
+                stack.append(node)
             elif node.start_byte != self._at:
                 raise self._unreadable()
             elif kind in _SIMPLE:
