@@ -58,6 +58,8 @@ def print_plan(plan: Plan) -> None:
     lines = [*(("-", entry) for entry in plan.removed), *(("+", entry) for entry in plan.added)]
     for sign, entry in sorted(lines, key=lambda line: line[1]["op"]):
         say(f"  {sign} {_entry(entry)}")
+    for key, items in plan.appended.items():
+        say(f"  + {key} {exact_json.encode(items).decode()}")
     for text in plan.notes:
         say(f"  note: {text}")
 

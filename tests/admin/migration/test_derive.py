@@ -133,3 +133,36 @@ def test_an_agent_cannot_migrate_itself(migrate, host):
     host.grant("tool:bank:send")
     for arguments in (["derive", migrate.define(["Bash"]), "--apply"], ["shadow", AGENT], ["rollback", "--all"]):
         assert "dispatched agent" in host.run("migrate", *arguments, status=2, GRANTGATE_DISPATCHED="1").stderr
+
+
+def test_disallowed_tools_become_denies(migrate, host):
+    host.grant()
+    path = host.folder / "heron.md"
+    lists = "tools: Bash, mcp__notes__search, Task\ndisallowedTools: mcp__notes__*, Bash(git push:*)"
+    path.write_text(f"---\nname: {AGENT}\n{lists}\n---\n")
+    migrate.run("derive", path, "--apply")
+    assert not migrate.json("derive", path)[0]["changes"]
+    migrate.run("enforce", AGENT)
+    assert migrate.allows("builtin:Bash", {"command": "git log"}) and migrate.allows("builtin:Agent")
+    assert not migrate.allows("builtin:Bash", {"command": "git push"})
+    assert not migrate.allows("notes:search")
+
+
+def test_a_permissive_agents_denies_keep_binding(migrate, host):
+    host.put(GRANT, match_sub=AGENT, deny=["tool:bank:wipe"])
+    assert migrate.status()["mode"] == "permissive"
+    migrate.run("derive", migrate.define(["mcp__bank__send", "mcp__bank__wipe"]), "--apply")
+    migrate.run("shadow", "--all")
+    assert migrate.capabilities() == [{"op": "tool:bank:send"}]
+    assert migrate.allows("bank:other") and not migrate.allows("bank:wipe")
+
+
+def test_rules_go_beside_a_roles_and_keep_its_consent(migrate, host):
+    shell = [
+        {"op": "builtin:Bash", "rules": ["git log:*"]},
+        {"op": "builtin:Bash", "rules": ["npm publish:*"], "consent": "always"},
+    ]
+    host.apply({"role": "coder", "capabilities": [*shell, CAPPED]}, {"match_sub": AGENT, "roles": ["coder"]})
+    migrate.run("derive", migrate.define(["Bash(git log -1)", "Bash(npm:*)", "mcp__bank__send"]), "--apply")
+    assert migrate.capabilities() == [{"op": "builtin:Bash", "rules": ["npm:*"]}]
+    assert host.run("check", AGENT, "builtin:Bash", '{"command": "npm publish"}', status=3).stdout.startswith("ask")

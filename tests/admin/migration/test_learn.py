@@ -90,11 +90,73 @@ def test_calling_a_star_does_not_earn_the_wildcard(migrate):
 
 def test_shell_calls_give_rules_and_keep_narrower_ones(migrate, host):
     host.grant({"op": "builtin:Bash", "rules": ["git diff --stat:*"]}, enforcement="shadow")
-    commands = ["git diff --stat main", "ls -l | wc -l", "git commit -m '" + "word " * 200 + "'", "A=1 make"]
+    commands = ["git diff --stat main", "ls -l | wc -l", "git commit -m '" + "word " * 200 + "'", "$CC a.c"]
     migrate.called("builtin:Bash", *({"command": command} for command in commands))
     result = learned(migrate, "--apply")
-    assert migrate.capabilities()[0]["rules"] == ["git diff --stat:*", "git commit:*", "ls:*", "wc:*"]
+    assert migrate.capabilities()[0]["rules"] == ["git diff --stat:*", "git commit:*", "ls:*"]
     assert "no rule could be made for 1 of them" in result["evidence"][0]["doubts"]
+
+
+@pytest.mark.parametrize(
+    ("command", "rules"),
+    [
+        ("gh pr view 12 --json body | jq '.a | .b'", ["gh pr view:*"]),
+        ('cd /srv && A=1 timeout 9 npm run eval:tier1 2>&1; echo "a; b"', ["npm run eval:tier1:*"]),
+        ("python -c 'import os' $(whoami); uv run pytest -q", ["python -c:*", "uv run pytest:*", "whoami:*"]),
+        ("cat <<EOF\nrm -rf x\nEOF", []),
+        ("PYTHONPATH=src pytest tests", ["PYTHONPATH=src pytest tests:*"]),
+        (
+            "bash -c 'make a'; export PATH=/opt; git ls-files | xargs -0 wc",
+            ["bash -c 'make a'", "export PATH=/opt", "git ls-files:*", "xargs -0 wc"],
+        ),
+        ("PATH='*' make", []),
+        ("bash -c '*'", []),
+        ("make; eval a", []),
+        ("git commit -m \"$(cat <<'E'\n" + "rm -rf x\n" * 200 + 'E\n)"', ["git commit:*"]),
+    ],
+    ids=lambda it: str(it)[:30],
+)
+def test_each_command_that_needs_a_rule_gets_one(migrate, command, rules):
+    migrate.called("builtin:Bash", {"command": command})
+    assert learned(migrate)["capabilities"] == [{"op": "builtin:Bash", "rules": rules}]
+
+
+def test_only_what_is_known_to_have_run_teaches(migrate):
+    folder = {"folder": "/srv/work"}
+    migrate.called("builtin:Bash", {"command": "git status"}, **folder)
+    migrate.called("builtin:Bash", {"command": "make test"}, outcome="error", **folder)
+    migrate.called("builtin:Bash", {"command": "rm a"}, outcome="refused", **folder)
+    migrate.called("builtin:Write", {"file_path": ".git/config"}, outcome="refused", **folder)
+    migrate.called("builtin:Bash", {"command": "rm b"}, outcome="unknown", **folder)
+    # As the first release recorded a refusal.
+    migrate.called("builtin:Bash", {"command": "git status && rm c"}, outcome="error")
+    result = learned(migrate)
+    assert result["capabilities"] == [{"op": "builtin:Bash", "rules": ["git status:*", "make test:*"]}]
+    assert [it.rpartition(" ")[2] for it in result["notes"]] == ["2", "2"]
+
+
+def test_what_a_deny_catches_teaches_nothing(migrate, host):
+    deny = ["tool:bank:wipe", {"op": "builtin:Bash", "rules": ["git push --force:*"]}]
+    host.grant(deny=deny, enforcement="shadow")
+    migrate.called("bank:wipe", decision="shadow_deny")
+    migrate.called("builtin:Bash", {"command": "git push -f"}, {"command": "git log"}, decision="shadow_deny")
+    assert learned(migrate)["added"] == [{"op": "builtin:Bash", "rules": ["git log:*"]}]
+
+
+def test_it_learns_the_folders_that_enforcement_would_close(migrate, host):
+    host.grant("builtin:Read", enforcement="shadow", files={"deny": ["**/.env"]})
+    read = ("builtin", "Read", {"file_path": "/srv/data/sets/a.csv"})
+    host.gate().authorize(*read, kind="builtin")
+    host.run("sync")
+    before = migrate.grants()
+    assert "+ files" in migrate.run("learn", AGENT, "--apply").stdout
+    assert not learned(migrate)["changes"]
+    migrate.run("enforce", AGENT)
+    assert migrate.allows("builtin:Read", read[2])
+    assert not migrate.allows("builtin:Read", {"file_path": "/srv/data/sets/.env"})
+    for _ in range(2):
+        migrate.run("rollback", AGENT)
+    assert migrate.grants() == before
 
 
 def test_it_keeps_existing_constraints_and_adds_to_them(migrate, host):

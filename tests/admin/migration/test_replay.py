@@ -84,7 +84,9 @@ def test_a_partly_hidden_call_is_decided_where_it_can_be(migrate, host, entries,
     [
         (f"git commit -m '{LONG}'", "undecided"),
         ("gh pr create", None),
-        (f"rm -rf {LONG}", "undecided"),
+        (f"rm -rf {LONG}", "deny"),
+        (f"rm a && git commit -m '{LONG}'", "deny"),
+        (f"gh pr '{LONG}'", "undecided"),
         ("git status && curl example.org", "deny"),
         ("gh pr create --fill", "deny"),
     ],
@@ -93,6 +95,16 @@ def test_shell_commands(migrate, host, command, verdict):
     host.grant({"op": "builtin:Bash", "rules": ["git:*", "gh pr create"]}, enforcement="shadow")
     migrate.called("builtin:Bash", {"command": command})
     assert verdicts(migrate) == ([(verdict, 1)] if verdict else [])
+
+
+def test_replay_judges_files_where_the_record_says_the_call_ran(migrate, host):
+    host.grant("builtin:Read", enforcement="shadow")
+    migrate.called("builtin:Read", {"file_path": "../a"}, folder="/srv/work", cwd="/srv/work/sub")
+    migrate.called("builtin:Read", {"file_path": "../b"})
+    migrate.called("builtin:Read", {"file_path": "../c"}, folder="/srv/work", outcome="refused")
+    assert verdicts(migrate) == []
+    migrate.called("builtin:Read", {"file_path": "../d"}, folder="/srv/work")
+    assert verdicts(migrate) == [("deny", 1)]
 
 
 VALUES = st.sampled_from([1, 9, "a", "b", LONG, ["a"] * 40, ["a"] * 39 + ["b"], {"n": 1}, {"n": 9, "secret": 1}])

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daemon_runtime.admin.migration.commands import command_parts, is_covered, rule_for
 from daemon_runtime.admin.migration.definitions import parse_definitions, read_mapping, read_paths
 from daemon_runtime.admin.migration.tool_lists import ToolNames, split_list
 from daemon_runtime.base.errors import InputError
@@ -167,9 +166,8 @@ def test_the_allowlist_wins_and_what_loses_is_named():
     text = "---\nname: wren\ntools: Bash\ntool_allowlist: [Read, Write]\ndisallowedTools: Write\n---\n"
     (definition,) = parse_definitions(text, "wren.md")
     assert (definition.entries, definition.source) == (["Read"], "wren.md:4")
-    assert [(it.entry, it.reason[:19]) for it in definition.problems] == [
-        (None, "`tools` is not read"), ("Write", "a grant only allows"),
-    ]  # fmt: skip
+    assert [it.reason[:19] for it in definition.problems] == ["`tools` is not read"]
+    assert definition.disallowed == ("Write",)
 
 
 def test_every_file_of_a_folder_is_accounted_for(tmp_path):
@@ -204,30 +202,6 @@ def test_a_mapping_file(tmp_path):
     path.write_text("pay: wallet:send\ngit:\n")
     with pytest.raises(InputError, match=r"mapping\.yaml:2: `git`"):
         read_mapping(path, ToolNames())
-
-
-@pytest.mark.parametrize(
-    ("command", "rules"),
-    [
-        ("git status --short", ["git status:*"]),
-        ("gh pr view 12 --json body | jq '.a | .b'", ["gh pr view:*", "jq:*"]),
-        ('cd /srv && npm run eval:tier1 2>&1; echo "a; b"', ["cd:*", "npm run eval:tier1:*", "echo:*"]),
-        ("python -c 'import os'", ["python -c:*"]),
-        ("cat <<EOF\nrm -rf x\nEOF", ["cat:*"]),
-        ("echo $(whoami)", ["echo:*", "whoami:*"]),
-        ("A=1 make", [None]),
-    ],
-)
-def test_rules_are_made_for_each_part_of_a_command(command, rules):
-    assert [rule_for(part) for part in command_parts(command)] == rules
-
-
-@given(st.lists(st.sampled_from(["git", "run", "gh", "x-y", *" ;&|'\"\\$()<>*:\n"]), max_size=14).map("".join))
-def test_a_rule_covers_the_part_that_it_was_made_for(command):
-    for part in command_parts(command):
-        if rule := rule_for(part):
-            assert is_covered(part, [rule])
-            assert rule.count("*") == 1
 
 
 LINES = ["---\n", "name: a\n", "tools:", "snapshot:", "<!--", "-->", "- ", "Read", "<<: ", *"*&[]{}:,\"' \n1"]

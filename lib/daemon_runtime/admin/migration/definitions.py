@@ -50,6 +50,7 @@ class AgentDefinition(Struct, frozen=True):
     entries: list[str] | None = None
     """None where there is no list to go by."""
     problems: tuple[Unmapped, ...] = ()
+    disallowed: tuple[str, ...] = ()
 
 
 def read_paths(paths: Iterable[str]) -> list[AgentDefinition]:
@@ -170,14 +171,9 @@ def _definition(fields: Mapping[str, Any], source: str) -> AgentDefinition:
         denied = {entry for key in _keys(fields, [_DENY_KEY]) for entry in split_list(fields[key])}
     except InputError as error:
         return AgentDefinition(source, subject, problems=(Unmapped(source, str(error)),))
-    problems = [
-        *(Unmapped(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:]),
-        *(
-            Unmapped(source, "a grant only allows, and this is disallowed; deny it with `grantgate acl add`", entry)
-            for entry in sorted(denied)
-        ),
-    ]
-    return AgentDefinition(source, subject, [entry for entry in entries if entry not in denied], tuple(problems))
+    problems = (Unmapped(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:])
+    allowed = [entry for entry in entries if entry not in denied]
+    return AgentDefinition(source, subject, allowed, tuple(problems), tuple(sorted(denied)))
 
 
 def _subject(fields: Mapping[str, Any]) -> str:

@@ -59,15 +59,20 @@ def _derive_one(
     fleet: Fleet, agent: str, definitions: list[AgentDefinition], names: ToolNames, tighten: bool
 ) -> Derived:
     wanted: list[GrantEntry] = []
+    denied: list[GrantEntry] = []
     unmapped = [problem for definition in definitions for problem in definition.problems]
     for definition in definitions:
-        for entry in definition.entries or ():
-            try:
-                wanted += names.resolve(entry)
-            except InputError as error:
-                unmapped.append(Unmapped(definition.source, str(error), entry))
+        for found, entries in ((wanted, definition.entries or ()), (denied, definition.disallowed)):
+            for entry in entries:
+                try:
+                    found.extend(names.resolve(entry))
+                except InputError as error:
+                    lead = "it is disallowed, but " if found is denied else ""
+                    unmapped.append(Unmapped(definition.source, f"{lead}{error}", entry))
     if wanted or any(definition.entries == [] for definition in definitions):
-        plan = plan_for(fleet, "derive", agent, one_per_op(wanted), tighten=tighten)
+        held = [it.entry for stored in fleet.grants(agent) for it in stored.grant.permissions.deny]
+        appended = {"deny": [it for it in one_per_op(denied) if it not in held]}
+        plan = plan_for(fleet, "derive", agent, one_per_op(wanted), appended=appended, tighten=tighten)
     else:
         # Nothing is known of what it needs, which is not the same as its needing nothing.
         plan = Plan(agent, fleet.mode(agent), fleet.mode(agent))

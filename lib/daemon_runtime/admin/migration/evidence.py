@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
-from daemon_runtime.admin.migration.commands import COMMAND, command_parts, is_covered, rule_for
-from daemon_runtime.admin.migration.history import hides, visible_start
+from daemon_runtime.admin.migration.commands import COMMAND, rule_for, visible_commands
+from daemon_runtime.admin.migration.history import hides
 from daemon_runtime.admin.migration.tool_lists import GrantEntry
 from daemon_runtime.base.spelling import snake_case
 from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.constraints import ALIASES
 from daemon_runtime.policy.fields import Number
+from daemon_runtime.policy.shell.commands import Command
+from daemon_runtime.policy.shell.parser import parse_command_line
+from daemon_runtime.policy.shell.rules import Rule
 
 # Fewer calls than this suggest no terms.
 ENOUGH_CALLS = 5
@@ -62,7 +65,7 @@ class _Argument:
 
 
 class Evidence:
-    def __init__(self, call: Call, held_rules: Sequence[str] = ()) -> None:
+    def __init__(self, call: Call, held_rules: Sequence[Rule] = ()) -> None:
         self.call = call
         self.calls = self.failed = self.incomplete = self.ungranted = 0
         self._arguments: dict[str, _Argument] = {}
@@ -90,18 +93,21 @@ class Evidence:
                 argument.hidden += sum(hides(arguments.get(name)) for arguments in partial)
 
     def _add_commands(self, summaries: list[Summary]) -> None:
-        commands = Counter((str(arguments.get(COMMAND, "")), complete) for arguments, complete in summaries)
-        for (command, complete), calls in commands.items():
-            # The last word before a gap may be part of a longer one.
-            shown = command if complete or not hides(command) else visible_start(command).rpartition(" ")[0]
-            rules = set(map(self._rule_for, command_parts(shown))) or {None}
-            if None in rules or (len(self._rules) >= _MOST_RULES and not rules <= self._rules):
+        lines = Counter((str(arguments.get(COMMAND, "")), complete) for arguments, complete in summaries)
+        for (text, complete), calls in lines.items():
+            is_whole = complete or not hides(text)
+            line = parse_command_line(text) if is_whole else None
+            commands = (() if line.unknown else line.commands) if line else visible_commands(text)
+            rules = {self._rule_for(it, is_whole) for it in commands if not it.is_free}
+            is_full = len(self._rules) >= _MOST_RULES and not rules <= self._rules
+            if not commands or None in rules or is_full or self.call.name == "PowerShell":
                 self._without_rule += calls
             else:
                 self._rules.update(filter(None, rules))
 
-    def _rule_for(self, part: str) -> str | None:
-        return next((rule for rule in self._held_rules if is_covered(part, [rule])), None) or rule_for(part)
+    def _rule_for(self, command: Command, is_whole: bool) -> str | None:
+        held = next((rule.text for rule in self._held_rules if rule.permits(command)), None)
+        return held or rule_for(command, is_whole=is_whole)
 
     def entry(self, *, with_terms: bool = True) -> GrantEntry:
         """The narrowest capability that the calls support."""

@@ -5,14 +5,23 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from daemon_runtime.admin.grants.registry import StoredGrant
 from daemon_runtime.admin.migration.history import has_calls
+from daemon_runtime.admin.migration.merge import holdings_of
+from daemon_runtime.admin.migration.verdicts import decider_over
 from daemon_runtime.admin.pins import local_pins
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.gate.agents import default_ended, read_agents, read_roles
+from daemon_runtime.gate.agents import default_ended, read_agents, read_policy, read_roles
+from daemon_runtime.policy.builtins import current_name
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
+from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.grant import Mode, mode_of
+from daemon_runtime.policy.holdings import Holdings
+from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.protocol import EntityStore
 from daemon_runtime.sync.refresh import refresh
@@ -51,11 +60,33 @@ class Fleet:
         states = [it.grant.state(self.now) for it in self.grants(agent)]
         return states[0] if states and "active" not in states else None
 
+    def holdings(self, agent: str) -> Holdings:
+        """Of its editable grants, with their roles."""
+        return holdings_of([it.grant for it in self.editable(agent)], [], self.roles)
+
+    def has_denies(self, agent: str) -> bool:
+        """They bind a permissive agent, and shadow only rehearses them."""
+        held = holdings_of([it.grant for it in self.grants(agent)], [], self.roles)
+        return held.denies_files or any(it.capability.expires_at > self.now for it in held.denials.entries)
+
+    def decider(self, identity: Identity, mode: Mode = "enforced") -> Decider:
+        """Decides by the policy of now, as if the agent were in that mode."""
+        policy, is_enforced = read_policy(self.table, identity), mode == "enforced"
+        # A record names no issuer, and the gate has checked it.
+        grants = [replace(grant, enforcement=mode, match_iss=None) for grant in policy.grants]
+        policy = replace(policy, grants=grants, was_enforced=is_enforced, anyone_enforced=True, default_ended=False)
+        decider = Decider(policy, self.now, resolve_path)
+        if decider.blocked and identity.subject:
+            # The agent is stopped in every mode. What counts is how its calls fare once it runs again.
+            return decider_over([it for it in grants if it.status != "revoked"], identity.subject, policy.roles)
+        return decider
+
     def call_to(self, kind: Any, server: Any, name: Any) -> Call:
         """From a record's fields, without arguments. Records hold no schema, so a pin stands in where there is one."""
-        if kind not in KINDS:
+        if kind not in KINDS and kind != "network":
             kind = "builtin" if server == BUILTIN else "tool"
-        call = Call(str(server or ""), str(name or ""), {}, kind=kind)
+        name = current_name(str(name or "")) if kind == "builtin" else str(name or "")
+        call = Call(str(server or ""), name, {}, kind=kind)
         if kind == "tool" and (pin := self._pins.get(call.server)) and (definition := pin.definition(call.name)):
             call.tool = ToolInfo.from_definition(definition)
         return call

@@ -2,18 +2,24 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import cache
 from itertools import chain, islice
 from typing import Any
 
 from msgspec import Struct, field
 
-from daemon_runtime.admin.migration.evidence import Evidence, Summary
+from daemon_runtime.admin.migration.evidence import Evidence
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.history import OnProgress, hides, read_arguments, read_batches
 from daemon_runtime.admin.migration.plans import Plan, plan_for
+from daemon_runtime.admin.migration.reach import Need, needs_of, suggest_reach
 from daemon_runtime.admin.migration.tool_lists import GrantEntry, checked
+from daemon_runtime.admin.migration.verdicts import Judge
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.protocol import Record
 
 _MOST_OPS = 2000
@@ -40,6 +46,8 @@ class Traffic(Struct):
     by_op: dict[str, Evidence] = {}
     skipped: Counter[str] = field(default_factory=Counter)
     """Calls that teach nothing, by cause."""
+    needs: Counter[Need] = field(default_factory=Counter)
+    """The folders and hosts that enforcement would have kept it from."""
 
 
 def read_traffic(
@@ -48,22 +56,51 @@ def read_traffic(
     """Of one agent, or of every agent that made a call."""
     traffic: dict[str, Traffic] = defaultdict(Traffic, {agent: Traffic()} if agent else {})
     records = chain.from_iterable(read_batches(fleet.store, since, agent, on_progress))
+
+    @cache
+    def denier(subject: str) -> Decider | None:
+        """Only its denies stop a permissive agent."""
+        return fleet.decider(Identity(subject=subject), "permissive") if fleet.has_denies(subject) else None
+
     while groups := _grouped(islice(records, _GROUPED)):
-        for (subject, result, outcome, decision, *target), summaries in groups.items():
+        for (subject, _, outcome, decision, *target, _), group in groups.items():
             if not subject:
                 continue
-            if result != "allowed":
-                traffic[subject].skipped["were denied"] += len(summaries)
-            elif evidence := _evidence_for(fleet, subject, traffic[subject], fleet.call_to(*target), len(summaries)):
+            own, call = traffic[subject], fleet.call_to(*target)
+            if cause := _cause_to_skip(call, group[0]):
+                own.skipped[cause] += len(group)
+                continue
+            if decider := denier(subject):
+                judge = Judge(decider, call)
+                kept = [it for it in group if judge.decide_record(it).code != "denied"]
+                own.skipped["a deny now catches"] += len(group) - len(kept)
+                group = kept
+            if call.kind in ("builtin", "network"):
+                own.needs.update(need for record in group for need in needs_of(record))
+            if group and call.kind != "network" and (evidence := _evidence_for(fleet, subject, own, call, len(group))):
+                summaries = list(map(read_arguments, group))
                 evidence.add(summaries, failed=outcome == "error", ungranted=decision == "shadow_deny")
     return dict(sorted(traffic.items()))
 
 
-def _grouped(records: Iterable[Record]) -> dict[tuple[Any, ...], list[Summary]]:
+def _cause_to_skip(call: Call, record: Record) -> str:
+    outcome = record.get("outcome")
+    if record.get("result") != "allowed":
+        return "were denied"
+    if outcome == "refused":
+        return "the client refused"
+    if call.kind != "builtin" or outcome == "ok":
+        return ""
+    # Records without a `folder` are from a release that wrote a refusal down as an error.
+    may_be_refused = "folder" not in record if outcome == "error" else call.name in COMMAND_TOOLS
+    return "may never have run" if may_be_refused else ""
+
+
+def _grouped(records: Iterable[Record]) -> dict[tuple[Any, ...], list[Record]]:
     """Calls of one tool are weighed a column at a time, which is several times as quick."""
     groups = defaultdict(list)
     for record in records:
-        groups[tuple(map(record.get, _GROUP_FIELDS))].append(read_arguments(record))
+        groups[(*map(record.get, _GROUP_FIELDS), "folder" in record)].append(record)
     return groups
 
 
@@ -76,8 +113,9 @@ def _evidence_for(fleet: Fleet, agent: str, traffic: Traffic, call: Call, calls:
         if not _names_one_thing(call.op):
             traffic.skipped["had a name that is hidden, or that no capability can hold"] += calls
             return None
-        held = (it for stored in fleet.editable(agent) for it in stored.grant.capabilities if it.op == call.op)
-        rules = [rule for capability in held if capability.rules for rule in capability.rules.texts]
+        held = fleet.holdings(agent).capabilities.entries if call.kind == "builtin" else ()
+        sets = (it.capability.rules for it in held if it.capability.op == call.op)
+        rules = [rule for it in sets if it is not None for rule in it.rules]
         evidence = traffic.by_op[call.op] = Evidence(call, rules)
     return evidence
 
@@ -94,10 +132,14 @@ def learn(fleet: Fleet, agent: str, traffic: Traffic, *, tighten: bool, with_ter
     seen = [evidence for _, evidence in sorted(traffic.by_op.items())]
     wanted = [evidence.entry(with_terms=with_terms) for evidence in seen]
     mode = fleet.mode(agent)
-    if wanted:
+    reach = suggest_reach(traffic.needs, fleet.holdings(agent).reach)
+    if wanted or reach.additions:
         # New limits on an enforced agent would bind with no rehearsal, so those take --tighten.
-        plan = plan_for(fleet, "learn", agent, wanted, tighten=tighten, narrow=mode != "enforced")
+        plan = plan_for(
+            fleet, "learn", agent, wanted, appended=reach.additions, tighten=tighten, narrow=mode != "enforced"
+        )
     else:
         plan = Plan(agent, mode, mode, notes=["it has no call to learn from; let it run, or give an earlier --since"])
-    plan.notes.extend(f"calls that {cause} teach nothing: {count:,}" for cause, count in traffic.skipped.items())
+    plan.notes.extend(reach.notes)
+    plan.notes.extend(f"calls that {cause} teach nothing: {count:,}" for cause, count in (+traffic.skipped).items())
     return Learned(wanted, [ObservedOp(it.call.op, it.calls, it.doubts()) for it in seen], plan)

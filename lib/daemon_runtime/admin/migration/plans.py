@@ -6,10 +6,12 @@ from typing import Any
 from msgspec import Struct
 
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.merge import GrantMerge
+from daemon_runtime.admin.migration.merge import GrantMerge, holdings_of
 from daemon_runtime.admin.migration.steps import Entries, Move, move_agent, take
 from daemon_runtime.admin.migration.tool_lists import GrantEntry
 from daemon_runtime.base.exact_json import canonical
+from daemon_runtime.policy.capability import entries_of
+from daemon_runtime.policy.entries import TooManyEnded
 from daemon_runtime.policy.grant import AgentGrant, Mode
 
 
@@ -23,18 +25,28 @@ class Plan(Struct, frozen=True):
     notes: list[str] = []
     move: Move | None = None
     """None where nothing would change."""
+    appended: Mapping[str, Any] = {}
+    """What is added to `deny`, `files` and `hosts`."""
 
 
 def plan_for(
-    fleet: Fleet, action: str, agent: str, wanted: Sequence[GrantEntry], *, tighten: bool, narrow: bool = False
-) -> Plan:
-    """A permissive agent goes into shadow; any other keeps its mode."""
+    fleet: Fleet, action: str, agent: str, wanted: Sequence[GrantEntry], *,
+    appended: Mapping[str, Any] = {}, tighten: bool, narrow: bool = False,
+) -> Plan:  # fmt: skip
+    """A permissive agent goes into shadow; any other keeps its mode. `appended` holds items for its other lists."""
     mode, state = fleet.mode(agent), fleet.stopped(agent)
     grants = [it.grant for it in fleet.editable(agent) if state or it.grant.state(fleet.now) == "active"]
     if state and not grants:
         return Plan(agent, mode, mode, notes=[f"its grant is {state}, and is left as it is"])
+    ids = {grant.grant_id for grant in grants}
     grants = grants or [AgentGrant("")]
-    merge = GrantMerge(grants, wanted, tighten=tighten, narrow=narrow)
+    held = holdings_of(grants, [it.grant for it in fleet.grants(agent) if it.grant.grant_id not in ids], fleet.roles)
+    if held.obstacle:
+        return Plan(agent, mode, mode, notes=[f"it is left as it is, since {held.obstacle[1]}"])
+    try:
+        merge = GrantMerge(grants, held, wanted, tighten=tighten, narrow=narrow)
+    except TooManyEnded:
+        return Plan(agent, mode, mode, notes=["it has too many ended grants; run `grantgate grant delete` on some"])
     added, removed, changed = [], [], {}
     for grant, after in zip(grants, merge.entries(), strict=True):
         before = [capability.entry for capability in grant.capabilities]
@@ -42,12 +54,23 @@ def plan_for(
         removed += _without(before, after)
         if after != before:
             changed[grant.grant_id] = after
-    new_mode: Mode = "shadow" if mode == "permissive" else mode
     notes = [*dict.fromkeys(merge.notes), *([f"its grant is {state}, and stays so"] if state else [])]
-    if changed and mode == "enforced":
+    new_mode: Mode = mode
+    if mode == "permissive" and fleet.has_denies(agent):
+        notes.append("it stays permissive, since in shadow its denies would stop nothing")
+    elif mode == "permissive":
+        new_mode = "shadow"
+    lists = {key: _extended(grants[0].fields.get(key), items) for key, items in appended.items() if items}
+    if (changed or lists) and mode == "enforced":
         notes.append("it is enforced, so this binds its very next call")
-    move = move_agent(fleet, action, agent, new_mode, changed) if changed or new_mode != mode else None
-    return Plan(agent, mode, new_mode, added, removed, notes, move)
+    move = move_agent(fleet, action, agent, new_mode, changed, lists) if changed or lists or new_mode != mode else None
+    return Plan(agent, mode, new_mode, added, removed, notes, move, {key: appended[key] for key in lists})
+
+
+def _extended(stored: Any, items: Any) -> Any:
+    if isinstance(items, Mapping):
+        return {**(stored or {}), **{key: _extended((stored or {}).get(key), it) for key, it in items.items()}}
+    return [*(entries_of(stored) if isinstance(stored, str) else stored or ()), *items]
 
 
 def _without(entries: Entries, others: Entries) -> list[Mapping[str, Any]]:

@@ -9,15 +9,12 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.history import OnProgress, read_arguments, read_batches
-from daemon_runtime.admin.migration.verdicts import UNDECIDED, Judge, decider_over
-from daemon_runtime.base.real_paths import resolve_path
+from daemon_runtime.admin.migration.history import OnProgress, read_batches
+from daemon_runtime.admin.migration.verdicts import UNDECIDED, Judge
 from daemon_runtime.base.settings import DEFAULT_MAX_AGE
 from daemon_runtime.base.timestamps import format_time, parse_time
 from daemon_runtime.budget.accounts import Spender
 from daemon_runtime.budget.rehearsal import Rehearsal
-from daemon_runtime.gate.agents import read_policy
-from daemon_runtime.policy.calls import UNRECORDED
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.role import POLICY_FIELDS
@@ -49,7 +46,9 @@ class Tally(Struct):
 
     calls: int = 0
     denied: int = 0
-    """When they were made."""
+    """When they were made, by the gate or by the client."""
+    denied_already: int = 0
+    """Calls that ran, and that are now denied without enforcement."""
     in_shadow: int = 0
     would_deny: int = 0
     would_ask: int = 0
@@ -100,13 +99,13 @@ class Replay:
             agent, tally, judge, op = found
             tally.calls += 1
             tally.last_call = record["observed_at"]
-            if get("result") != "allowed":
+            if get("result") != "allowed" or get("outcome") == "refused":
                 tally.denied += 1
                 continue
             if not judge.used:
                 judge.used = True
                 self.used.update((entry.grant_id, entry.capability.op) for entry in judge.entries)
-            decision = judge.constant or judge.decide(*read_arguments(record))
+            decision = judge.constant or judge.decide_record(record)
             if decision.bill and get("decision") != "continued":
                 decision = self._spend(agent, record, decision)
             if (mode := get("mode")) != "permissive":
@@ -115,7 +114,11 @@ class Replay:
                     decision = self._as_witnessed(agent, record, decision)
             if decision.allowed:
                 tally.would_ask += decision.asks
-            elif decision.code not in _DENIED_ALREADY:
+            elif decision.code in _DENIED_ALREADY or (
+                decision.code == "denied" and self._fleet.mode(agent or "") == "permissive"
+            ):
+                tally.denied_already += 1
+            else:
                 _note_breakage(agent, tally, op, decision, record)
 
     def _judge_for(
@@ -126,22 +129,9 @@ class Replay:
             return None
         identity = Identity(subject=agent, operator=operator or "", thumbprint=thumbprint)
         if identity not in self._deciders:
-            self._deciders[identity] = self._enforcing(identity)
-        call = replace(self._fleet.call_to(*target), workspace=UNRECORDED)
+            self._deciders[identity] = self._fleet.decider(identity)
+        call = self._fleet.call_to(*target)
         return agent, self.tallies[agent], Judge(self._deciders[identity], call), call.op
-
-    def _enforcing(self, identity: Identity) -> Decider:
-        policy = read_policy(self._fleet.table, identity)
-        # A record names no issuer, and the gate has checked it.
-        grants = [replace(grant, enforcement="enforced", match_iss=None) for grant in policy.grants]
-        policy = replace(policy, grants=grants, was_enforced=True, anyone_enforced=True)
-        decider = Decider(policy, self._fleet.now, resolve_path)
-        if decider.blocked and identity.subject:
-            # The agent is stopped in every mode. What counts is how its calls fare once it runs again.
-            return decider_over(
-                [grant for grant in grants if grant.status != "revoked"], identity.subject, policy.roles
-            )
-        return decider
 
     def _spend(self, agent: str | None, record: Record, decision: Decision) -> Decision:
         assert decision.bill is not None

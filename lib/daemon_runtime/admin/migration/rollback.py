@@ -3,7 +3,16 @@
 from daemon_runtime.admin.grants.registry import StoredGrant
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.stages import fallback_change
-from daemon_runtime.admin.migration.steps import Edit, Move, Step, capabilities_digest, in_force, read_steps, take
+from daemon_runtime.admin.migration.steps import (
+    Edit,
+    Move,
+    Step,
+    capabilities_digest,
+    in_force,
+    lists_digest,
+    read_steps,
+    take,
+)
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.policy.grant import AgentGrant, identity_of, mode_of
@@ -87,11 +96,13 @@ class _Undo:
             return None
         if edit.capabilities_digest not in (None, capabilities_digest([it.entry for it in grant.capabilities])):
             self.drift = "the capabilities"
+        if edit.lists_digest not in (None, lists_digest(stored.entity.snapshot)):
+            self.drift = "the denies, files or hosts"
         if edit.grant_id:
             return Change(GRANT, restored, edit.grant_id)
         if (state := grant.state(self._fleet.now)) != "active":
             raise InputError(f"the grant of {agent} is {state}, and removing it would free the agent; leave it")
-        if grant.expires_at or grant.recipients:
+        if grant.expires_at or grant.recipients or grant.roles or grant.fields.get("env"):
             self.drift = "the grant"
         self.created.append(grant.grant_id)
         return None

@@ -39,10 +39,11 @@ def _named(fleet: Fleet, name: str, mode: Mode) -> list[str]:
 
 
 def shadow(fleet: Fleet, name: str | None, since: str, by: str, on_progress: OnProgress | None = None) -> list[Step]:
-    """One agent, or with None every permissive one: only naming an enforced agent loosens it."""
+    """One agent, or with None every permissive one without denies: only naming an agent loosens it."""
     if name is None:
         known = {*fleet.modes, *filter(None, last_allowed_calls(fleet.store, since, on_progress))}
         agents = [it for it in sorted(known) if fleet.mode(it) == "permissive" and _movable(fleet, it)]
+        agents = [it for it in agents if not fleet.has_denies(it)]
     else:
         agents = _named(fleet, name, "shadow")
     return take(fleet, [move_agent(fleet, "shadow", agent, "shadow") for agent in agents], by, for_all=name is None)

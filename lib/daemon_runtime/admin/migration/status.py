@@ -48,12 +48,8 @@ def fleet_status(
 
 def _status(fleet: Fleet, replay: Replay, agent: str | None) -> AgentStatus:
     tally = replay.tallies[agent]
-    granted = [
-        (stored.grant.grant_id, capability.op)
-        for stored in fleet.editable(agent or "")
-        for capability in stored.grant.capabilities
-        if capability.kind
-    ]
+    held = fleet.holdings(agent or "").capabilities.entries
+    granted = [(entry.grant_id, entry.capability.op) for entry in held]
     next_step, advice = _next_step(fleet, agent, tally, bool(granted))
     return AgentStatus(
         agent_sub=agent,
@@ -84,11 +80,12 @@ def _next_step(fleet: Fleet, agent: str | None, tally: Tally, has_tools: bool) -
     if not has_tools and tally.would_deny:
         return "learn", f"run `grantgate migrate learn {name}`, or `grantgate migrate derive` on its definition"
     if mode == "permissive":
-        if has_tools:
+        if not has_tools:
+            return "derive", "run `grantgate migrate derive` on its definition, or let it run and learn from its calls"
+        if not fleet.has_denies(agent):
             return "shadow", f"run `grantgate migrate shadow {name}`"
-        return "derive", "run `grantgate migrate derive` on its definition, or let it run and learn from its calls"
     if tally.would_deny or tally.undecided:
         return "review", f"see `grantgate migrate status {name}`, then mend its grant or run `grantgate migrate learn`"
-    if not tally.in_shadow:
+    if mode == "shadow" and not tally.in_shadow:
         return "observe", "let it do its usual work: it has made no call in shadow yet"
     return "enforce", f"run `grantgate migrate enforce {name}`"

@@ -19,6 +19,7 @@ from daemon_runtime.store.protocol import GRANT, Change, EntityStore
 from daemon_runtime.store.schemas import register_schemas
 
 STEP = "migration_step"
+_LISTS = ("deny", "files", "hosts")
 
 Entries = Sequence[Mapping[str, Any]]
 
@@ -30,6 +31,8 @@ class Edit(Struct, frozen=True):
     """The fields that changed, as they were stored; None where one was absent."""
     capabilities_digest: str | None = None
     """Of what the step left, where it wrote capabilities."""
+    lists_digest: str | None = None
+    """The same for `deny`, `files` and `hosts`."""
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -60,8 +63,22 @@ def capabilities_digest(entries: Entries) -> str:
     return exact_json.digest(sorted(map(exact_json.digest, entries)))
 
 
-def move_agent(fleet: Fleet, action: str, agent: str, mode: Mode, entries: Mapping[str, Entries] = {}) -> Move:
-    """Puts the agent into `mode`, and gives its grants new `entries` by id. A grant that it lacks has the id ""."""
+def lists_digest(fields: Mapping[str, Any]) -> str:
+    return exact_json.digest([fields.get(name) for name in _LISTS])
+
+
+def move_agent(
+    fleet: Fleet,
+    action: str,
+    agent: str,
+    mode: Mode,
+    entries: Mapping[str, Entries] = {},
+    lists: Mapping[str, Any] = {},
+) -> Move:
+    """Puts the agent into `mode`, and gives its grants new `entries` by id. A grant that it lacks has the id "".
+
+    Its main grant also gets `lists`, the new values of its `deny`, `files` or `hosts`.
+    """
     step = Step(
         step=action, agent_sub=agent, from_mode=fleet.mode(agent), to_mode=mode,
         was_marked=agent in fleet.flags,
@@ -70,18 +87,19 @@ def move_agent(fleet: Fleet, action: str, agent: str, mode: Mode, entries: Mappi
         first = list(entries.get("", []))
         # An agent without a grant can be enforced already, and its new grant must not change that.
         fields = {"match_sub": agent, "label": agent, "status": "active", "enforcement": mode, "capabilities": first}
-        return Move(
-            replace(step, edits=[Edit(capabilities_digest=capabilities_digest(first))]), [Change(GRANT, fields)]
-        )
+        edit = Edit(capabilities_digest=capabilities_digest(first), lists_digest=lists_digest(lists))
+        return Move(replace(step, edits=[edit]), [Change(GRANT, {**fields, **lists})])
     edits, changes = [], []
     main = fleet.editable(agent)[0]
     for stored in fleet.grants(agent):
         grant_id, snapshot = stored.entity.entity_id, stored.entity.snapshot
-        fields, touched, digest = {}, [], None
+        fields = dict(lists) if stored.grant is main.grant else {}
+        touched, digest, other_digest = [*fields], None, lists_digest({**snapshot, **fields}) if fields else None
         # The strictest of all its grants sets the mode, revoked ones included.
-        if mode != step.from_mode and (
-            stored.grant is main.grant or stored.grant.mode(stored.agent.roles) not in (None, mode)
-        ):
+        own_mode = stored.grant.mode(stored.agent.roles)
+        must_move = mode != step.from_mode and (stored.grant is main.grant or own_mode not in (None, mode))
+        # A grant that states no mode is enforced by its first capability.
+        if must_move or (own_mode is None and mode != "enforced" and grant_id in entries):
             fields["enforcement"] = mode
             touched.append("enforcement")
         if (wanted := entries.get(grant_id)) is not None:
@@ -93,7 +111,7 @@ def move_agent(fleet: Fleet, action: str, agent: str, mode: Mode, entries: Mappi
             touched += ["capabilities", "tool_capabilities"]
             digest = capabilities_digest(wanted)
         if fields:
-            edits.append(Edit(grant_id, {name: snapshot.get(name) for name in touched}, digest))
+            edits.append(Edit(grant_id, {name: snapshot.get(name) for name in touched}, digest, other_digest))
             changes.append(Change(GRANT, fields, grant_id))
     return Move(replace(step, edits=edits), changes)
 

@@ -4,16 +4,19 @@ With something hidden it decides twice: once as if every term that looks there h
 Where the two agree, the hidden part does not matter.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from daemon_runtime.admin.migration.history import hides
+from daemon_runtime.admin.migration.commands import may_become_permitted, visible_commands
+from daemon_runtime.admin.migration.history import hides, read_arguments
 from daemon_runtime.base.real_paths import resolve_path
+from daemon_runtime.base.redaction import CUT
 from daemon_runtime.policy.builtins import COMMAND_TOOLS
-from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.calls import UNRECORDED, Call, Workspace
 from daemon_runtime.policy.capability import Capability
 from daemon_runtime.policy.constraints import Constraint
 from daemon_runtime.policy.decider import Decider
@@ -22,6 +25,7 @@ from daemon_runtime.policy.fields import Field, Unmet
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.role import Permissions, Role
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
+from daemon_runtime.store.protocol import Record
 
 UNDECIDED = "undecided"
 COMMAND = Field("command")
@@ -46,14 +50,14 @@ class Judge:
     """Judges the calls of one tool by one caller."""
 
     def __init__(self, decider: Decider, call: Call) -> None:
-        self._decider, self.call = decider, call
+        self._decider, self.call = decider, replace(call, workspace=UNRECORDED)
         self._route = route = decider.route(call.kind, call.server, call.name)
         self.entries = route.all_entries
         self.used = False
         capabilities = [entry.capability for entry in (*self.entries, *route.denials)]
         self._fields = [field for capability in capabilities for field in _fields_of(capability)]
         self._relaxed: dict[frozenset[str], Decider] = {}
-        looks = self._fields or call.kind == "builtin" or any(it.has_conditions for it in capabilities)
+        looks = self._fields or call.kind in ("builtin", "network") or any(it.has_conditions for it in capabilities)
         self.constant = (
             None if looks and (route.settled is None or route.settled.allowed) else self._for_any_arguments()
         )
@@ -63,6 +67,19 @@ class Judge:
         decision = self._decider.decide(self.call)
         if decision.code == "not_granted" and hides(self.call.name):
             return decision.denied(UNDECIDED, "the record hides part of its name")
+        return decision
+
+    def decide_record(self, record: Record) -> Decision:
+        arguments, complete = read_arguments(record)
+        if self.call.kind != "builtin":
+            return self.decide(arguments, complete)
+        folder = record.get("folder")
+        # A record does not name the user's home, so this host's stands in.
+        self.call.workspace = Workspace(folder, os.path.expanduser("~")) if folder else UNRECORDED
+        self.call.cwd = record.get("cwd")
+        decision = self.decide(arguments, complete)
+        if decision.code == "out_of_reach" and not complete and (hides(decision.reason) or CUT in arguments):
+            return decision.denied(UNDECIDED, "the record hides the file or host that it touched")
         return decision
 
     def decide(self, arguments: dict[str, Any], complete: bool) -> Decision:
@@ -80,8 +97,22 @@ class Judge:
             return at_worst
         if not (at_best := self._assuming_terms_hold(frozenset(hidden)).decide(call)).allowed:
             return at_best
+        if COMMAND.name in hidden and (denial := self._denial_of_visible_part(arguments)):
+            return denial
         names = ", ".join(f"`{name}`" for name in sorted(hidden))
         return at_worst.denied(UNDECIDED, f"the record hides {names}, which the grant checks")
+
+    def _denial_of_visible_part(self, arguments: dict[str, Any]) -> Decision | None:
+        commands = visible_commands(str(arguments.get(COMMAND.name, "")))
+        held = [it.capability.rules for it in self.entries if it.capability.rules is not None]
+        for command in commands:
+            # The body of a here-document is not part of a command's text.
+            text = command.text.partition("<<")[0]
+            decision = self._decider.decide(replace(self.call, arguments=arguments | {COMMAND.name: text}))
+            may_go_on = command is commands[-1] and may_become_permitted(command, held)
+            if decision.code == "denied" or (decision.code == "constraint" and not may_go_on):
+                return decision
+        return None
 
     def _assuming_terms_hold(self, hidden: frozenset[str]) -> Decider:
         def looks_there(fields: Iterable[Field]) -> bool:

@@ -57,6 +57,8 @@ _REDIRECTION = re.compile(r"([0-9]*+)(<<<|<<-|<<|<&|<>|<(?!\()|>>|>&|>\||>(?!\()
 _CONDITION_OPERATOR = re.compile(r"(?:&&|\|\||[<>()])(?=[ \t])")
 # Where the grammar does not look, a substitution is read only if its end is beyond doubt.
 _SIMPLE_SUBSTITUTION = re.compile(r"`([^`\\]*+)`|\$\(((?:[^()`\\#<]|<(?!<))*+)\)")
+# The grammar can take the line after a pipeline for more arguments, so it is shown a semicolon there.
+_END_OF_PIPELINE = re.compile(r"""(?m)^([^#\n|]*+\|[^#\n]*+)(?<=[\w'"./*-])(?<!\b(?:do|in|if))(?<!\b(?:then|else))\n""")
 _ONLY_CAT = re.compile(r"""\$\(\s*cat <<-? ?(['"]?)(\w+)\1\n""")
 
 
@@ -77,7 +79,7 @@ def parse_command_line(text: str) -> CommandLine:
 
 def _tree(text: str) -> Node:
     # The grammar needs only the ASCII, and this way its offsets count characters.
-    source = without_here_documents(text).encode("ascii", "replace")
+    source = _END_OF_PIPELINE.sub(r"\1;", without_here_documents(text)).encode("ascii", "replace")
     if len(source) - len(source.translate(None, _PUNCTUATION)) > MAX_PUNCTUATION:
         raise Unknowable(
             f"the command has more than {MAX_PUNCTUATION:,} operators, brackets and lines;"
