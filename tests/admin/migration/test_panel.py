@@ -43,13 +43,13 @@ PANEL = [
         "avocet@example.org",
         "---\nname: avocet\naauth_sub: avocet@example.org\ntool_allowlist:\n  - mcp__ledger__store\n  - Read\n"
         "tools: mcp__ledger__purge\n---\n",
-        ["ledger:store", "builtin:Read"],
+        ["ledger:store", ("builtin:Read", {"file_path": "a.txt"})],
         ["ledger:purge", "builtin:Write"],
     ),
     Agent(
         "bittern",
         "<!-- generated -->\n\n---\nname: bittern\nallowed_tools: mcp__computer-use__screenshot, WebFetch\n---\n",
-        ["computer-use:screenshot", "builtin:WebFetch"],
+        ["computer-use:screenshot", ("builtin:WebFetch", {"url": "https://example.org/"})],
         ["computer-use:click"],
     ),
     Agent(
@@ -126,6 +126,12 @@ def test_a_fleet_goes_from_permissive_to_enforced(host):
     def runs(agent, call):
         target, arguments = (call, {}) if isinstance(call, str) else call
         server, _, tool = target.partition(":")
+        if tool == "Bash":
+            # As a dispatcher does, and the hook alone does not, this records that the command ran.
+            gate = host.gate(agent.sub)
+            if ticket := gate.authorize(server, tool, arguments, kind="builtin"):
+                gate.finish(ticket, "ok")
+            return ticket.allowed
         if server == "builtin":
             event = {"hook_event_name": "PreToolUse", "tool_name": tool, "tool_input": arguments, "cwd": "/srv"}
             output = host.run("hook", input=json.dumps(event), AGENT_SUB=agent.sub).stdout
