@@ -70,7 +70,7 @@ class GrantChecker:
         self.sub = sub
         self._store = store
         self._location = store.location if store else locate(environ)
-        self._policy = LivePolicy(self._location, claim)
+        self._policy = LivePolicy(self._location, claim, creates=False)
         self._worker = WorkerKeepAlive(self._location)
         self._worker_checked_at = time.monotonic()
 
@@ -132,6 +132,8 @@ class GrantChecker:
 
     def _constraints(self, decider: Decider, call: Call) -> tuple[bool, dict[str, Any] | None]:
         route = decider.route(call.kind, call.server, call.name)
+        if decider.narrowing.only or route.marking:
+            return False, None
         if decider.mode == "shadow" or (route.settled and not route.denials):
             return route.settled is None or route.settled.allowed, None
         capabilities = [entry.capability for entry in route.all_entries]
@@ -155,7 +157,7 @@ class GrantChecker:
             return decision
         with closing(Ledger.open(self._location)) as ledger:
             refusal = ledger.refusal(Spender.of(decider), decision.bill, time.time())
-        return decider.in_mode(decision.denied("limit", f"{call.label}: {refusal}")) if refusal else decision
+        return decision.past(refusal.limit, f"{call.label}: {refusal.reason}") if refusal else decision
 
     def close(self) -> None:
         self._policy.close()

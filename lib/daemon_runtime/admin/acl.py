@@ -9,7 +9,8 @@ from msgspec import Struct
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import snake_case, suggestion
 from daemon_runtime.base.timestamps import format_time
-from daemon_runtime.policy.acl import EFFECTS, AclRow, Effect, escape_glob
+from daemon_runtime.policy.acl import EFFECTS, AclRow, Effect, ToolPattern, escape_glob, listed
+from daemon_runtime.policy.builtins import MCP_PREFIX
 from daemon_runtime.policy.calls import split_label
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.protocol import ACL, Change, Entity, EntityStore
@@ -33,6 +34,8 @@ class StoredRow(Struct, frozen=True):
     effect: Effect
     created_by: str | None
     created_at: str | None
+    problem: str | None = None
+    """Why the row does not mean what it says."""
 
     @classmethod
     def from_entity(cls, entity: Entity) -> "StoredRow":
@@ -46,6 +49,7 @@ class StoredRow(Struct, frozen=True):
             row.effect,
             fields.get("created_by"),
             fields.get("created_at"),
+            row.problem or None,
         )
 
 
@@ -67,17 +71,15 @@ def _pattern(part: str, text: str) -> str:
 
 
 def _tool_pattern(text: str) -> str:
-    """Refuses other spellings of a tool: a deny that matches nothing would look as if it held."""
-    tool = _pattern("tool", text)
-    (server, name), colon = split_label(tool), ":" * (":" in tool)
-    if server == "tool" and ":" in name:
-        raise InputError(f"an ACL row names a tool without `tool:`; write `{name}`")
-    if not colon and tool.startswith("mcp__"):
-        server, _, name = tool.removeprefix("mcp__").partition("__")
-        raise InputError(f"`{tool}` is Claude's name for a tool; write `{server}:{name or '*'}`")
-    if colon and not (server and name):
-        raise InputError(f"`{tool}` lacks a server or a tool; write SERVER:TOOL, with * for any")
-    return server + colon + name
+    """Refuses what can match nothing: such a deny would look as if it held."""
+    tools = listed(_pattern("tool", text))
+    for tool in tools or [""]:
+        if problem := ToolPattern.parse(tool).problem if tool else "the tool is only commas; give a name or a glob":
+            raise InputError(problem)
+        if ":" not in tool and tool.startswith(MCP_PREFIX):
+            pattern = ToolPattern.parse(tool)
+            raise InputError(f"`{tool}` is Claude's name for a tool; write `{pattern.server}:{pattern.name}`")
+    return ",".join(":".join(split_label(tool)) if ":" in tool else tool for tool in tools)
 
 
 def _effect(text: str) -> Effect:

@@ -141,8 +141,7 @@ class Explainer:
         if call.kind == "builtin":
             call = replace(call, workspace=own_workspace(self._environ))
         decision = checker.explain(call, terms)
-        event = {"tool_name": call.name, "tool_input": call.arguments, "cwd": os.getcwd()}
-        if call.kind == "builtin" and (reason := self._protected.touched_by(event)):
+        if call.kind == "builtin" and (reason := self._protected.refusal(call)):
             decision = decision.denied("protected", reason)
         return Explanation(decision, terms, notes, warning)
 

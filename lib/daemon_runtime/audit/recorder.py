@@ -16,6 +16,7 @@ from daemon_runtime.base.redaction import shorten, summarize
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.consent import ConsentOutcome
+from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.decision import Decision
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.location import StoreLocation
@@ -85,13 +86,13 @@ class Recorder:
         self,
         call_id: str,
         now: float,
-        identity: Identity,
+        decider: Decider,
         call: Call,
         decision: Decision,
         consent: ConsentOutcome | None,
     ) -> None:
         """Raises RecordError; the call must then not run."""
-        arguments = canonical(call.arguments)
+        identity, arguments = decider.policy.identity, canonical(call.arguments)
         durable = decision.bill is not None
         if durable:
             decision = replace(decision, bill=None)

@@ -31,7 +31,7 @@ class Spender(Struct, frozen=True):
     @classmethod
     def of(cls, decider: Decider) -> "Spender":
         identity = decider.policy.identity
-        return cls(identity.subject or "", identity.run_id, decider.mode == "shadow", decider.held.shares_budgets)
+        return cls(identity.subject or "", identity.run_id, decider.mode == "shadow", decider.shares_budgets)
 
     @property
     def lock(self) -> str:
@@ -40,7 +40,8 @@ class Spender(Struct, frozen=True):
     def account(self, limit: Limit, op: str, measure: str, *outside: str, own: bool = False) -> str:
         """Names neither the grant nor the size nor the window, so that changing those resets nothing."""
         # No subject holds a line break.
-        owner = f"role\n{limit.role}" if limit.role and not own else self.subject
+        role, part = "" if own else limit.purse.role, limit.purse.part
+        owner = f"\n{role}" if role else f"{self.subject}\n{part}" if part else self.subject
         run = self.run_id if limit.window is None else "*"
         return _account(owner, op, measure, run, "shadow" if self.shadow else "", *outside)
 
@@ -56,8 +57,10 @@ def used(spender: Spender, limit: Limit, spent: Spent) -> int:
     return max(total - spent(spender.outside_account(limit), limit), 0)
 
 
-def first_passed(spender: Spender, bill: Bill, spent: Spent) -> Charge | None:
-    return next((it for it in bill.charges if used(spender, it.limit, spent) + it.units > it.limit.most), None)
+def first_passed(spender: Spender, bill: Bill, spent: Spent, *, approved: bool = False) -> Charge | None:
+    """A limit that denies comes before one that asks. For an `approved` call, those that ask do not count."""
+    charges = sorted((it for it in bill.charges if not (approved and it.limit.asks)), key=lambda it: it.limit.asks)
+    return next((it for it in charges if used(spender, it.limit, spent) + it.units > it.limit.most), None)
 
 
 def postings(spender: Spender, bill: Bill) -> dict[str, int]:

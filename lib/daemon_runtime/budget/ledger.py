@@ -13,7 +13,7 @@ from msgspec import Struct
 from daemon_runtime.base.timestamps import format_duration, format_time
 from daemon_runtime.budget.accounts import Spender, Spent, first_passed, postings, used
 from daemon_runtime.database import Database, Execute, LocalDatabase
-from daemon_runtime.policy.limits import LONGEST_WINDOW, Bill, Limit, from_units
+from daemon_runtime.policy.limits import LONGEST_WINDOW, Bill, Charge, Limit, from_units
 from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.shared_tables import SPENDING
@@ -24,9 +24,15 @@ _KEPT_SECONDS = 35 * 86400
 _COPIED_ROWS = 500
 
 
+class Shortfall(Struct, frozen=True):
+    limit: Limit
+    reason: str
+    """How much is left, and when there will be enough."""
+
+
 class Reservation(Struct, frozen=True):
     rows: tuple[tuple[str, int], ...] = ()
-    refusal: str = ""
+    refusal: Shortfall | None = None
 
 
 class _Account:
@@ -56,7 +62,7 @@ class _Account:
 
 
 class _Accounts:
-    """As one transaction sees them."""
+    """Each is read once."""
 
     def __init__(self, execute: Execute, spender: Spender) -> None:
         self._spender = spender
@@ -65,12 +71,16 @@ class _Accounts:
     def spent_at(self, now: float) -> Spent:
         return lambda name, limit: self.named(name).spent_after(-1.0 if limit.window is None else now - limit.window)
 
-    def refusal(self, bill: Bill, now: float) -> str:
-        if (charge := first_passed(self._spender, bill, self.spent_at(now))) is None:
-            return ""
+    def refusal(self, bill: Bill, now: float, approved: bool = False) -> Shortfall | None:
+        charge = first_passed(self._spender, bill, self.spent_at(now), approved=approved)
+        return Shortfall(charge.limit, self._explain(charge, now)) if charge else None
+
+    def _explain(self, charge: Charge, now: float) -> str:
         limit = charge.limit
         left = max(limit.most - used(self._spender, limit, self.spent_at(now)), 0)
         problem = f"the limit of {limit} would be passed; {from_units(left):f} left"
+        if limit.asks:
+            return problem
         if charge.units > limit.most:
             return f"{problem}, and this call alone is above the limit; send less, or ask the operator to raise it"
         if limit.window is None:
@@ -91,21 +101,20 @@ class Ledger:
     def open(cls, location: StoreLocation) -> "Ledger":
         return cls(open_shared(location) or LocalDatabase(location.home, "budgets.db", TABLES))
 
-    def reserve(self, spender: Spender, bill: Bill, now: float) -> Reservation:
-        """All of the charges or none."""
+    def reserve(self, spender: Spender, bill: Bill, now: float, *, approved: bool = False) -> Reservation:
+        """All of the charges or none. An `approved` call may pass a limit that asks."""
         with self._database.transaction(spender.lock) as execute:
             accounts = _Accounts(execute, spender)
-            if refusal := accounts.refusal(bill, now):
+            if refusal := accounts.refusal(bill, now, approved):
                 return Reservation(refusal=refusal)
             limits = (*(charge.limit for charge in bill.charges), *bill.others)
             kept = max(_KEPT_SECONDS, *(limit.window or LONGEST_WINDOW for limit in limits))
             due = postings(spender, bill)
             return Reservation(tuple(accounts.named(name).spend(units, now, kept) for name, units in due.items()))
 
-    def refusal(self, spender: Spender, bill: Bill, now: float) -> str:
+    def refusal(self, spender: Spender, bill: Bill, now: float) -> Shortfall | None:
         """Why `reserve` would refuse now, if it would."""
-        with self._database.transaction(spender.lock) as execute:
-            return _Accounts(execute, spender).refusal(bill, now)
+        return _Accounts(self._database.query, spender).refusal(bill, now)
 
     def release(self, spender: Spender, reservation: Reservation) -> None:
         """Only for a call that is known not to have been forwarded."""
@@ -120,8 +129,7 @@ class Ledger:
 
     def used(self, spender: Spender, limit: Limit, now: float) -> int:
         """In units."""
-        with self._database.transaction(spender.lock) as execute:
-            return used(spender, limit, _Accounts(execute, spender).spent_at(now))
+        return used(spender, limit, _Accounts(self._database.query, spender).spent_at(now))
 
     def accounts(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT DISTINCT account FROM spending ORDER BY account")]

@@ -30,17 +30,17 @@ class Rehearsal:
         self._windows: dict[str, dict[float, _Window]] = {}
 
     def reserve(self, spender: Spender, bill: Bill, now: float) -> Limit | None:
-        """All of the charges or none. Returns the limit that would be passed."""
+        """All of the charges or none. Returns the limit that would be passed; past one that asks, the call is made."""
         spent = partial(self._spent, now)
         # Only accounts that have been read are kept, and another tier will need to know what fell outside it.
         for limit in bill.others:
             used(spender, limit, spent)
-        if passed := first_passed(spender, bill, spent):
+        if (passed := first_passed(spender, bill, spent)) and not passed.limit.asks:
             return passed.limit
         for account, units in postings(spender, bill).items():
             for window in self._windows.get(account, {}).values():
                 window.spend(units, now)
-        return None
+        return passed.limit if passed else None
 
     def _spent(self, now: float, account: str, limit: Limit) -> int:
         # Put back last, so that the account which was used longest ago is the one to go.

@@ -231,7 +231,7 @@ def _erase(execute: Execute, consent_id: str) -> None:
 
 
 def _local(home: Home) -> Database:
-    return LocalDatabase(home, _FILE, TABLES, erasable=True)
+    return LocalDatabase(home, _FILE, TABLES, erasable=True, disposable=True)
 
 
 def sweep_local_prompts(home: Home) -> None:

@@ -82,7 +82,7 @@ def _agent(
     subject: str, keys: list[str], grants: list[AgentGrant], flagged: list[str],
     all_roles: Callable[[], dict[str, Role]], ended: bool,
 ) -> Agent:  # fmt: skip
-    roles = {name: all_roles()[name] for grant in grants for name in grant.roles if name in all_roles()}
+    roles = {name: all_roles()[name] for grant in grants for name in grant.named_roles if name in all_roles()}
     mode = mode_of(grants, roles, time.time(), was_enforced=bool(flagged), default_ended=ended)
     return Agent(subject, tuple(keys), tuple(grants), tuple(flagged), roles, mode)
 

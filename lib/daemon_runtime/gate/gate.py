@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import EncodeError, Struct
@@ -27,6 +28,8 @@ if TYPE_CHECKING:  # Loaded on first use: most calls need neither a person nor a
     from daemon_runtime.budget.ledger import Ledger
     from daemon_runtime.consent.broker import Broker
     from daemon_runtime.consent.question import Question
+    from daemon_runtime.gate.guard_files import ProtectedFiles
+    from daemon_runtime.gate.run_facts import RunFacts
 
 Outcome = Literal["ok", "error", "cancelled", "unknown"]
 # Says why a call must not run, in any mode, or returns None.
@@ -43,6 +46,12 @@ def own_workspace(environ: Mapping[str, str]) -> Workspace | None:
     with suppress(OSError):
         return Workspace(os.getcwd(), environ.get("HOME") or os.path.expanduser("~"))
     return None
+
+
+def _unchecked_limit(decision: Decision, decider: Decider, error: GrantgateError) -> Decision:
+    return decider.in_mode(
+        decision.denied("limit_unavailable", f"this call has a limit that cannot be checked: {error}")
+    )
 
 
 class Ticket(Struct):
@@ -101,19 +110,22 @@ class Gate:
         self._opening = threading.Lock()
         self._opened_broker: Broker | None = None
         self._opened_ledger: Ledger | None = None
+        self._opened_run: RunFacts | None = None
         self._needs_refresh_since: float | None = None
         if self.location.is_remote and self.location.has_credentials:
             self._needs_refresh_since = time.time() - (0 if self._recorder.worker.ensure_worker() else _FRESH_SECONDS)
 
     def authorize(
         self, server: str, tool: str, arguments: Mapping[str, Any] | None = None, *,
-        definition: Mapping[str, Any] | None = None, kind: Kind = "tool",
+        definition: Mapping[str, Any] | None = None, kind: Kind = "tool", subagent: str | None = None,
     ) -> Ticket:  # fmt: skip
         """Takes all nine steps, waiting for a person where needed. Run the tool with `ticket.call.arguments`.
 
         `definition` is the tool's entry in `tools/list`; without it every argument counts and the tool may mutate.
+        `subagent` is the type of the sub-agent whose call it is.
         """
         call = Call(server, tool, {}, ToolInfo.from_definition(definition) if definition else None, kind)
+        call.subagents = (subagent,) if subagent else ()
         try:
             # A copy, in JSON's types: what the caller changes later was not checked.
             call.arguments = exact_json.plain_copy(dict(arguments or {}))
@@ -162,9 +174,10 @@ class Gate:
             ticket.consent, ticket.confirmed = continues.consent, continues.confirmed
             ticket.paid = continues.paid
         elif decision.asks:
-            # 7.
-            self._ask(ticket, decider, "grant")
-            return ticket
+            # 7. Nobody is asked about a call that its limits would deny.
+            if self._would_fit(ticket, decider):
+                self._ask(ticket, decider, "grant")
+                return ticket
         elif decision.code == "pre_approved":
             self._pre_approve(ticket, decider)
         return self._settle(ticket, decider)
@@ -237,9 +250,15 @@ class Gate:
 
     def _decide(self, decider: Decider, call: Call) -> Decision:
         try:
+            if decider.reads_marks or decider.narrowing.applies:
+                self.run_facts().complete(call, decider)
             decision = decider.decide(call)
+            if decision.allowed and call.kind == "builtin" and (reason := self._own_files.refusal(call)):
+                return decision.denied("protected", reason)
             if decision.allowed and self.guard and (reason := self.guard(call)):
                 return decision.denied("protected", reason)
+        except GrantgateError as error:
+            return decider.deny("no_policy", f"this call cannot be decided: {error}")
         except Exception as error:
             # In every mode: what could not be decided may be what a deny is for. The error's text may hold an argument.
             return decider.deny(
@@ -249,7 +268,7 @@ class Gate:
 
     def _pre_approve(self, ticket: Ticket, decider: Decider) -> bool:
         call = ticket.call
-        if row := decider.route(call.kind, call.server, call.name).pre_approved_by:
+        if row := decider.route(call.kind, call.server, call.name).approver_of(ticket.decision):
             ticket.consent, ticket.confirmed = ConsentOutcome("pre_approve", f"acl:{row}"), True
         return row is not None
 
@@ -272,35 +291,73 @@ class Gate:
     def _settle(self, ticket: Ticket, decider: Decider) -> Ticket:
         # 8.
         release = self._spend(ticket, decider) if ticket.decision.bill else None
+        if ticket.decision.asks:
+            self._ask(ticket, decider, "grant")
+            return ticket
+        if ticket.decision.marks:
+            self._mark(ticket, decider)
         # 9. No record, no call.
         try:
-            identity = decider.policy.identity
-            self._recorder.decided(ticket.call_id, time.time(), identity, ticket.call, ticket.decision, ticket.consent)
+            self._recorder.decided(ticket.call_id, time.time(), decider, ticket.call, ticket.decision, ticket.consent)
         except RecordError as error:
             if ticket.decision.allowed:
                 ticket.decision, ticket.confirmed = ticket.decision.denied("no_record", str(error)), False
-            if release:
-                with suppress(GrantgateError):
-                    release()
+        if release and not ticket.decision.allowed:
+            with suppress(GrantgateError):
+                release()
         ticket.allowed, ticket.allowed_at = ticket.decision.allowed, time.monotonic()
         return ticket
 
+    def _would_fit(self, ticket: Ticket, decider: Decider) -> bool:
+        """Denies the ticket where it would not. A limit that asks adds its reason to the question."""
+        from daemon_runtime.budget.accounts import Spender
+
+        try:
+            if (bill := ticket.decision.bill) and (
+                short := self._ledger().refusal(Spender.of(decider), bill, time.time())
+            ):
+                ticket.decision = ticket.decision.past(short.limit, f"{ticket.call.label}: {short.reason}")
+        except GrantgateError as error:
+            ticket.decision = _unchecked_limit(ticket.decision, decider, error)
+        return ticket.decision.asks
+
     def _spend(self, ticket: Ticket, decider: Decider) -> Callable[[], None] | None:
-        """Reserves the ticket's charges or denies it. Returns what undoes the reservation."""
+        """Reserves the ticket's charges, or denies it, or has it ask. Returns what undoes the reservation."""
         from daemon_runtime.budget.accounts import Spender
 
         spender, decision = Spender.of(decider), ticket.decision
+        assert decision.bill is not None
         try:
-            assert decision.bill is not None
-            reservation = self._ledger().reserve(spender, decision.bill, time.time())
-            if not reservation.refusal:
-                ticket.paid = True
-                return lambda: self._ledger().release(spender, reservation)
-            denial = decision.denied("limit", f"{ticket.call.label}: {reservation.refusal}")
+            reservation = self._ledger().reserve(spender, decision.bill, time.time(), approved=ticket.confirmed)
         except GrantgateError as error:
-            denial = decision.denied("limit_unavailable", f"this call has a limit that cannot be checked: {error}")
-        ticket.decision = decider.in_mode(denial)
+            ticket.decision = _unchecked_limit(decision, decider, error)
+            return None
+        if (short := reservation.refusal) is None:
+            ticket.paid = True
+            return lambda: self._ledger().release(spender, reservation)
+        if short.limit.asks and self._pre_approve(ticket, decider):
+            return self._spend(ticket, decider)
+        ticket.decision = decision.past(short.limit, f"{ticket.call.label}: {short.reason}")
         return None
+
+    def _mark(self, ticket: Ticket, decider: Decider) -> None:
+        try:
+            self.run_facts().mark(ticket.call, ticket.call_id, ticket.decision.marks, decider)
+        except GrantgateError as error:
+            ticket.decision = ticket.decision.denied("no_record", f"the run cannot be marked: {error}")
+
+    @cached_property
+    def _own_files(self) -> "ProtectedFiles":
+        from daemon_runtime.gate.guard_files import ProtectedFiles
+
+        return ProtectedFiles([self.location.home.path])
+
+    def run_facts(self) -> "RunFacts":
+        from daemon_runtime.gate.run_facts import RunFacts
+
+        with self._opening:
+            self._opened_run = self._opened_run or RunFacts(self.location.home)
+            return self._opened_run
 
     def _broker(self) -> "Broker":
         from daemon_runtime.consent.broker import Broker
@@ -317,7 +374,7 @@ class Gate:
             return self._opened_ledger
 
     def close(self) -> None:
-        for opened in (self._opened_broker, self._opened_ledger):
+        for opened in (self._opened_broker, self._opened_ledger, self._opened_run):
             if opened:
                 opened.close()
         self._policy.close()

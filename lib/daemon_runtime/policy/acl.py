@@ -97,6 +97,8 @@ class AclRow(Struct, frozen=True):
     agent: str
     tool: str
     effect: Effect
+    freeze: str = ""
+    """The reason, on the row of a freeze. As a row it binds hosts that know nothing of freezes."""
 
     @classmethod
     def from_fields(cls, entity_id: str, fields: Mapping[str, Any]) -> "AclRow":
@@ -105,7 +107,14 @@ class AclRow(Struct, frozen=True):
         operator, agent, tool = (part.strip() if isinstance(part, str) and part.strip() else None for part in parts)
         written = str(fields.get("effect")).strip().lower().replace("-", "_")
         effect = next((effect for effect in EFFECTS if effect == written and operator and agent and tool), EFFECTS[0])
-        return cls(entity_id, operator or "*", agent or "*", tool or "*", effect)
+        return cls(
+            entity_id,
+            operator or "*",
+            agent or "*",
+            tool or "*",
+            effect,
+            str(fields.get("freeze") or "") if effect == "deny" else "",
+        )
 
     @property
     def patterns(self) -> list[ToolPattern]:

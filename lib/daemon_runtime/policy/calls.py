@@ -115,6 +115,12 @@ class Call(Struct, gc=False):
     """For a built-in. The gate fills in its own where none is given."""
     cwd: str | None = None
     """Where a built-in's relative paths start, if the agent has left the workspace's folder."""
+    subagents: tuple[str, ...] | None = ()
+    """The types of sub-agent that lead to the caller, outermost first. None where nobody can say whose call it is."""
+    use_id: str | None = None
+    """The client's id for this use of the tool, by which a hook and a proxy know the same call."""
+    marks: Mapping[str, str] | None = None
+    """The run's marks, each with the call that set it. The gate fills them in where the decision needs them."""
 
     @property
     def label(self) -> str:

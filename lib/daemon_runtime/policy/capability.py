@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -12,15 +12,16 @@ from daemon_runtime.base.spelling import near_miss, snake_case
 from daemon_runtime.base.timestamps import parse_time
 from daemon_runtime.policy.builtins import COMMAND_TOOLS, current_name
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Kind, split_label
+from daemon_runtime.policy.consent import Consent, parse_consent
 from daemon_runtime.policy.constraints import Constraints, intended_key, is_constraint_key, parse_constraints
-from daemon_runtime.policy.limits import Limit, parse_limits
+from daemon_runtime.policy.limits import OWN, Limit, Purse, parse_limits
+from daemon_runtime.policy.marks import parse_marks
 
 if TYPE_CHECKING:
     from daemon_runtime.policy.shell.rule_set import RuleSet
 
-Consent = Literal["never", "mutating", "always"]
-KEYS = ("op", "param_constraints", "consent", "limits", "rules", "expires_at")
-DENY_KEYS = ("op", "param_constraints", "rules", "expires_at")
+KEYS = ("op", "param_constraints", "consent", "limits", "rules", "marks", "expires_at")
+DENY_KEYS = ("op", "param_constraints", "rules", "after", "expires_at")
 # The ops that Neotoma itself knows. It drops a grant that has any other.
 NEOTOMA_OPS = (
     "store", "store_structured", "create_relationship", "correct", "retrieve",
@@ -54,6 +55,10 @@ class Capability(msgspec.Struct, frozen=True, eq=False):
     limits: tuple[Limit, ...] = ()
     rules: "RuleSet | None" = None
     """The commands of a shell that it speaks of."""
+    marks: frozenset[str] = frozenset()
+    """Put on the run by a call that it speaks of."""
+    after: frozenset[str] = frozenset()
+    """A deny applies only once the run has all of these."""
     expires_at: float = inf
     ignored: tuple[str, ...] = ()
     problem: str = ""
@@ -61,11 +66,11 @@ class Capability(msgspec.Struct, frozen=True, eq=False):
 
     @property
     def asks(self) -> bool:
-        return self.consent not in (None, "never")
+        return self.consent is not None and self.consent.when != "never"
 
     @property
     def has_conditions(self) -> bool:
-        return bool(self.constraints.checks) or self.rules is not None
+        return bool(self.constraints.checks) or self.rules is not None or bool(self.after)
 
     @property
     def is_bare(self) -> bool:
@@ -126,8 +131,8 @@ def op_problem(capability: Capability) -> str:
     return ""
 
 
-def parse_capability(entry: Mapping[str, Any], recipients: Sequence[str] = (), role: str = "") -> Capability:
-    """Never raises: a malformed entry carries its `problem`. `role` names the role that it stands in."""
+def parse_capability(entry: Mapping[str, Any], recipients: Sequence[str] = (), purse: Purse = OWN) -> Capability:
+    """Never raises: a malformed entry carries its `problem`."""
     op, kind, server, name = parse_op(entry["op"])
     capability = Capability(op, entry, kind, server, name)
     if kind is None:
@@ -135,14 +140,14 @@ def parse_capability(entry: Mapping[str, Any], recipients: Sequence[str] = (), r
     try:
         if problem := op_problem(capability):
             raise InputError(problem)
-        return _with_terms(capability, recipients, role) if len(entry) > 1 else capability
+        return _with_terms(capability, recipients, purse) if len(entry) > 1 else capability
     except InputError as error:
         return msgspec.structs.replace(capability, problem=str(error))
 
 
 def parse_denial(entry: Mapping[str, Any], recipients: Sequence[str] = ()) -> Capability:
     """Raises InputError where not even its op can be read. With any other `problem` it denies all of its op."""
-    denial = parse_capability(entry, recipients)
+    denial = parse_capability({key: value for key, value in entry.items() if key != "after"}, recipients)
     if problem := op_problem(denial):
         raise InputError(f"in `deny`, {problem}")
     if stray := next((key for key in entry if key not in DENY_KEYS), None):
@@ -152,15 +157,21 @@ def parse_denial(entry: Mapping[str, Any], recipients: Sequence[str] = ()) -> Ca
             "`optional` in a deny could mean that a call without the argument is denied, or that it is let through;"
             " for the first remove `optional`, and for the second write `json_schema` with `required`"
         )
-    return msgspec.structs.replace(denial, problem=problem) if problem else denial
+    try:
+        after = parse_marks("after", entry["after"]) if "after" in entry else frozenset()
+    except InputError as error:
+        after, problem = frozenset(), str(error)
+    return msgspec.structs.replace(denial, entry=entry, after=after, problem=problem or denial.problem)
 
 
-def _with_terms(capability: Capability, recipients: Sequence[str], role: str) -> Capability:
+def _with_terms(capability: Capability, recipients: Sequence[str], purse: Purse) -> Capability:
     entry = capability.entry
     unknown = [str(key) for key in entry if key not in KEYS]
     for key in unknown:
         if meant := _OTHER_NAMES.get(snake_case(key)) or near_miss(key, KEYS[1:]):
             raise InputError(f"unknown key `{key}`; write `{meant}`")
+        if key in ("after", "unless", "approvers", "quorum", "wait"):
+            raise InputError(f"`{key}` has no effect beside `op`; put it inside `consent`, or the entry under `deny`")
         if is_constraint_key(key) or intended_key(key):
             raise InputError(f"`{key}` has no effect beside `op`; put it inside `param_constraints`")
     raw_constraints = entry.get("param_constraints")
@@ -170,20 +181,13 @@ def _with_terms(capability: Capability, recipients: Sequence[str], role: str) ->
     return msgspec.structs.replace(
         capability,
         constraints=constraints,
-        consent=_consent(entry["consent"]) if "consent" in entry else None,
-        limits=parse_limits(capability.op, entry.get("limits", []), condition, role),
+        consent=parse_consent(entry["consent"], recipients) if "consent" in entry else None,
+        limits=parse_limits(capability.op, entry.get("limits", []), condition, purse),
         rules=rules,
+        marks=parse_marks("marks", entry.get("marks", [])),
         expires_at=_expiry(entry["expires_at"]) if "expires_at" in entry else inf,
         ignored=(*unknown, *constraints.ignored),
     )
-
-
-def _consent(value: object) -> Consent:
-    choices: tuple[Consent, ...] = ("always", "mutating", "never")
-    for choice in choices:
-        if str(value).strip().lower() == choice:
-            return choice
-    raise InputError(f"`consent` cannot be {value!r}; write always, mutating or never")
 
 
 def _expiry(value: object) -> float:

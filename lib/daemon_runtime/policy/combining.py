@@ -5,7 +5,7 @@
 - The consent and limits of an entry apply unless the call falls clearly outside its conditions.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -14,10 +14,12 @@ from daemon_runtime.base.redaction import redact_text, shorten
 from daemon_runtime.policy.builtins import ARGUMENTS
 from daemon_runtime.policy.calls import Call, ResolvePath, ToolInfo
 from daemon_runtime.policy.capability import Capability
+from daemon_runtime.policy.consent import Approval, Consent
 from daemon_runtime.policy.constraints import Constraints
 from daemon_runtime.policy.entries import Entry, Levels
 from daemon_runtime.policy.fields import Field, Unmet
 from daemon_runtime.policy.limits import ONE_CALL, Limit
+from daemon_runtime.policy.marks import after_marks
 
 if TYPE_CHECKING:
     from daemon_runtime.policy.shell.commands import Command, CommandLine
@@ -43,12 +45,20 @@ class Weighing:
         self._call, self._arguments, self._line, self._resolve, self._trace = call, arguments, line, resolve, trace
         self._tool = call.tool or _UNLISTED
         self._commands: Sequence[Command | None] = (line.judged() if line else ()) or [None]
-        self.asking: dict[Entry, None] = {}
+        self.asking: dict[Entry, Approval] = {}
+        self.approvals: list[Approval] = []
+        """Of every `consent` that applies, asking or not: a limit that asks has the same approvers."""
         self.costs: dict[Limit, int] = {}
 
     def denies(self, denial: Capability) -> bool:
         """A deny matches unless the call clearly falls outside it."""
-        return bool(denial.problem) or any(self._applies(denial, denial.constraints, it) for it in self._commands)
+        return bool(denial.problem) or (self._has(denial.after) and self.speaks_of(denial))
+
+    def speaks_of(self, capability: Capability) -> bool:
+        return any(self._applies(capability, capability.constraints, command) for command in self._commands)
+
+    def _has(self, marks: frozenset[str]) -> bool:
+        return marks.issubset(self._call.marks or ())
 
     def weigh(self, levels: Levels, *, has_terms: bool) -> Entry | Unsatisfied:
         """The entry that permits the call, or why none does. Raises Unmet for a cost that cannot be counted."""
@@ -112,8 +122,10 @@ class Weighing:
         """The conditions of an entry that asks say when to ask. But to go over its maximum is no way to avoid that."""
         if not capability.asks:
             return capability.has_conditions
-        outside = [check.kind for check in self._excluding(self._inherited(capability, heirs))]
-        return set(outside) == {"max"} and self._applies(capability, Constraints(), command)
+        constraints = self._inherited(capability, heirs)
+        maxima, others = ([it for it in constraints.checks if (it.kind == "max") is wanted] for wanted in (True, False))
+        is_over = self._failure(capability, constraints.keeping(maxima), None) is not None
+        return is_over and self._applies(capability, constraints.keeping(others), command)
 
     def _inherited(self, capability: Capability, heirs: Heirs) -> Constraints:
         """What is left of its constraints for the entries below it."""
@@ -142,31 +154,23 @@ class Weighing:
             for field in fields
         )
 
-    def _excluding(self, constraints: Constraints) -> Iterable[Any]:
-        return constraints.excluding(self._arguments, self._tool.properties, self._resolve)
-
     def _applies(self, capability: Capability, constraints: Constraints, command: "Command | None") -> bool:
         if capability.rules is not None and (command is None or not capability.rules.catching(command)):
             return False
-        return not any(True for _ in self._excluding(constraints))
+        return not constraints.excludes(self._arguments, self._tool.properties, self._resolve)
 
     def _gather(
         self, levels: Levels, command: "Command | None", heirs: Heirs, applying: dict[Limit, Entry], *,
         consent: bool, limits: bool,
     ) -> None:  # fmt: skip
-        level = levels[0]
-        # Where only a replaced or skipped constraint lets the call through, that constraint cannot excuse it.
-        is_within = not heirs or any(not self._failure(it.capability, it.capability.constraints, None) for it in level)
-        for entry in level:
+        for entry in levels[0]:
             capability = entry.capability
             if len(levels) == 1 and not (capability.asks or capability.limits):
                 continue
-            constraints = capability.constraints if is_within else self._inherited(capability, heirs)
-            if not self._applies(capability, constraints, command):
+            if not self._applies(capability, self._inherited(capability, heirs), command):
                 continue
-            if consent and self._asks(capability) and entry not in self.asking:
-                self.asking[entry] = None
-                self._note(f"consent: {capability.consent}", entry)
+            if consent and capability.consent and capability.asks:
+                self._consider(entry, capability.consent)
             for limit in capability.limits if limits else ():
                 if not (heirs and self._lacks(limit.fields)):
                     applying[limit] = entry
@@ -176,9 +180,22 @@ class Weighing:
                     consent=consent and capability.consent is None, limits=limits and not capability.drops_limits,
                 )  # fmt: skip
 
-    def _asks(self, capability: Capability) -> bool:
+    def _consider(self, entry: Entry, consent: Consent) -> None:
+        self.approvals.append(Approval.of(consent))
         reads = self._tool.read_only or self._call.kind in ("resource", "prompt")
-        return capability.consent == "always" or (capability.consent == "mutating" and not reads)
+        if (consent.when == "mutating" and reads) or not self._has(consent.after):
+            return
+        why = f"{entry} asks for consent"
+        if consent.after:
+            why += f" {after_marks(consent.after, self._call)}"
+        if unless := consent.unless:
+            # A server may read an argument that it does not declare, so that must meet them too.
+            failures = (unless.failure(self._arguments, it, self._resolve) for it in (self._tool.properties, None))
+            if (failure := next(filter(None, failures), None)) is None:
+                return
+            why += f", since {failure.partition('; ')[0]}"
+        self.asking[entry] = Approval.of(consent, why)
+        self._note("consent" + (f": {consent.when}" if consent == Consent(consent.when) else ""), entry)
 
     def _cost(self, limit: Limit, entry: Entry) -> int:
         self._note(f"the limit of {limit}", entry)

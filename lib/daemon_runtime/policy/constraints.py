@@ -1,6 +1,7 @@
 """`param_constraints`: each key becomes a check on a call's arguments."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -116,17 +117,14 @@ class Constraints(Struct, frozen=True):
             return str(unmet)
         return None
 
-    def excluding(
-        self, arguments: dict[str, Any], properties: Properties, resolve: ResolvePath
-    ) -> Iterator[Constraint]:
-        """The checks that the call clearly falls outside of. What is missing or malformed falls outside of none."""
+    def excludes(self, arguments: dict[str, Any], properties: Properties, resolve: ResolvePath) -> bool:
+        """Whether the call clearly falls outside some check. What is missing or malformed falls outside of none."""
         for constraint in self.checks:
-            try:
+            with suppress(Unmet):
                 refuse_twins(arguments, self.spellings)
                 if constraint.excludes(arguments, properties, resolve):
-                    yield constraint
-            except Unmet:
-                continue
+                    return True
+        return False
 
     def keeping(self, checks: Sequence[Constraint], optional: Set[str] = frozenset()) -> "Constraints":
         """With only these checks, and more optional arguments."""

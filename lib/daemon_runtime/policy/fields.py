@@ -57,6 +57,9 @@ class Field:
             self._parse()
         self.root = str(self.steps[0])
 
+    def __repr__(self) -> str:
+        return f"Field({self.name!r})"
+
     def _parse(self) -> None:
         name, position = self.name, 0
         for step in re.finditer(_STEP, name):

@@ -8,7 +8,14 @@ from msgspec import Struct
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import parse_time
 from daemon_runtime.policy.capability import Capability
-from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role, parse_permissions, refuse_near_misses
+from daemon_runtime.policy.role import (
+    POLICY_FIELDS,
+    Permissions,
+    Role,
+    parse_permissions,
+    parse_role_names,
+    refuse_near_misses,
+)
 
 Mode = Literal["permissive", "shadow", "enforced"]
 Status = Literal["active", "suspended", "revoked"]
@@ -22,7 +29,17 @@ NO_KEY = "no-key:"
 FORMAT_KEY, FORMAT = "capabilities_v", 2
 # Misspelling one of these would lift a restriction, so a near miss makes the grant unreadable.
 _RESTRICTING = ("status", "enforcement", "expires_at", "tool_capabilities", "match_thumbprint", "roles", *POLICY_FIELDS)
-_HARMLESS = ("bound_thumbprint", "match_sub", "match_iss", "aauth_sub", "label", "notes", "status_reason", FORMAT_KEY)
+_HARMLESS = (
+    "bound_thumbprint",
+    "match_sub",
+    "match_iss",
+    "aauth_sub",
+    "label",
+    "notes",
+    "status_reason",
+    "temporary",
+    FORMAT_KEY,
+)
 _KNOWN = frozenset([*_RESTRICTING, *_HARMLESS])
 
 _Word = TypeVar("_Word", bound=str)
@@ -97,7 +114,16 @@ class AgentGrant(Struct, frozen=True):
                 )
             expires_at = parse_time(fields["expires_at"]) if fields.get("expires_at", "") != "" else None
             enforcement, permissions = _choice(fields, "enforcement", MODES), parse_permissions(fields)
-            return cls(*identity, label, status, enforcement, expires_at, permissions, _roles(fields), fields=fields)
+            return cls(
+                *identity,
+                label,
+                status,
+                enforcement,
+                expires_at,
+                permissions,
+                parse_role_names(fields.get("roles", [])),
+                fields=fields,
+            )
         except InputError as error:
             return cls(*identity, label, status, problem=str(error), fields=fields)
 
@@ -108,6 +134,11 @@ class AgentGrant(Struct, frozen=True):
     @property
     def recipients(self) -> tuple[str, ...]:
         return self.permissions.recipients
+
+    @property
+    def named_roles(self) -> list[str]:
+        """Its own, and its sub-agents'."""
+        return [*self.roles, *(name for it in (self.permissions.subagents or {}).values() for name in it.roles)]
 
     def mode(self, roles: Mapping[str, Role]) -> Mode | None:
         """None where it says nothing of the mode. What cannot be read may have had capabilities."""
@@ -204,10 +235,3 @@ def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Word, ...]) -> 
         if str(fields[key]).strip().lower() == choice:
             return choice
     raise InputError(f"`{key}` cannot be {fields[key]!r}; write {', '.join(choices[:-1])} or {choices[-1]}")
-
-
-def _roles(fields: Mapping[str, Any]) -> tuple[str, ...]:
-    roles = fields.get("roles", [])
-    if not isinstance(roles, list) or not all(isinstance(name, str) and name.strip() for name in roles):
-        raise InputError('`roles` must be a list of names, as in ["coder"]')
-    return tuple(dict.fromkeys(name.strip() for name in roles))

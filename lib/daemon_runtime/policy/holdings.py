@@ -1,13 +1,13 @@
 """What one caller holds at one moment: its grants and roles, sorted into what permits and what only restricts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import inf
 
 from daemon_runtime.policy.entries import Entry, EntryIndex
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.reach import Reach
-from daemon_runtime.policy.role import Permissions
+from daemon_runtime.policy.role import Permissions, Subagent
 from daemon_runtime.policy.subject import SubjectPolicy, subject_problem
 from daemon_runtime.policy.value_tests import Inside
 
@@ -29,18 +29,28 @@ class Holdings:
         self.ended_reach: list[Reach] = []
         permitting: list[Entry] = []
         denying: list[Entry] = []
+        self.subagents: list[tuple[AgentGrant, bool, Mapping[str, Subagent]]] = []
+        """Each `subagents` field, with its grant and whether that is live."""
         live_ids = {grant.grant_id for grant in self.live}
         for grant, role, permissions in self._sources():
             state, is_live = grant.state(now), grant.grant_id in live_ids
             ended = "" if state == "active" else state
             # A live grant that GRANT_ID or a key sets aside says nothing but its denies.
             if is_live or ended:
-                permitting += (Entry(it, grant.grant_id, role, ended) for it in permissions.capabilities if it.kind)
+                permitting += (
+                    Entry(it, grant.grant_id, role, ended)
+                    for it in (*permissions.capabilities, *permissions.temporary)
+                    if it.kind
+                )
+                if permissions.subagents is not None:
+                    self.subagents.append((grant, is_live, permissions.subagents))
             denying += (Entry(it, grant.grant_id, role, ended) for it in permissions.deny)
             reach = permissions.reach if is_live or ended else Reach(deny=permissions.reach.deny)
             (self.reach if is_live else self.ended_reach).append(reach)
         self.capabilities = EntryIndex(it for it in permitting if now < it.capability.expires_at)
         self.denials = EntryIndex(it for it in denying if now < it.capability.expires_at)
+        self.marking = EntryIndex(it for it in self.capabilities.entries if "marks" in it.capability.entry)
+        self.states_reach = any(reach != Reach() for reach in self.reach)
         self.denies_files = any(reach.deny for reach in (*self.reach, *self.ended_reach))
         ends = [policy.identity.expires_at, *(grant.expires_at or inf for grant in policy.grants)]
         ends += (entry.capability.expires_at for entry in (*permitting, *denying))
@@ -54,8 +64,13 @@ class Holdings:
                     yield grant, name, role.permissions_for(grant.recipients)
 
     @cached_property
+    def reads_marks(self) -> bool:
+        consents = (entry.capability.consent for entry in self.capabilities.entries)
+        return any(entry.capability.after for entry in self.denials.entries) or any(it and it.after for it in consents)
+
+    @cached_property
     def shares_budgets(self) -> bool:
-        return any(limit.role for entry in self.capabilities.entries for limit in entry.capability.limits)
+        return any(limit.purse.role for entry in self.capabilities.entries for limit in entry.capability.limits)
 
     @cached_property
     def builtins(self) -> dict[str, list[str]]:
@@ -73,6 +88,8 @@ class Holdings:
         # 1. Policy at hand.
         if self._policy.unavailable:
             return "no_policy", self._policy.unavailable
+        if frozen := next((row for row in self._policy.acl if row.freeze), None):
+            return "frozen", f"this agent is frozen ({frozen.freeze}); an operator can run `grantgate unfreeze`"
         return self._identity_obstacle() or self._status_obstacle()
 
     def _identity_obstacle(self) -> tuple[str, str] | None:
@@ -111,7 +128,7 @@ class Holdings:
         for grant in policy.grants:
             if grant.problem:
                 return "unreadable", f"the grant {grant.grant_id} of {subject} is unreadable; {grant.problem}"
-            for name in grant.roles:
+            for name in grant.named_roles:
                 if (role := policy.roles.get(name)) is None:
                     remedy = "an operator can apply it, or take it out of `roles`"
                     return (

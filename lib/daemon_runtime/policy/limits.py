@@ -1,6 +1,6 @@
 """`limits`: a sum of an argument, or a count of calls, over a sliding window or a run."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from decimal import Decimal
 from typing import Any
 
@@ -17,7 +17,7 @@ PLACES = 30
 ONE_CALL = int(10**PLACES)
 _LARGEST = 10**40
 LONGEST_WINDOW = 366 * 86400
-_KEYS = ("sum", "max", "calls", "per", "shared")
+_KEYS = ("sum", "max", "calls", "per", "shared", "then")
 _FORMS = 'write {"sum": "amount", "max": 100, "per": "24h"} or {"calls": 10, "per": "run"}'
 
 
@@ -38,6 +38,20 @@ def from_units(units: int) -> Decimal:
     return Decimal(f"{whole}.{fraction:0{PLACES}d}".rstrip("0").rstrip("."))
 
 
+class Purse(Struct, frozen=True):
+    """Where an entry stands, which says whose spending its limits count."""
+
+    role: str = ""
+    """All of this role's agents, for a limit that is `shared`."""
+    part: str = ""
+    """Only the calls that this narrowing applies to: one run's, or one type of sub-agent's."""
+
+
+OWN = Purse()
+# How the `part` of a run's `--only` starts.
+ONLY = "only "
+
+
 class Limit(Struct, frozen=True, eq=False):
     op: str
     fields: tuple[Field, ...]
@@ -49,15 +63,16 @@ class Limit(Struct, frozen=True, eq=False):
     per: str
     condition: str = ""
     """Tells its entry's constraints and rules from those of the entries beside it."""
-    role: str = ""
-    """Set where all of that role's agents share it."""
+    purse: Purse = OWN
+    asks: bool = False
+    """Once it is used up, a person is asked, where it would otherwise deny."""
 
     @property
     def measures(self) -> list[str]:
         return [f"`{field.name}`" for field in self.fields] or ["calls"]
 
     def __str__(self) -> str:
-        team = f" for all of the role {self.role}" if self.role else ""
+        team = f" for all of the role {self.purse.role}" if self.purse.role else ""
         return f"{from_units(self.most):f} {self.measures[0]} per {self.per}{team}"
 
     def cost(self, arguments: dict[str, Any], properties: Properties, optional: Set[str] = frozenset()) -> int:
@@ -92,20 +107,25 @@ class Bill(Struct, frozen=True):
     others: tuple[Limit, ...] = ()
     """The limits on those ops that do not apply to it."""
 
+    @classmethod
+    def of_all(cls, bills: Sequence["Bill"]) -> "Bill":
+        charges = tuple(charge for bill in bills for charge in bill.charges)
+        return cls(charges, bills[0].ops, tuple(limit for bill in bills for limit in bill.others))
 
-def parse_limits(op: str, raw: object, condition: str = "", role: str = "") -> tuple[Limit, ...]:
+
+def parse_limits(op: str, raw: object, condition: str = "", purse: Purse = OWN) -> tuple[Limit, ...]:
     if not isinstance(raw, list):
         raise InputError(f"`limits` must be a list; {_FORMS} inside one")
-    return tuple(_parse_limit(op, item, condition, role) for item in raw)
+    return tuple(_parse_limit(op, item, condition, purse) for item in raw)
 
 
-def _parse_limit(op: str, raw: object, condition: str, role: str) -> Limit:
+def _parse_limit(op: str, raw: object, condition: str, purse: Purse) -> Limit:
     if not isinstance(raw, Mapping):
         raise InputError(f"a limit must be an object; {_FORMS}")
     for key in raw:
         if key not in _KEYS:
             raise InputError(f"unknown key `{key}` in a limit{suggestion(str(key), _KEYS)}; {_FORMS}")
-    keys = raw.keys() - {"shared"}
+    keys = raw.keys() - {"shared", "then"}
     summed = keys == {"sum", "max", "per"} and isinstance(raw["sum"], str)
     if not summed and keys != {"calls", "per"}:
         raise InputError(f"a limit is incomplete or mixes two kinds; {_FORMS}")
@@ -121,7 +141,18 @@ def _parse_limit(op: str, raw: object, condition: str, role: str) -> Limit:
         raise InputError(f"a limit's window of {per} is out of range; use `run`, or a duration of up to 366d")
     if not isinstance(shared := raw.get("shared", False), bool):
         raise InputError("`shared` must be true or false; write it without quotes")
-    if shared and not (role and window):
+    if shared and not (purse.role and window):
         raise InputError("`shared` is for a role's limit over a time; move the entry to a role, or remove `shared`")
+    if (then := str(raw.get("then", "deny")).strip().lower()) not in ("ask", "deny"):
+        raise InputError("`then` says what happens once a limit is used up; write ask or deny")
     names = dict.fromkeys([raw["sum"], *(AMOUNTS if raw["sum"] in AMOUNTS else ())]) if summed else ()
-    return Limit(op, tuple(map(Field, names)), most, window, per, condition, role if shared else "")
+    return Limit(
+        op,
+        tuple(map(Field, names)),
+        most,
+        window,
+        per,
+        condition,
+        purse if shared else Purse(part=purse.part),
+        then == "ask",
+    )

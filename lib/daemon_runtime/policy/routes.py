@@ -23,8 +23,14 @@ class Route(Struct, frozen=True):
     has_terms: bool = False
     """Some entry asks for consent or has a limit."""
     limits: Sequence[Limit] = ()
+    marking: Sequence[Entry] = ()
+    """The entries whose `marks` a call may set."""
     fields: Sequence[Field] = ()
     """Those whose values are checked or summed."""
+
+    def approver_of(self, decision: Decision) -> str | None:
+        """No row answers in the place of named approvers."""
+        return None if decision.approval and decision.approval.panels else self.pre_approved_by
 
     @property
     def entries(self) -> Sequence[Entry]:
@@ -42,14 +48,18 @@ def _entries_in(readings: Sequence[Reading]) -> list[Entry]:
 
 def make_route(
     settled: Decision | None, denials: Sequence[Entry], readings: Sequence[Reading], pre_approved_by: str | None,
-    pin: str | None,
+    pin: str | None, marking: Sequence[Entry],
 ) -> Route:  # fmt: skip
     capabilities = [entry.capability for entry in _entries_in(readings)]
     limits = [limit for capability in capabilities for limit in capability.limits]
-    checks = [check for it in (*capabilities, *(it.capability for it in denials)) for check in it.constraints.checks]
+    constraints = [it.constraints for it in (*capabilities, *(entry.capability for entry in (*denials, *marking)))]
+    constraints += (it.consent.unless for it in capabilities if it.consent and it.consent.unless)
+    checks = [check for it in constraints for check in it.checks]
     fields = [field for check in checks if check.kind != "forbidden" for field in check.all_fields]
     has_terms = bool(limits) or any(capability.asks for capability in capabilities)
     may_run = settled is None or settled.allowed
     needs_tool = may_run and bool(pin is not None or checks or has_terms)
     summed = [field for limit in limits for field in limit.fields]
-    return Route(settled, denials, readings, pre_approved_by, pin, needs_tool, has_terms, limits, (*fields, *summed))
+    return Route(
+        settled, denials, readings, pre_approved_by, pin, needs_tool, has_terms, limits, marking, (*fields, *summed)
+    )

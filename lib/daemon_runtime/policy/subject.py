@@ -40,6 +40,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     other_keys: tuple[str, ...] = ()
     """The subject's other keys. Their grants do not count, but do set the mode."""
     issuer: str | None = None
+    only: str | None = None
+    """The JSON of `--only`: a second set of capabilities, which every call of this run must satisfy too."""
     expires_at: float = inf
     """When the proof runs out."""
     refusal: str = ""

@@ -15,9 +15,9 @@ from daemon_runtime.base.exact_json import encode
 from daemon_runtime.base.redaction import is_sensitive, shorten
 from daemon_runtime.policy.calls import ResolvePath
 from daemon_runtime.policy.fields import Number, Unmet, as_number
+from daemon_runtime.policy.files import LONGEST_PATH, normalize
 
 _SHOWN_VALUES = 5
-_LONGEST_PATH = 4096
 # What parts the names in "a@x.org, Bob <b@x.org>" or "refs/heads/main".
 _SEPARATORS = r"[\s,;:<>()\[\]{}\"'`/\\|=?&#]+"
 
@@ -190,18 +190,9 @@ def _as_folder(path: str) -> str:
 
 
 def _is_absolute(path: object) -> bool:
-    return isinstance(path, str) and path.startswith("/") and "\0" not in path and len(path) <= _LONGEST_PATH
+    return isinstance(path, str) and path.startswith("/") and "\0" not in path and len(path) <= LONGEST_PATH
 
 
 def _readings(path: str) -> set[str]:
     """The kernel takes `link/..` from the link's target. Node drops both names first, and may trim the path."""
-    readings = {path}
-    for spelling in (path, path.strip()):
-        names: list[str] = []
-        for name in spelling.split("/"):
-            if name == "..":
-                del names[-1:]
-            elif name not in ("", "."):
-                names.append(name)
-        readings.add("/" + "/".join(names))
-    return readings
+    return {path, normalize(path), normalize(path.strip())}

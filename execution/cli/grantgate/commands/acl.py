@@ -6,7 +6,7 @@ import typer
 
 from daemon_runtime.admin.acl import StoredRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.identity.claim import operator_name
-from daemon_runtime.policy.acl import matches
+from daemon_runtime.policy.acl import names_match
 from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store, writing_store
 
 app = new_app("Deny or pre-approve tools by operator and agent. A change binds the very next call.", group=True)
@@ -15,6 +15,9 @@ app = new_app("Deny or pre-approve tools by operator and agent. A change binds t
 def _print(rows: Sequence[StoredRow], if_none: str = "") -> None:
     columns = ["id", "effect", "operator", "agent", "tool"]
     print_listing(rows, columns, attrgetter(*columns), if_none=if_none)
+    for row in (row for row in rows if row.problem):
+        effect = "denies the whole tool" if row.effect == "deny" else "is not in force"
+        note(f"warning: row {row.id} {effect}, since {row.problem}")
 
 
 @app.command()
@@ -44,7 +47,8 @@ def list_(
         rows = [
             row
             for row in list_rows(store)
-            if (operator is None or matches(operator, row.operator)) and (agent is None or matches(agent, row.agent))
+            if (operator is None or names_match(operator, row.operator, generous=row.effect == "deny"))
+            and (agent is None or names_match(agent, row.agent, generous=row.effect == "deny"))
         ]
     empty = "The ACL is empty. Add a row with `grantgate acl add`."
     _print(rows, "No ACL row matches." if operator or agent else empty)

@@ -1,5 +1,6 @@
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Annotated, Any
 
 import typer
@@ -15,9 +16,11 @@ from daemon_runtime.admin.grants.registry import (
 from daemon_runtime.admin.grants.validation import read_grants
 from daemon_runtime.admin.usage import usages_of
 from daemon_runtime.base import exact_json
+from daemon_runtime.gate.agents import default_ended
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.grant import Status
 from daemon_runtime.policy.role import Role
+from daemon_runtime.store.entity_table import EntityTable
 from grantgate.shell import (
     JsonFlag,
     emit,
@@ -92,7 +95,9 @@ def list_(as_json: JsonFlag = False) -> None:
     """List every grant, with its state and its agent's mode."""
     with reading_store() as store:
         grants = sorted(list_grants(store), key=lambda stored: stored.grant.holder)
-    if_none = "There are no grants, so every agent is permissive. Add one with `grantgate grant apply FILE`."
+    with closing(EntityTable(store.location)) as table:
+        fate = "denied" if default_ended(table) else "permissive"
+    if_none = f"There are no grants, so every agent is {fate}. Add one with `grantgate grant apply FILE`."
     print_listing(grants, _HEADINGS, _row, _as_json, if_none)
 
 

@@ -48,7 +48,7 @@ class StoredGrant(Struct, frozen=True):
         entries = (*self.capabilities, *grant.permissions.deny)
         return [
             *filter(None, [grant.problem]),
-            *(f"the role `{name}` is missing; apply it" for name in grant.roles if name not in roles),
+            *(f"the role `{name}` is missing; apply it" for name in grant.named_roles if name not in roles),
             *(
                 f"the role `{name}` is unreadable: {roles[name].problem}"
                 for name in grant.roles

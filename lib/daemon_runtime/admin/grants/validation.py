@@ -15,7 +15,7 @@ from daemon_runtime.policy.capability import KEYS as CAPABILITY_KEYS
 from daemon_runtime.policy.capability import NEOTOMA_OPS, OP_FORMS, Capability
 from daemon_runtime.policy.constraints import PREFIXES, WHOLE_KEYS
 from daemon_runtime.policy.grant import FORMAT_KEY, AgentGrant, identity_of
-from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role
+from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role, Subagent, parse_narrowing
 from daemon_runtime.policy.subject import subject_problem
 from daemon_runtime.store.schemas import name_digest
 
@@ -139,7 +139,39 @@ def clean_permissions(raw: Mapping[str, Any], permissions: Permissions) -> dict[
         "deny": [_clean_entry(entry, "deny", at) for at, entry in enumerate(permissions.deny)] or None,
         "recipients": list(permissions.recipients) if raw.get("recipients") is not None else None,
         **{key: raw.get(key) for key in ("files", "hosts", "env")},
+        "subagents": None
+        if permissions.subagents is None
+        else _clean_subagents(raw["subagents"], permissions.subagents),
     }
+
+
+def _clean_subagents(raw: Mapping[str, Any], subagents: Mapping[str, Subagent]) -> dict[str, Any]:
+    """As written, once every entry has been checked."""
+    for name, subagent in subagents.items():
+        for entry in (*subagent.permissions.capabilities, *subagent.permissions.deny):
+            _clean_entry(entry, "subagents", name)
+    return dict(raw)
+
+
+def read_only_file(path: str | Path) -> dict[str, Any]:
+    """The file of `--only`."""
+    document = Document.read(path)
+    if len(document.values) != 1:
+        raise InputError(f'{document.name} must hold one object, as in {{"capabilities": ["builtin:Read"]}}')
+    try:
+        return clean_only(document.values[0])
+    except GrantError as error:
+        raise InputError(f"{document.where((0, *error.place))}: {error}") from None
+
+
+def clean_only(raw: Any) -> dict[str, Any]:
+    try:
+        permissions = parse_narrowing(raw, "")
+    except InputError as error:
+        raise _unreadable(str(error)) from None
+    if "capabilities" not in raw:
+        raise GrantError("there are no `capabilities`, which could mean none or all; list what this run may call")
+    return {key: value for key, value in clean_permissions(raw, permissions).items() if value is not None}
 
 
 def _time_text(seconds: float) -> str:
@@ -154,7 +186,7 @@ def _clean_entry(capability: Capability, *place: str | int) -> dict[str, Any]:
         key = message.split("`")[1] if "`" in message else "op"
         if isinstance(entry.get("param_constraints"), Mapping) and key in entry["param_constraints"]:
             return GrantError(f"in `{op}`: {message}", *place, "param_constraints", key)
-        return GrantError(f"in `{op}`: {message}", *place, "limits" if key in ("per", "shared") else key)
+        return GrantError(f"in `{op}`: {message}", *place, "limits" if key in ("per", "shared", "then") else key)
 
     if capability.problem:
         raise fault(capability.problem)
@@ -165,7 +197,7 @@ def _clean_entry(capability: Capability, *place: str | int) -> dict[str, Any]:
         raise fault(f"unknown op; write `builtin:{op}`")
     if capability.kind is None and op not in NEOTOMA_OPS:
         raise fault(f"unknown op{suggestion(op, NEOTOMA_OPS)}; write {OP_FORMS}")
-    keys = CAPABILITY_KEYS if capability.kind else _NEOTOMA_KEYS
+    keys = (*CAPABILITY_KEYS, *(["after"] if capability.after else [])) if capability.kind else _NEOTOMA_KEYS
     for key in entry:
         if key not in keys:
             raise fault(f"unknown key `{key}`{suggestion(str(key), keys)}; this op takes {', '.join(keys)}")

@@ -137,7 +137,7 @@ class Replay:
         assert decision.bill is not None
         at = datetime.fromisoformat(record["observed_at"]).timestamp()
         passed = self._spending.reserve(Spender(agent or "", record.get("run_id") or ""), decision.bill, at)
-        return decision.denied("limit", f"the limit of {passed} would be passed") if passed else decision
+        return decision.past(passed, f"the limit of {passed} would be passed") if passed else decision
 
     def _as_witnessed(self, agent: str | None, record: Record, replayed: Decision) -> Decision:
         """The gate saw the whole arguments and the tool's schema. If the grant is the same since, its word stands."""

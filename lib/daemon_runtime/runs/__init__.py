@@ -1,0 +1,1 @@
+"""What a run has done so far, as far as its later calls are judged by it."""
