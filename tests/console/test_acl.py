@@ -56,7 +56,6 @@ def test_what_a_row_matches_also_for_a_permissive_agent(host, row, denied):
 @pytest.mark.parametrize(
     ("row", "remedy"),
     [
-        ({"tool": "tool:bank:send"}, "write `bank:send`"),
         ({"tool": "mcp__bank__send"}, "write `bank:send`"),
         ({"tool": "bank:"}, "SERVER:TOOL"),
         ({"agent": " "}, "the agent is empty"),

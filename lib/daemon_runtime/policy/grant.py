@@ -42,7 +42,7 @@ _HARMLESS = (
 )
 _KNOWN = frozenset([*_RESTRICTING, *_HARMLESS])
 
-_Word = TypeVar("_Word", bound=str)
+_Allowed = TypeVar("_Allowed", bound=str)
 
 
 class HasSnapshot(Protocol):
@@ -228,7 +228,7 @@ def mode_of(
     return "enforced" if mode == "permissive" and default_ended else max([mode, *ended], key=MODES.index)
 
 
-def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Word, ...]) -> _Word | None:
+def _choice(fields: Mapping[str, Any], key: str, choices: tuple[_Allowed, ...]) -> _Allowed | None:
     if key not in fields:
         return None
     for choice in choices:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _FILES_KEYS = ("read", "write", "deny")
 _MOST_ENTRIES = 1000
 
-_Entry = TypeVar("_Entry")
+_Parsed = TypeVar("_Parsed")
 
 
 class Reach(Struct, frozen=True):
@@ -68,7 +68,7 @@ def parse_reach(fields: Mapping[str, Any]) -> Reach:
     )
 
 
-def _entries(key: str, listed: object, parse: Callable[[str], _Entry], example: str) -> tuple[_Entry, ...] | None:
+def _entries(key: str, listed: object, parse: Callable[[str], _Parsed], example: str) -> tuple[_Parsed, ...] | None:
     if listed is None:
         return None
     if not isinstance(listed, list | tuple) or not all(isinstance(it, str) and it.strip() for it in listed):
