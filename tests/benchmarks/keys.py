@@ -118,7 +118,7 @@ def run(folder):
         }
         calls(host, callers)
         gate_time(host, callers)
-        event = json.dumps({"tool_name": "Read", "tool_input": {"file_path": "/srv/notes"}}).encode()
+        event = json.dumps({"tool_name": "Read", "tool_input": {"file_path": "notes"}}).encode()
         for name, env in callers.items():
             command(f"{name}: a hook", ["hook"], env, input=event)
         command("key list", ["key", "list"], host.env, "300")

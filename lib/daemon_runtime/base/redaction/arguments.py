@@ -9,7 +9,7 @@ from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, masked_p
 from daemon_runtime.base.redaction.values import is_secret
 
 VALUE_KEYS = ("value", "values", "val", "text")
-_NAME_KEYS = ("name", "key", "field", "header", "label", "element", "selector")
+_NAME_KEYS = ("name", "key", "id", "field", "header", "label", "element", "selector")
 # No summary has room for more.
 _MOST_ITEMS = 100
 _MOST_DEPTH = 32

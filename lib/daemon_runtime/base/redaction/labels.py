@@ -12,13 +12,14 @@ _GAP = r"[ \t]{0,40}+"
 # From the end of a name to the start of its value.
 _LINK = (
     rf"(?P<pair>(?:{_QUOTE})?[\s,]{{1,40}}+(?:{_QUOTE})?\w{{0,12}}[Vv]alue(?:{_QUOTE})? ?[:=] ?)"
+    r"|(?P<block>: [|>][-+]?\r?\n {1,40}+(?=\S++\r?(?:\n|$)))"
     rf"|(?P<assignment>(?:{_QUOTE}\]?|\*\*)?(?:: ?[&A-Za-z]{{3,9}}(?= = ))?"
     rf"{_GAP}(?:=>|[:?=]?==?|:(?!:)\*{{0,2}}){_GAP})"
     rf"|(?P<call>\((?={_QUOTE}))|(?P<next>{_QUOTE}, ?(?={_QUOTE}))"
     r"|(?P<element>>(?=[^<\s]{1,512}+</))"
     rf"|(?P<space>(?: (?:is|was|to|(?i:by)))?:?[ \t]{_GAP})"
 )
-_QUOTED = rf"[bNr@]?(?P<quote>{_QUOTE})(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n])){{0,4096}}+)(?P=quote)"
+_QUOTED = rf"[bNr@]?(?P<quote>'{{3}}|\"{{3}}|{_QUOTE})(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n])){{0,4096}}+)(?P=quote)"
 # It ends where a shell's word, a query's field or an escaped line does.
 _BARE = r"""(?:[^\s"'`;&|<>\\,$]|\$(?!\()|,(?![\w-]{1,40}=)){1,4096}+"""
 _CODE = (

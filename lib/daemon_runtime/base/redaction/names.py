@@ -16,7 +16,7 @@ SENSITIVE = frozenset([SECRET, PHRASE, PIN, LIKELY])
 
 # Each name that may hold a secret has one of these in it.
 STEMS = (
-    "pass", "pw", "secret", "token", "key", "auth", "cred", "cookie", "bearer", "jwt", "session", "mnemonic", "seed",
+    "pass", "pw", "secret", "token", "key", "auth", "cred", "cookie", "bearer", "jwt", "sess", "mnemonic", "seed",
     "phrase", "pin", "otp", "cv", "card", "ssn", "sig", "salt", "psk", "wif", "xprv", "code", "identified",
 )  # fmt: skip
 
@@ -73,7 +73,7 @@ _HARMLESS = words_of(
     " pagination max min num total input output from to sell buy base quote stop eos bos pad first second last random"
 )
 _QUESTIONS = words_of("has is use no show ask skip allow include")
-_GLUED = ("password", "passwd", "passphrase", "secret", "token", "pass", "pwd")
+_GLUED = ("password", "passwd", "passphrase", "secret", "token", "pass", "pwd", "pw")
 _LONGEST_NAME = 128
 
 
@@ -110,6 +110,8 @@ def _kind(name: str) -> str:
     before, last = ["", "", *words][-2:]
     if before in _PAIRS.get(last, ()):
         return PHRASE if last in ("phrase", "words") else SECRET
+    if last.endswith(("sessid", "sessionid")) and last != "sessionid":  # A web server's cookie.
+        return SECRET
     if last == "sessionid" or (before, last) == ("session", "id"):
         return POSSIBLE
     if last in _FACTS or (len(words) > 1 and words[0] in _QUESTIONS):
