@@ -217,10 +217,9 @@ class LocalDatabase:
         """Leaves the file whole by itself, if no reader is in the way, so that it can be copied or replaced."""
         with self._failing_clearly():
             self.connection.execute("PRAGMA busy_timeout = 20")
-            try:
+            with suppress(sqlite3.OperationalError):  # What was committed is safe in the log.
                 self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            finally:
-                self.connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+            self.connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
     def close(self) -> None:
         with self._lock:

@@ -84,10 +84,10 @@ class Home:
 
     def register_databases(self) -> Manifest:
         """Lists every database that is here in the manifest, so that its loss will be noticed."""
-        if self._manifests_unlike(self._with_unlisted()):
+        if self._manifests_unlike(manifest := self._with_unlisted()):
             with self.locked(SETUP_LOCK):
-                self.write_manifest(self._with_unlisted())
-        return self.manifest()
+                self.write_manifest(manifest := self._with_unlisted())
+        return manifest
 
     def _with_unlisted(self) -> Manifest:
         present = [name for name in os.listdir(self.path) if name.endswith(".db")]
