@@ -13,8 +13,12 @@ import pytest
 
 from daemon_runtime.database import LocalDatabase
 from daemon_runtime.home import write_atomically
-from tests.home.support import TWO_PAYMENTS, call
+from tests.home.support import TWO_PAYMENTS, call, listing, run_once
 from tests.support.host import AGENT, Host
+from tests.support.keys import Operator
+
+READERS = [["doctor"], ["audit"], ["audit", "verify"], ["grant", "list"], ["grant", "show", AGENT], ["consent", "list"]]
+READERS += [["check", AGENT, "bank:pay"], ["key", "list"], ["acl", "list"], ["operator", "list"]]
 
 # Python itself may lie where the second user cannot read, so all is loaded before the user changes.
 CALLS_AS_USER = """
@@ -28,6 +32,22 @@ os.setgroups([]), os.setgid(int(sys.argv[2])), os.setuid(int(sys.argv[1]))
 with Gate(sys.argv[3]) as gate:
     print(gate.authorize("bank", "pay").decision.code, bool(gate.begin(Call("bank", "wipe", {})).question))
 """
+
+
+def test_commands_that_only_read_make_no_home(tmp_path):
+    host = Host(tmp_path)
+    for command in READERS:
+        host.run(*command, status=None)
+        assert listing(tmp_path) == [], command
+
+
+def test_commands_that_only_read_add_nothing_to_a_home(host):
+    host.grant(TWO_PAYMENTS, "tool:bank:echo")
+    run_once(host, "echo")
+    before = listing(host.folder)
+    for command in READERS:
+        host.run(*command)
+        assert listing(host.folder) == before, command
 
 
 @pytest.fixture
@@ -58,12 +78,16 @@ def test_root_never_leaves_a_service_users_home_unusable(service):
             assert call(gate, "pay") == "granted"
         for command in (["doctor"], ["consent", "list"], ["sync"], ["operator", "add", "ops"]):
             host.run(*command)
+        with Operator() as operator:
+            operator.mint(host, "egret")
         assert calls_as_user() == "granted True\n"
         host.run("home", "backup", "home.zip")
     shutil.rmtree(host.home.path)
     host.run("home", "restore", "home.zip")
     assert calls_as_user().startswith("limit ")
     assert (host.folder / "home.zip").stat().st_uid == 0
+    os.chown(host.home.path / "budgets.db", 0, 0)
+    assert f"chown -R {user.pw_uid}" in host.run("doctor", status=1).stdout
 
 
 def test_where_the_system_has_a_full_sync_it_is_used(host, monkeypatch):

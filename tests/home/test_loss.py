@@ -8,6 +8,7 @@ import pytest
 
 from daemon_runtime.admin.operators import Operators
 from daemon_runtime.base.errors import StoreError
+from daemon_runtime.policy.calls import Call
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
 from tests.home.support import HARMS, TWO_PAYMENTS, call, problems, remove, revoke, run_once, stored_tools
@@ -109,6 +110,15 @@ def test_a_reset_starts_only_what_is_lost_and_binds_running_gates(host):
     ]
     (host.home.path / "budgets.db").unlink()
     assert run_once(host, "pay") == ["limit_unavailable"]
+
+
+def test_a_prompt_that_is_lost_denies_its_call_and_the_next_is_asked_anew(host):
+    host.grant({"op": "tool:bank:wipe", "consent": "always"})
+    gate = host.gate()
+    ticket = gate.begin(Call("bank", "wipe", {}))
+    (host.home.path / "consent.db").unlink()
+    assert gate.wait(ticket).decision.code == "consent_withdrawn"
+    assert gate.begin(Call("bank", "wipe", {})).question
 
 
 def test_lost_operators_end_their_tokens_in_a_running_server(host):

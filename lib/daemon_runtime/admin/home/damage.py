@@ -23,8 +23,8 @@ CONSENT_FILE = "consent.db"
 
 
 def is_rebuilt(name: str) -> bool:
-    """Whether a missing one is made again from the store or the journals."""
-    return name == PROGRESS_FILE or name.startswith(COPY_PREFIX)
+    """Whether a missing one is made again by itself, since its loss allows nothing."""
+    return name in (PROGRESS_FILE, CONSENT_FILE) or name.startswith(COPY_PREFIX)
 
 
 def is_sound(path: Path, *, reads_all: bool = True) -> bool:

@@ -19,7 +19,7 @@ from zipfile import BadZipFile, ZipFile
 import msgspec
 
 from daemon_runtime.admin.home.backup import BACKUP_FORMAT, HEADER, BackupHeader, is_backed_up
-from daemon_runtime.admin.home.damage import CONSENT_FILE, give_up, is_rebuilt, is_sound, lost_databases, move_aside
+from daemon_runtime.admin.home.damage import give_up, is_rebuilt, is_sound, lost_databases, move_aside
 from daemon_runtime.admin.retention import ends_before
 from daemon_runtime.audit.chain import JOURNALS, journal_path
 from daemon_runtime.audit.shipper import ship
@@ -152,8 +152,8 @@ class _Restore:
                     self._place(Path(name))
                 elif name != STORE_FILE and not (self._is_same_database(name) or is_rebuilt(name)):
                     self._overwrite_database(name)
-        give_up(home, [name for name in lost if name not in databases and (name == CONSENT_FILE or is_rebuilt(name))])
-        self.result.still_lost = [it for it in lost if it not in (*databases, CONSENT_FILE) and not is_rebuilt(it)]
+        give_up(home, [name for name in lost if name not in databases and is_rebuilt(name)])
+        self.result.still_lost = [it for it in lost if it not in databases and not is_rebuilt(it)]
 
         for path in self._unpacked:
             if path.suffix != ".db" and path.parts[0] != JOURNALS and self._is_lost_file(path, is_same_home):
