@@ -16,6 +16,7 @@ from daemon_runtime.base import environment
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.store.protocol import GRANT
 from daemon_runtime.store.schemas import our_schemas
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ _ENTITY_ID = re.compile(r"ent_[0-9a-f]{24}")
 # An interpretation gives an object of these types, or of one with no schema, any type of which it has two required
 # fields.
 _VAGUE_TYPES = ("note", "generic")
+# Neotoma falls back on its built-in schema where none is registered.
+_BUILT_IN_REQUIRED = {GRANT: frozenset(["label", "capabilities", "status"])}
 _LOOKUP_SECONDS = 3.0
 _MOST_REMEMBERED = 100_000
 _ASK = "ask an operator to make that change"
@@ -281,7 +284,7 @@ class NeotomaCalls:
         from daemon_runtime.store.neotoma.schema_registry import active_schema
 
         schemas = {name: active_schema(self._client, name) for name in _protected().values()}
-        return {
+        return _BUILT_IN_REQUIRED | {
             name: frozenset(
                 field.lower() for field, spec in schema.schema_definition["fields"].items() if spec.get("required")
             )

@@ -113,6 +113,10 @@ EDITS = {
         "store",
         {"entities": [{"type": "note", "label": f"{GRANT}:{sub}", **WIDE}], **INTERPRETED},
     ),
+    "cased note": lambda sub, _: (
+        "store",
+        {"entities": [{"type": "Note", "label": f"{GRANT}:{sub}", **WIDE}], **INTERPRETED},
+    ),
     "colon": lambda sub, _: (
         "store",
         {"entities": [{"entity_type": f"{GRANT}:{GRANT}", "canonical_name": sub, **WIDE}]},
