@@ -107,11 +107,13 @@ def test_a_write_that_is_not_known_to_be_harmless_is_denied(objection, tool, arg
 
 def test_an_interpretation_passes_unless_it_may_change_a_type_to_ours(objection, neotoma):  # noqa: F811
     required = {"type": "string", "required": True}
-    neotoma.register("task", {"fields": {"title": required}})
+    for built_in in ("task", "note"):
+        neotoma.register(built_in, {"fields": {"title": required}})
     neotoma.register(RECORD, {"fields": {"agent_sub": required, "tool_name": required}})
     like_a_grant, like_a_record = {" Label": "x", "status": "open"}, {"agent_sub": AGENT, "tool_name": "a"}
     for entity_type, fields, becomes in [
         ("note", like_a_grant, GRANT),
+        ("Note", like_a_grant, GRANT),
         ("not_registered", like_a_grant, GRANT),
         ("note", like_a_record, RECORD),
         ("task", like_a_grant, None),

@@ -269,7 +269,12 @@ class NeotomaCalls:
     def _check_interpreted(self, entities: set[tuple[str, frozenset[str]]]) -> None:
         from daemon_runtime.store.neotoma.schema_registry import active_schema
 
-        keeps_type = cache(lambda name: name not in _VAGUE_TYPES and active_schema(self._client, name) is not None)
+        @cache
+        def keeps_type(name: str) -> bool:
+            # Asked for `Note`, Neotoma answers with the schema of `note`.
+            schema = active_schema(self._client, name)
+            return schema is not None and schema.entity_type == name and name not in _VAGUE_TYPES
+
         for entity_type, names in entities:
             for protected, required in self._required_fields.items():
                 if len(shared := sorted(names & required)) >= 2 and not keeps_type(entity_type):

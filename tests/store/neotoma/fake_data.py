@@ -55,9 +55,9 @@ class Data:
         return {"success": True, "schema": body}
 
     def get_schema(self, entity_type, body):
-        if entity_type not in self.active:
+        if not (schema := self.active.get(entity_type) or self.active.get(entity_type.lower())):
             raise Refusal(404, "RESOURCE_NOT_FOUND")
-        return self.active[entity_type]
+        return schema
 
     def update_schema(self, body):
         if body["entity_type"] not in self.active:

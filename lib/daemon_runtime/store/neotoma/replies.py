@@ -57,6 +57,7 @@ class Done(Struct, frozen=True):
 
 
 class ActiveSchema(Struct, frozen=True):
+    entity_type: str
     schema_version: str
     schema_definition: dict[str, Any]
     reducer_config: dict[str, Any] = field(default_factory=lambda: {"merge_policies": {}})
