@@ -83,7 +83,10 @@ def test_no_tool_writes_a_type_of_ours_or_a_setting_of_neotomas(objection, neoto
             )
         ),
         (*stored(label=f"agent_grant:{AGENT}", status="active", capabilities=[]), "not a plain `entity_type`"),
-        (*stored(entity_type="instance_policies"), "instance_policy"),
+        *(
+            (*stored(entity_type=name), "instance_policy")
+            for name in ("instance_policies", "Data_Policy", "store_policy")
+        ),
         (*stored(entity_type="note", target_id=" ENT_" + "0" * 24), "not an entity's id"),
         (*stored(entity_type="note", target_id="ent_" + "0" * 24), "there is no entity"),
         (*stored(entity_type="note", __proto__={"target_id": "x"}), "not a plain object"),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # These decide which writes Neotoma refuses, who else may write to it, and whom it tells of changes.
 _NEOTOMA_SETTINGS = ("instance_policy", "peer_config", "submission_config", "subscription")
+_ALIASES = {"data_policy": "instance_policy", "store_policy": "instance_policy"}
 # No colon, which could shift the border between type and name. No more than Neotoma keeps, and nothing that it folds.
 _TYPE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_ -]{0,63}")
 _ENTITY_ID = re.compile(r"ent_[0-9a-f]{24}")
@@ -66,7 +67,8 @@ def _stem(entity_type: str) -> str:
 
 @cache
 def _protected() -> dict[str, str]:
-    return {_stem(name): name for name in (*our_schemas(), *_NEOTOMA_SETTINGS)}
+    names = {name: name for name in (*our_schemas(), *_NEOTOMA_SETTINGS)} | _ALIASES
+    return {_stem(spelling): name for spelling, name in names.items()}
 
 
 def _anything(value: Any, touched: _Touched) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 
+import httpx
 import pytest
 
 from daemon_runtime.gate.guard_store import guard_for
@@ -74,6 +75,17 @@ def test_the_guard_knows_every_tool_and_argument(host, agent):
             if "is not known" in (guard(Call("memory", tool["name"], {name: None})) or ""):
                 unknown.add(f"{tool['name']}.{name}")
     assert unknown == {"subscribe.sync_peer_id"}
+
+
+def test_the_guard_knows_every_alias_of_a_protected_type(host, store):
+    guard, aliases = guard_for(host.location, url=URL, given=[]), []
+    for name in (GRANT, "instance_policy", "peer_config", "submission_config", "subscription"):
+        schema = httpx.get(
+            f"{URL}/schemas/{name}", headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False
+        ).json()
+        for part in ("metadata", "schema_definition"):
+            aliases += (schema.get(part) or {}).get("aliases", [])
+    assert aliases and all(guard(Call("memory", "store", {"entities": [{"entity_type": it}]})) for it in aliases)
 
 
 def test_an_agent_keeps_its_notes_and_tasks(host, agent):
