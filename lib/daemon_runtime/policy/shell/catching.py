@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -12,10 +13,11 @@ from daemon_runtime.policy.shell.launchers import program_name
 # The pieces of text between a word's wildcards.
 Pieces = tuple[str, ...]
 
-# The first operand of these says what they do, so that `git stash push` is no `git push`.
-_HAS_SUBCOMMANDS = frozenset(
-    ["git", "gh", "npm", "cargo", "go", "pip", "kubectl", "systemctl", "brew", "apt", "apt-get"]
+# So many operands of these say what they do, so that `git stash push` is no `git push`.
+_SUBCOMMAND_DEPTH = {"gh": 2, "aws": 2} | dict.fromkeys(
+    ["git", "npm", "cargo", "go", "pip", "kubectl", "helm", "terraform", "systemctl", "brew", "apt", "apt-get"], 1
 )
+_TAKES_VALUE = {"kubectl": ("-n", "--namespace", "--context"), "gh": ("-R", "--repo"), "aws": ("--profile", "--region")}
 _GIT_FLAGS = re.compile(r"-[pP]|--(no-[a-z-]+|paginate|bare|[a-z]+-pathspecs)")
 # These never run their operands. Any other program might.
 _TAKES_DATA = frozenset(
@@ -48,7 +50,7 @@ class RuleTarget(Struct, frozen=True):
 
     variables: tuple[Pieces, ...]
     program: Pieces | None
-    subcommand: Pieces | None
+    subcommands: tuple[Pieces, ...]
     options: tuple[Pieces, ...]
     operands: tuple[Pieces, ...]
 
@@ -71,9 +73,9 @@ class RuleTarget(Struct, frozen=True):
             return self._has_arguments(arguments)
         # `git-push` is a program too.
         head, dash, tail = name.partition("-")
-        if dash and self.subcommand and self._is_program(head):
+        if dash and self.subcommands and self._is_program(head):
             return self._has_arguments([Word.of(tail), *arguments])
-        if name in _TAKES_DATA or not (self.subcommand or self.options or self.operands):
+        if name in _TAKES_DATA or not (self.subcommands or self.options or self.operands):
             return False
         # A launcher that is not known as one.
         places = [index for index, it in enumerate(arguments) if it.value and self._is_program(it.value)]
@@ -86,17 +88,16 @@ class RuleTarget(Struct, frozen=True):
 
     def _has_arguments(self, arguments: Sequence[Word]) -> bool:
         program = self.program[0] if self.program else ""
-        subcommand = self.subcommand
-        if subcommand and not any(_is_subcommand(subcommand, it, program) for it in _subcommands(arguments, program)):
+        if not _has_subcommands(self.subcommands, arguments, program):
             return False
-        if subcommand == ("push",) and any(it.unquoted.startswith(("+", ":")) for it in arguments):
+        if self.subcommands == (("push",),) and any(it.unquoted.startswith(("+", ":")) for it in arguments):
             # A refspec says the same as these options.
             marks = {it.unquoted[:1] for it in arguments}
             arguments = [
                 *arguments,
                 *(Word.of(it) for mark, it in (("+", "--force"), (":", "--delete")) if mark in marks),
             ]
-        return all(_has_option(option, arguments) for option in self.options) and all(
+        return all(_has_option(option, arguments, program) for option in self.options) and all(
             any(_is_operand(operand, it) for it in arguments) for operand in self.operands
         )
 
@@ -104,18 +105,19 @@ class RuleTarget(Struct, frozen=True):
 def target_of(prefix: Sequence[Pieces], words: Sequence[Pieces]) -> RuleTarget:
     variables = tuple(it for it in prefix if "=" in it[0])
     if not words:
-        return RuleTarget(variables, None, None, (), ())
+        return RuleTarget(variables, None, (), (), ())
     program = tuple(program_name("\0".join(words[0])).split("\0"))
     if len(program) == 1:
         program = (_unversioned(program[0]),)
     arguments = [it for it in words[1:] if any(it) and it != ("--",)]
-    has_subcommand = program[0] in _HAS_SUBCOMMANDS and words[1:] and re.match(r"[a-z]", words[1][0])
-    subcommand = arguments.pop(0) if has_subcommand else None
+    leading = words[1 : 1 + _SUBCOMMAND_DEPTH.get(program[0], 0)]
+    subcommands = tuple(takewhile(lambda it: re.match(r"[a-z]", it[0]), leading))
+    del arguments[: len(subcommands)]
     options = [it for it in arguments if re.match("-.", it[0])]
     operands = [it for it in arguments if it not in options]
     if program == ("find",):
         options, operands = [], arguments
-    return RuleTarget(variables, program, subcommand, tuple(options), tuple(operands))
+    return RuleTarget(variables, program, subcommands, tuple(options), tuple(operands))
 
 
 def _unversioned(name: str) -> str:
@@ -146,20 +148,30 @@ def _sets_otherwise(before: Sequence[Word], variable: Pieces) -> bool:
     return bool(own) and not any(_sets(it, variable) for it in own)
 
 
-def _subcommands(arguments: Sequence[Word], program: str) -> Iterator[Word]:
-    """The words that could be the first operand: one that follows an option may be that option's value."""
-    may_be_value = False
-    for word in arguments:
+def _has_subcommands(wanted: Sequence[Pieces], arguments: Sequence[Word], program: str) -> bool:
+    """A word that follows an option may be that option's value, or the subcommand."""
+    if not wanted:
+        return True
+    option = None
+    for index, word in enumerate(arguments):
         if word.value is not None and word.value.startswith(("-", "+")):
-            may_be_value = "=" not in word.value and not (program == "git" and _GIT_FLAGS.fullmatch(word.value))
+            is_flag = "=" in word.value or (program == "git" and _GIT_FLAGS.fullmatch(word.value))
+            option = None if is_flag else word.value
             continue
-        is_folder = may_be_value and program == "git" and word.expands_to == "one"
-        if not is_folder:
-            yield word
-        if not may_be_value and word.value is not None:
-            return
+        takes_value = option and (program == "git" or option in _TAKES_VALUE.get(program, ()))
+        if takes_value and word.expands_to == "one":
+            option = None
+            continue
+        # Far down a line, the rest is not searched again and again.
+        if _is_subcommand(wanted[0], word, program) and (
+            word.expands_to != "one" or index > 32 or _has_subcommands(wanted[1:], arguments[index + 1 :], program)
+        ):
+            return True
+        if option is None and word.value is not None:
+            return False
         # A computed word may itself be an option.
-        may_be_value = word.value is None and not is_folder
+        option = "" if word.value is None else None
+    return False
 
 
 def _is_subcommand(pattern: Pieces, word: Word, program: str) -> bool:
@@ -191,7 +203,7 @@ def _tidied(path: str) -> str:
     return posixpath.normpath(re.sub("^/+", "/", path)) if "/" in path else path
 
 
-def _has_option(option: Pieces, arguments: Sequence[Word]) -> bool:
+def _has_option(option: Pieces, arguments: Sequence[Word], program: str) -> bool:
     given = []
     for word in arguments:
         if word.value is not None:
@@ -207,14 +219,19 @@ def _has_option(option: Pieces, arguments: Sequence[Word]) -> bool:
     long = [it.lstrip("-").partition("=")[0] for it in given if it.startswith("--") or is_word]
     letters = {letter for it in given if (found := re.match(r"-([A-Za-z0-9]+)", it)) for letter in found[1]}
 
+    # Elsewhere, a long option may go by its first letter. In git, `--amend` is no `-a`.
+    guesses = program != "git" and not is_word
+
     def has_long(wanted: str) -> bool:
         """Programs take any start of a long option, and `--force-with-lease` is a kind of `--force`."""
         is_spelled = any(it and (wanted.startswith(it) or it.startswith(f"{wanted}-")) for it in long)
-        return is_spelled or not letters.isdisjoint(_SHORT_OPTIONS.get(wanted, ""))
+        return is_spelled or not letters.isdisjoint(_SHORT_OPTIONS.get(wanted, wanted[:1] if guesses else ""))
 
     def has_letter(letter: str) -> bool:
         if letter == "D":
             return letter in letters or (has_long("delete") and has_long("force"))
+        if guesses and any(it.startswith(letter) for it in long):
+            return True
         return letter in letters or any(has_long(it) for it, short in _SHORT_OPTIONS.items() if letter in short)
 
     if name.startswith("--"):
