@@ -21,6 +21,7 @@ from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo, split_label
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.decision import Decision
+from daemon_runtime.policy.marks import parse_marks
 from daemon_runtime.policy.subject import subject_problem
 from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.location import locate
@@ -32,7 +33,7 @@ if TYPE_CHECKING:  # One call needs no YAML.
 Verdict = Literal["allow", "deny", "ask"]
 VERDICTS: tuple[Verdict, ...] = ("allow", "deny", "ask")
 
-_SHARED_KEYS = ("agent", "operator", "grant_id")
+_SHARED_KEYS = ("agent", "operator", "grant_id", "subagent")
 _TEXT_KEYS = (*_SHARED_KEYS, "call", "expect", "decision", "name")
 _EXAMPLE = '{"agent": "heron@example.org", "call": "wallet:send", "arguments": {}, "expect": "deny"}'
 # Each suggestion compares a name with every subject's.
@@ -43,6 +44,9 @@ class Caller(Struct, frozen=True):
     subject: str
     operator: str | None = None
     grant_id: str | None = None
+    marks: tuple[str, ...] = ()
+    """That its run is taken to have."""
+    subagent: str | None = None
 
 
 class Explanation(Struct, frozen=True):
@@ -125,7 +129,9 @@ class Explainer:
             if decider.policy.unavailable:
                 raise InputError(decider.policy.unavailable)
             warning = self._warning(caller.subject, decider)
-            return [self._explain(checker, call, warning) for call in calls]
+            marks = dict.fromkeys((mark.strip().lower() for mark in caller.marks), "an earlier call")
+            subagents = (caller.subagent,) if caller.subagent else ()
+            return [self._explain(checker, replace(it, marks=marks, subagents=subagents), warning) for it in calls]
 
     def _explain(self, checker: GrantChecker, call: Call, warning: str | None) -> Explanation:
         decider, notes = checker.decider(), []
@@ -143,6 +149,8 @@ class Explainer:
         decision = checker.explain(call, terms)
         if call.kind == "builtin" and (reason := self._protected.refusal(call)):
             decision = decision.denied("protected", reason)
+        if decision.marks:
+            notes.append(f"this call marks its run as {', '.join(decision.marks)}")
         return Explanation(decision, terms, notes, warning)
 
     def _warning(self, subject: str, decider: Decider) -> str | None:
@@ -164,8 +172,8 @@ class Explainer:
         return [next(found[case.caller]) for case in cases]
 
 
-def read_cases(path: str | Path, shared: Mapping[str, str | None] = {}) -> list[Case]:
-    """A list of cases. An item with `calls` is a group, whose `agent`, `operator` and `grant_id` its cases share."""
+def read_cases(path: str | Path, shared: Mapping[str, Any] = {}) -> list[Case]:
+    """A list of cases. An item with `calls` is a group, whose `agent` and the like its cases share."""
     from daemon_runtime.base.documents import Document
 
     document = Document.read(path)
@@ -185,13 +193,17 @@ def _cases(document: "Document", place: "Place", value: object, shared: Mapping[
         return
     if not isinstance(value, dict):
         raise fault(f"a case must be an object; write it as {_EXAMPLE}")
-    keys = (*_SHARED_KEYS, "calls") if "calls" in value else (*_TEXT_KEYS, "arguments")
+    keys = (*_SHARED_KEYS, "marks", "calls") if "calls" in value else (*_TEXT_KEYS, "marks", "arguments")
     for key, item in value.items():
         if key not in keys:
             raise fault(f"unknown key `{key}`{suggestion(key, keys)}; use {', '.join(keys)}", key)
         if key in _TEXT_KEYS and not (isinstance(item, str) and item.strip()):
             raise fault(f"`{key}` must be text; give it a value, in quotes if need be", key)
     fields = {**shared, **{key: value[key].strip() for key in _TEXT_KEYS if key in value}}
+    try:
+        fields |= {"marks": sorted(parse_marks("marks", value["marks"]))} if "marks" in value else {}
+    except InputError as error:
+        raise fault(str(error), "marks") from None
     if "calls" in value:
         yield from _cases(document, (*place, "calls"), value["calls"], fields)
         return
@@ -206,5 +218,11 @@ def _cases(document: "Document", place: "Place", value: object, shared: Mapping[
         call = parse_call(fields["call"], arguments)
     except InputError as error:
         raise fault(str(error), "call") from None
-    caller = Caller(fields["agent"], fields.get("operator"), fields.get("grant_id"))
+    caller = Caller(
+        fields["agent"],
+        fields.get("operator"),
+        fields.get("grant_id"),
+        tuple(fields.get("marks", ())),
+        fields.get("subagent"),
+    )
     yield Case(document.where(place), fields.get("name"), caller, call, expect, fields.get("decision"))

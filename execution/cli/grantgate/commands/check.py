@@ -9,6 +9,7 @@ from daemon_runtime.admin.explain import Caller, Explainer, Explanation, parse_c
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.marks import parse_marks
 from grantgate.shell import JsonFlag, emit, hint, new_app, note, say
 
 app = new_app()
@@ -25,6 +26,10 @@ def check(
     arguments: Annotated[str, typer.Argument(metavar="[ARGS_JSON]")] = "{}",
     operator: Annotated[str | None, typer.Option(metavar="NAME", help="As this operator, for the ACL.")] = None,
     grant_id: Annotated[str | None, typer.Option(metavar="ID", help="As if GRANT_ID named this grant.")] = None,
+    marks: Annotated[
+        list[str] | None, typer.Option("--mark", metavar="NAME", help="As if the run had this mark. May be repeated.")
+    ] = None,
+    subagent: Annotated[str | None, typer.Option(metavar="TYPE", help="As a call of this type of sub-agent.")] = None,
     config: Annotated[
         Path | None, typer.Option("--mcp-config", metavar="FILE", help="Ask the server for the tool's schema.")
     ] = None,
@@ -37,9 +42,14 @@ def check(
     """
     if not f"{operator}{grant_id}".isprintable():
         raise InputError("--operator or --grant-id is not text; type it again")
+    named = tuple(sorted(parse_marks("marks", [it.strip() for mark in marks or () for it in mark.split(",")])))
     if target is None:
-        raise typer.Exit(_check_file(first, {"operator": operator, "grant_id": grant_id}, config))
-    caller = Caller(first.strip(" "), operator, grant_id)
+        raise typer.Exit(
+            _check_file(
+                first, {"operator": operator, "grant_id": grant_id, "marks": named, "subagent": subagent}, config
+            )
+        )
+    caller = Caller(first.strip(" "), operator, grant_id, named, subagent)
     call = parse_call(target, _arguments(arguments))
     [found] = _explainer(config, [call]).explain(caller, [call])
     emit([_as_json(found)])
@@ -90,7 +100,7 @@ def _as_json(found: Explanation) -> dict[str, Any]:
     }
 
 
-def _check_file(path: str, shared: dict[str, str | None], config: Path | None) -> int:
+def _check_file(path: str, shared: dict[str, Any], config: Path | None) -> int:
     if path != "-" and not os.path.exists(path):
         raise InputError(f"there is no file `{path}`; give a file of calls, or a subject and then SERVER:TOOL")
     cases = read_cases(path, shared)

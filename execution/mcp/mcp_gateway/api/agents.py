@@ -53,7 +53,7 @@ def _usages(call: ApiCall, grants: Iterable[StoredGrant]) -> dict[str, list[Usag
 
 def _grant(stored: StoredGrant, usage: list[Usage] | None) -> dict[str, Any]:
     grant = stored.grant
-    roles = [stored.agent.roles[name] for name in grant.roles if name in stored.agent.roles]
+    roles = [stored.agent.roles[name].permissions for name in grant.roles if name in stored.agent.roles]
     return {
         "grant_id": grant.grant_id,
         "label": grant.label,
@@ -62,7 +62,7 @@ def _grant(stored: StoredGrant, usage: list[Usage] | None) -> dict[str, Any]:
         "expires_at": grant.expires_at and format_time(grant.expires_at),
         "roles": grant.roles,
         "capabilities": [_capability(capability) for capability in stored.capabilities],
-        "deny": [_capability(denial) for it in (grant, *roles) for denial in it.permissions.deny],
+        "deny": [_capability(denial) for it in (grant.permissions, *roles) for denial in it.deny],
         "problems": stored.problems,
         "usage": usage,
     }
