@@ -142,7 +142,9 @@ class Judge:
 
 def _fields_of(capability: Capability) -> list[tuple[Field, bool]]:
     """Each with whether its value counts, or only its presence."""
-    checked = [(it, check.kind != "forbidden") for check in capability.constraints.checks for it in check.all_fields]
+    unless = capability.consent.unless.checks if capability.consent and capability.consent.unless else ()
+    checks = (*capability.constraints.checks, *unless)
+    checked = [(it, check.kind != "forbidden") for check in checks for it in check.all_fields]
     summed = [(field, True) for limit in capability.limits for field in limit.fields]
     ruled = [(COMMAND, True)] if capability.rules is not None and capability.name in COMMAND_TOOLS else []
     return [*checked, *summed, *ruled]
