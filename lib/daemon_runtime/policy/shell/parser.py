@@ -21,7 +21,7 @@ from daemon_runtime.policy.shell.folders import Folders
 from daemon_runtime.policy.shell.here_documents import OPENING, HereDocument, without_here_documents
 from daemon_runtime.policy.shell.launchers import Launched, Words, launched_by, launched_by_variables
 from daemon_runtime.policy.shell.variables import is_harmless
-from daemon_runtime.policy.shell.words import NAME, WORD_END, read_here_document, read_word, unreadable
+from daemon_runtime.policy.shell.words import NAME, PLAIN_WORDS, WORD_END, read_here_document, read_word, unreadable
 from daemon_runtime.policy.shell.wrappers import find_program
 
 # Linux passes no longer argument to a shell.
@@ -313,6 +313,9 @@ class _Reader:
         """Up to the end of the command, with the redirections among them."""
         words: list[Word] = []
         while True:
+            if plain := PLAIN_WORDS.match(self._text, self._at):
+                words += [Word(it, it, it) for it in plain[0].split()]
+                self._at = plain.end()
             self._skip_blanks()
             if _COMMAND_END.match(self._text, self._at):
                 return words

@@ -13,7 +13,10 @@ NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 ASSIGNMENT = re.compile(rf"({NAME})\+?=")
 WORD_END = r"(?=[ \t\n;&|)]|[<>](?!\()|\\\n[ \t]|\Z)"
 
-_PLAIN = re.compile(rf"[\w./:@%+,^!-][\w./:@%+,^!=#-]*+{WORD_END}")
+_PLAIN_WORD = r"[\w./:@%+,^!-][\w./:@%+,^!=#-]*+"
+# Words that stand for themselves. One that touches a redirection may be its descriptor.
+PLAIN_WORDS = re.compile(rf"(?:[ \t]*+{_PLAIN_WORD}(?![^ \t\n;&|)]))++")
+_PLAIN = re.compile(rf"{_PLAIN_WORD}{WORD_END}")
 _AT_END = re.compile(WORD_END)
 _PARAMETER = rf"(?:{NAME}(?:\[(?:[0-9]+|[@*])\])?|[0-9]+|[@*?#$!-])"
 _OPERAND = rf"""(?:[^$`'"\\(){{}}\n]|\$(?:{NAME}(?!\[)|[0-9])|\$\{{{NAME}\}}|\\[./*?n ])*+"""
