@@ -92,6 +92,7 @@ def test_kills_of_proxies_and_workers(host):
     assert check_promises(host) > KILLS
 
 
+@pytest.mark.timeout(3600)
 def test_gateway_sessions_that_open_and_end_side_by_side(host):
     host.grant(CAPPED)
     with Operator() as operator:

@@ -36,7 +36,8 @@ def test_sessions_are_capped_by_run_by_agent_and_in_all(host, operator):
 
 def test_idle_sessions_expire_and_leave_nothing_open(host, operator):
     admit(host, operator)
-    with gateway(host, GRANTGATE_GATEWAY_IDLE="1") as running, ThreadPoolExecutor() as pool:
+    # The gateway stops before the pool is waited for, or after a failure the held call would hang the test.
+    with ThreadPoolExecutor() as pool, gateway(host, GRANTGATE_GATEWAY_IDLE="1") as running:
         process, busy = psutil.Process(running.server.process.pid), running.agent(run_id="busy")
         held = pool.submit(busy.call, "hold")
         eventually(lambda: calls_run(host))
@@ -73,11 +74,12 @@ def test_a_call_that_waits_for_the_budget_stalls_no_other_agent(host, operator):
 
 def test_stopping_withdraws_prompts_lets_calls_finish_and_ends_every_server(host, operator):
     admit(host, operator, {"op": "tool:bank:pay", "consent": "always"}, {"op": "builtin:Read", "consent": "always"})
-    with gateway(host, GRANTGATE_GATEWAY_DRAIN="3") as running, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, gateway(host, GRANTGATE_GATEWAY_DRAIN="3") as running:
         agent, stuck = running.agent(), running.agent(run_id="stuck")
         agent.initialize()
         asking, never = pool.submit(agent.call, "pay"), pool.submit(stuck.call, "hold")
-        hook = pool.submit(agent.request, "POST", "/hook", json={"tool_name": "Read", "tool_input": {}})
+        event = {"tool_name": "Read", "tool_input": {"file_path": "/srv/notes.txt"}, "cwd": "/srv"}
+        hook = pool.submit(agent.request, "POST", "/hook", json=event)
         eventually(lambda: len(prompts(host)) == 2 and calls_run(host))
         servers = running.servers()
         # This call goes on for as long as its server is frozen.
