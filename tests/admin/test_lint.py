@@ -46,8 +46,15 @@ def order(key, value):
     return constrained("shop:order", **{key: value})
 
 
+ADVICE = ("optional_argument", "never_binds", "leak")
+
+
 def found(host, tools=TOOLS, **options):
-    return [(it.level, it.code, it.message) for it in lint(host.location, tools, **options)]
+    return [(it.level, it.code, it.message) for it in lint(host.location, tools, **options) if it.code not in ADVICE]
+
+
+def advice(host, code, tools=TOOLS):
+    return [it.message for it in lint(host.location, tools) if it.code == code]
 
 
 def add_row(host, tool, agent="*", operator="*", effect="deny"):
@@ -96,6 +103,9 @@ MISFITS = [
     (order("max_pair[0]", 5), "wrong_type", "takes string"),
     (order("allowed_items", ["a"]), "wrong_type", "takes object"),
     (order("allowed_speed", ["fats"]), "unknown_value", "did you mean `fast`"),
+    ({"op": "builtin:Read", "param_constraints": {"paths_path": ["/srv"]}}, "unknown_argument", "mean `file_path`"),
+    (constrained("bank:send", json_schema={"properties": {"memos": {}}}), "unknown_argument", "checks nothing"),
+    ({"op": "tool:bank:send", "consent": {"unless": {"max_sats": 5}}}, "unknown_argument", "asks about every call"),
     ("tool:bank:*", "destructive_wildcard", "grants bank:send, which"),
     ("tool:*", "destructive_wildcard", "bank:send, shop:order, shop:vague"),
 ]
@@ -186,6 +196,7 @@ def test_real_servers_are_asked(host):
         "tool:files:*",
     )
     problems = host.json("lint", "--mcp-config", config, status=1)
+    problems = [it for it in problems if it["code"] not in ADVICE]
     assert [(it["target"], it["code"]) for it in problems] == [
         ("tool:files:move_file", "unknown_argument"),
         ("tool:files:*", "destructive_wildcard"),
@@ -209,3 +220,66 @@ def test_the_exit_status_serves_ci(host):
     done = host.run("lint", "--mcp-config", down, status=2)
     assert done.stdout == ""
     assert "cannot list the tools of `bank`" in done.stderr
+
+
+def test_roles_denies_and_subagents_are_checked_too(host):
+    host.apply({"role": "teller", "capabilities": ["tool:bank:sned"]})
+    host.grant(roles=["teller", "gone"], deny=["tool:bnak:send"], subagents={"helper": ["builtin:Raed"]})
+    assert [(it.agent, it.code) for it in lint(host.location, TOOLS)] == [
+        (AGENT, "malformed"), (AGENT, "unknown_server"), (f"{AGENT}, sub-agent helper", "unknown_tool"),
+        ("role:teller", "unknown_tool"),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("entries", "fields", "words"),
+    [
+        (["tool:bank:send"], {"deny": ["tool:bank:*"]}, "every call of it is denied"),
+        (["tool:bank:send", constrained("bank:send", max_amount_sats=5)], {}, "lifts no cap"),
+        ([constrained("bank:send", min_amount_sats=9, max_amount_sats=5)], {}, "no call meets both"),
+        ([constrained("bank:send", allowed_to=[])], {}, "is empty"),
+        ([constrained("bank:send", allowed_to=["a"]), constrained("bank:send", max_amount_sats=5)], {}, "in one entry"),
+        ([{"op": "tool:bank:send", "expires_at": "2020-01-01"}], {}, "has expired"),
+        ([{"op": "tool:bank:send", "consent": {"after": ["untrsted"]}}], {}, "which no entry sets"),
+        (["tool:bank:balance"], {"deny": ["tool:bank:send"], "enforcement": "shadow"}, "only rehearsed"),
+    ],
+)
+def test_an_entry_that_can_never_bind(host, entries, fields, words):
+    host.grant(*entries, **fields)
+    assert words in advice(host, "never_binds")[0]
+
+
+def test_a_constrained_argument_that_is_optional(host):
+    schema = {"properties": {"repo": STRING, "count": NUMBER | {"default": 10}, "branch": STRING}, "required": ["repo"]}
+    tools, terms = {"git": [{"name": "log", "inputSchema": schema}]}, {"allowed_repo": ["a"], "max_count": 50}
+    host.grant(constrained("git:log", **terms, allowed_branch=["main"]))
+    assert [it.partition("add ")[2] for it in advice(host, "optional_argument", tools)] == ["`optional: [branch]`"]
+    host.grant(constrained("git:log", **terms, allowed_branch=["main"], optional=["branch"]))
+    assert lint(host.location, tools) == []
+
+
+def test_a_renamed_server_leaves_its_pin_and_rows_behind(host):
+    host.grant("tool:bank:balance"), add_row(host, "wallet:send")
+    with host.store() as store:
+        pins.store_pins(store, [pins.review("wallet", TOOLS["bank"], None)], "ops")
+    [(_, row_code, row_message), (_, pin_code, pin_message)] = found(host)
+    assert (row_code, pin_code) == ("acl_no_tool", "renamed_server")
+    assert "renamed" in row_message and "`bank` has its tools without a pin" in pin_message
+
+
+def test_the_leak_is_found_by_marks_or_by_hints(host):
+    def reads(name, is_open):
+        return tool(name, annotations={"readOnlyHint": True, "openWorldHint": is_open})
+
+    hinted = {"mail": [reads("read", True), tool("send")], "crm": [reads("export", False)]}
+    silent = {"mail": [tool("read"), tool("send")], "crm": [tool("export")]}
+    host.grant("tool:mail:read", "tool:mail:send", "tool:crm:export")
+    assert "tool:mail:send can send it out; give the first two" in advice(host, "leak", hinted)[0]
+    assert advice(host, "leak", silent) == []
+    marked = [{"op": "tool:mail:read", "marks": ["untrusted"]}, {"op": "tool:crm:export", "marks": ["private"]}]
+    host.grant(*marked, "tool:mail:send")
+    assert "; add `deny: [{op: tool:mail:send, after: [untrusted, private]}]`" in advice(host, "leak", silent)[0]
+    host.grant(*marked, "tool:mail:send", deny=[{"op": "tool:mail:send", "after": ["untrusted", "private"]}])
+    assert advice(host, "leak", silent) == []
+    host.grant(*marked, {"op": "tool:mail:send", "consent": {"after": ["private"]}})
+    assert advice(host, "leak", silent) == []

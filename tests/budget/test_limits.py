@@ -2,6 +2,7 @@ import contextlib
 import random
 import subprocess
 import sys
+import time
 from decimal import Decimal
 
 import pytest
@@ -10,7 +11,9 @@ from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
 
 from daemon_runtime.budget.accounts import Spender
-from daemon_runtime.budget.ledger import Ledger
+from daemon_runtime.budget.ledger import TABLES, Ledger
+from daemon_runtime.database import LocalDatabase
+from daemon_runtime.store.schemas import name_digest
 from daemon_runtime.policy.limits import Bill, Charge, parse_limits, to_units
 from tests.support.host import AGENT
 from tests.support.peers import npm_program
@@ -205,3 +208,61 @@ async def test_the_real_filesystem_server_cannot_be_led_outside(host, tmp_path):
                 assert result.content[0].text.startswith("grantgate denied"), (path, result)
         assert "absolute path" in (await client.call_tool("read_text_file", {"path": "secret/note"})).content[0].text
     assert (root / "secret/note").read_text() == "secret"
+
+
+def spent(host):
+    return [it["used"] for grant in host.json("grant", "show", AGENT) for it in grant["usage"]]
+
+
+def test_each_tier_has_its_own_count(host):
+    free = budget(daily(20), param_constraints={"max_amount": 10})
+    asking = budget(daily(9000), param_constraints={"min_amount": 11}, consent="always")
+    host.grant(free, asking)
+    host.put("acl_rule", rule_id="1", operator="*", agent="*", tool="send", effect="pre_approve")
+    gate = host.gate()
+    assert [pay(gate, amount).allowed for amount in (5000, 5, 10, 10, 4000, 11)] == [True, True, True, False, True, False]
+    assert spent(host) == [15, 9000]
+    # An edit of one tier leaves the other's count alone, and never lowers its own.
+    host.grant(free, asking | {"param_constraints": {"min_amount": 12}})
+    assert spent(host) == [15, 9015]
+
+
+@pytest.mark.parametrize("ops", [("tool:bank:*", "tool:bank:send"), ("tool:bank:send", "tool:*")], ids=" to ".join)
+def test_moving_a_limit_to_another_op_or_alias_resets_nothing(host, ops):
+    host.grant(budget(daily(100), op=ops[0]))
+    assert pay(host.gate(), 90)
+    host.grant(budget(daily(100) | {"sum": "amount_sats"}, op=ops[1], param_constraints={"max_amount": 50}))
+    assert "10 left" in pay(host.gate(), 11).reason
+
+
+def test_a_wildcards_limit_counts_the_tools_that_inherit_it(host):
+    host.grant(budget({"calls": 2, "per": "1h"}, op="tool:bank:*"), budget(daily(5)), budget(op="tool:bank:list"))
+    gate = host.gate()
+    assert [gate.authorize("bank", "list").allowed for _ in range(3)] == [True] * 3
+    assert [pay(gate, 1).allowed, gate.authorize("bank", "echo").allowed, pay(gate, 1).allowed] == [True, True, False]
+
+
+@pytest.mark.parametrize(("shared", "verdicts"), [(True, [True, False, True]), (False, [True, True, False])])
+def test_a_roles_budget_is_each_agents_unless_it_is_shared(host, shared, verdicts):
+    host.apply({"role": "payers", "capabilities": [budget(daily(100) | {"shared": shared})]})
+    for sub in ("heron", "egret"):
+        host.grant(sub=sub, roles=["payers"])
+    assert [pay(host.gate(sub), n).allowed for sub, n in (("heron", 60), ("egret", 70), ("egret", 40))] == verdicts
+
+
+def test_a_limit_on_commands_counts_each_of_a_line(host):
+    pushes = {"op": "builtin:Bash", "rules": ["git push:*"], "limits": [{"calls": 2, "per": "1h"}]}
+    host.grant({"op": "builtin:Bash", "rules": ["git:*"], "limits": [{"calls": 9, "per": "1h"}]}, pushes)
+    gate = host.gate()
+    lines = ["git status; git log", "git push; git push; git push", "git push && git  push", "git push", "git log"]
+    tickets = [gate.authorize("builtin", "Bash", {"command": line}, kind="builtin") for line in lines]
+    assert [ticket.allowed for ticket in tickets] == [True, False, True, False, True]
+    assert spent(host) == [5, 2]
+
+
+def test_spending_of_the_first_release_still_counts(host):
+    host.grant(budget(daily(100)))
+    account = name_digest(AGENT, "tool:bank:send", "`amount`", "*", "")
+    with contextlib.closing(LocalDatabase(host.home, "budgets.db", TABLES)) as old, old.transaction() as execute:
+        execute("INSERT INTO spending VALUES (?, 1, ?, '0', ?)", (account, time.time(), str(to_units(90))))
+    assert "10 left" in pay(host.gate(), 11).reason

@@ -9,6 +9,7 @@ from contextlib import closing
 from functools import partial
 from math import inf
 
+from daemon_runtime.admin.changed_meanings import changed_meanings
 from daemon_runtime.admin.grants.registry import local_grants
 from daemon_runtime.admin.home.damage import examine_files
 from daemon_runtime.admin.keys.findings import examine_keys
@@ -99,6 +100,10 @@ def _grants(location: StoreLocation) -> Iterator[Finding]:
         with closing(EntityTable(location)) as table:
             fate = "denied" if default_ended(table) else "permissive"
         yield finding("warn", f"there are none, so every agent is {fate}; run `grantgate grant apply FILE`")
+    yield from changed_meanings({stored.agent.subject: stored.agent for stored in grants}.values())
+    for stored in grants:
+        own = {stored.grant.problem, *(f"{it.op}: {it.problem}" for it in stored.grant.capabilities)}
+        yield from (finding("fail", f"{stored.agent.subject}: {it}") for it in stored.problems if it not in own)
     for grant in (stored.grant for stored in grants):
         if grant.problem:
             yield finding("fail", f"{grant.holder} ({grant.grant_id}) is unreadable: {grant.problem}")

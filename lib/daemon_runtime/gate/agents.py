@@ -8,8 +8,8 @@ from functools import cache
 from msgspec import Struct
 
 from daemon_runtime.base.spelling import visible_form
-from daemon_runtime.policy.acl import AclRow, matches, names_match
-from daemon_runtime.policy.grant import AgentGrant, Mode, is_pattern, key_holder, mode_of
+from daemon_runtime.policy.acl import AclRow, matches
+from daemon_runtime.policy.grant import AgentGrant, Mode, key_holder, mode_of
 from daemon_runtime.policy.role import Role
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_raised_flag, roles_among
@@ -113,24 +113,21 @@ def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
 
 
 def _acl_rows(table: EntityTable, operator: str, subject: str) -> list[AclRow]:
-    holders = [it for it in table.holders(ACL) if it == EVERYONE or names_match(subject, it, generous=True)]
+    holders = [EVERYONE, *table.holders_like(subject, ACL)]
     rows = (AclRow.from_fields(row.entity_id, row.snapshot) for row in table.held_by(ACL, *holders))
     return [row for row in rows if row.covers(operator, subject)]
 
 
 def _near_subject(table: EntityTable, subject: str) -> str | None:
     """A caller without a grant is permissive, so a slip in its name must not take it out from under a restriction."""
-    wanted = visible_form(subject)
-    for holder in table.holders(GRANT, ENFORCED_FLAG, KEY):
-        if holder == subject or not (
-            visible_form(holder) == wanted or (is_pattern(holder) and matches(subject, holder))
-        ):
+    for holder in table.holders_like(subject, GRANT, ENFORCED_FLAG, KEY):
+        if holder == subject or not (visible_form(holder) == visible_form(subject) or matches(subject, holder)):
             continue
         near, now = read_agent(table, holder), time.time()
         restricts = (
             it.state(now) != "active" or it.roles or it.permissions.deny or it.permissions.reach.deny
             for it in near.grants
         )
-        if near.mode != "permissive" or near.keys or any(restricts):
+        if near.keys or any(restricts) or ((near.grants or near.flagged) and near.mode != "permissive"):
             return holder
     return None

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from daemon_runtime.base import environment
 from daemon_runtime.base.environment import EMBEDDED
 from daemon_runtime.base.errors import StoreError
+from daemon_runtime.base.spelling import visible_form
 from daemon_runtime.database import Execute, LocalDatabase
 from daemon_runtime.home import LOSS_REMEDY, Home
 from daemon_runtime.policy.acl import AclRow, is_glob
@@ -24,6 +25,8 @@ from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, POLICY
 from daemon_runtime.store.schemas import name_digest
 
 EVERYONE = ""
+# Holds a capital, a space, a star, a comma, a bracket or anything beyond ASCII.
+_NOT_PLAIN = "*[^!-)+.-@_-~-]*"
 FORMAT_VERSION = 1
 STORE_FILE = "store.db"
 COPY_PREFIX = "copy-"
@@ -103,6 +106,7 @@ def _has_followed_a_remote_store(home: Home) -> bool:
 
 class EntityTable:
     def __init__(self, location: StoreLocation) -> None:
+        self._holders: dict[tuple[object, tuple[str, ...]], dict[str, list[str]]] = {}
         self._location = location
         home, remembered = location.home, followed(location.home)
         name = f"{COPY_PREFIX}{name_digest(location.url)[:12]}.db" if location.is_remote else STORE_FILE
@@ -186,9 +190,19 @@ class EntityTable:
         self.database.query("DELETE FROM entities WHERE entity_id = ?", (entity_id,))
         self.touch()
 
-    def holders(self, *entity_types: str) -> list[str]:
-        sql = f"SELECT DISTINCT holder FROM entities WHERE entity_type IN ({', '.join('?' * len(entity_types))})"
-        return [holder for (holder,) in self.database.query(sql, entity_types)]
+    def holders_like(self, subject: str, *entity_types: str) -> list[str]:
+        """The holders that differ from `subject` only in what is easily mistyped, and all lists and patterns."""
+        key = self.state()["policy_version"], entity_types
+        if key not in self._holders:
+            marks = ", ".join("?" * len(entity_types))
+            by_form: dict[str, list[str]] = defaultdict(list)
+            # A plain holder is found through the index, so only the others need a table.
+            sql = f"SELECT DISTINCT holder FROM entities WHERE entity_type IN ({marks}) AND holder GLOB ?"
+            for (holder,) in self.database.query(sql, (*entity_types, _NOT_PLAIN)):
+                by_form["*" if "*" in holder or "," in holder else visible_form(holder)].append(holder)
+            self._holders = {other: it for other, it in self._holders.items() if other[0] == key[0]} | {key: by_form}
+        by_form, form = self._holders[key], visible_form(subject)
+        return list(dict.fromkeys([subject, form, *by_form.get(form, ()), *by_form.get("*", ())]))
 
     def grants_and_flags(self, holders: Iterable[str]) -> list[Entity]:
         return [it for holder in holders for kind in (GRANT, ENFORCED_FLAG) for it in self.held_by(kind, holder)]

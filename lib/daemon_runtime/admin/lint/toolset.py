@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from fnmatch import filter as matching
 from functools import cache
 from itertools import islice
 
@@ -12,14 +11,15 @@ from msgspec import Struct
 
 from daemon_runtime.admin.pins import Definition
 from daemon_runtime.base.redaction import shorten
-from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.policy.acl import is_glob
+from daemon_runtime.base.spelling import near_miss, suggestion
+from daemon_runtime.policy.acl import ToolPattern, is_glob, matches
 from daemon_runtime.policy.builtins import BUILTINS
 from daemon_runtime.policy.calls import BUILTIN, ToolInfo, split_label
 
 # By server; None for one that did not answer.
 Listed = Mapping[str, Sequence[Definition] | None]
 
+_BUILTINS_BY_FOLDED = {name.lower(): name for name in BUILTINS}
 _SHOWN_TOOLS = 5
 # Each suggestion compares a name with all of the known ones.
 _MOST_COMPARISONS = 200_000
@@ -55,7 +55,12 @@ class Names:
     def _matching(self, pattern: str) -> list[str]:
         start = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
         near = self.all[bisect_left(self.all, start) : bisect_left(self.all, start + "\U0010ffff")]
-        return matching(near, pattern) if near and is_glob(pattern) else [name for name in near[:1] if name == pattern]
+        return [name for name in (near if is_glob(pattern) else near[:1]) if matches(name, pattern)]
+
+
+def meant_builtin(name: str) -> str | None:
+    """Claude Code adds tools with each release, so only a near miss of a known one counts as a slip."""
+    return None if name in BUILTINS else _BUILTINS_BY_FOLDED.get(near_miss(name, _BUILTINS_BY_FOLDED) or "")
 
 
 def _is_destructive(definition: Definition) -> bool:
@@ -86,11 +91,13 @@ class Toolset:
     def _destructive_on(self, servers: tuple[str, ...]) -> dict[str, Definition]:
         return {label: it for label, it in self.on(servers).items() if _is_destructive(it)}
 
-    def covered_by(self, pattern: str) -> list[str]:
-        """The labels of an ACL row, as `AclRow.covers_tool` reads it."""
-        if ":" in pattern:
-            return self.labels.matching(pattern)
-        return [label for name in self.names.matching(pattern) for label in self._by_name[name]]
+    def covered_by(self, pattern: ToolPattern) -> list[str]:
+        """The labels of one of an ACL row's tools."""
+        if "tool" not in pattern.kinds and "builtin" not in pattern.kinds:
+            return []
+        if pattern.server != "*":
+            return self.labels.matching(f"{pattern.server}:{pattern.name}")
+        return [label for name in self.names.matching(pattern.name) for label in self._by_name[name]]
 
     def suggest(self, name: str, known: Sequence[str]) -> str:
         self._comparisons += len(known)

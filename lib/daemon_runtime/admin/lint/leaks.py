@@ -1,0 +1,71 @@
+"""Finds an agent that can read a stranger's text, read private data and send outward, with no rule in between."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from daemon_runtime.admin.lint.problems import Note
+from daemon_runtime.admin.lint.toolset import Toolset
+from daemon_runtime.admin.pins import Definition
+from daemon_runtime.policy.calls import BUILTIN, Call, split_label
+from daemon_runtime.policy.decider import Decider
+
+Part = Literal["untrusted", "private", "sends"]
+_BUILTINS: dict[Part, tuple[str, ...]] = {
+    "untrusted": ("WebFetch", "WebSearch"),
+    "private": ("Read", "Grep", "Bash"),
+    # A URL carries data out as well as a mail does.
+    "sends": ("WebFetch",),
+}
+
+
+def _part_of(definition: Definition) -> Part | None:
+    """By the tool's hints. In MCP, one that says nothing may change things in an open world."""
+    hints = annotations if isinstance(annotations := definition.get("annotations"), dict) else {}
+    if hints.get("readOnlyHint") is True:
+        return "untrusted" if hints.get("openWorldHint") is True else "private"
+    return None if hints.get("openWorldHint") is False else "sends"
+
+
+class LeakFinder:
+    def __init__(self, tools: Toolset) -> None:
+        self._calls: dict[Part | None, list[Call]] = {
+            part: [Call(BUILTIN, name, {}, kind="builtin") for name in names] for part, names in _BUILTINS.items()
+        }
+        for label, definition in tools.definitions.items():
+            self._calls.setdefault(_part_of(definition), []).append(Call(*split_label(label), {}))
+
+    def leak(self, decider: Decider) -> Note | None:
+        if decider.blocked or decider.mode == "permissive":
+            return None
+        marked = {
+            mark: it.capability.op
+            for it in decider.held.marking.entries
+            if not it.ended
+            for mark in it.capability.marks
+        }
+        untrusted = marked.get("untrusted") or self._first(decider, self._calls["untrusted"])
+        private = untrusted and (marked.get("private") or self._first(decider, self._calls["private"]))
+        unguarded = (it for it in self._calls["sends"] if _is_unguarded(decider, it, set(marked)))
+        if not (private and (sends := self._first(decider, unguarded))):
+            return None
+        problem = f"{untrusted} reads untrusted input, {private} reads private data, and {sends} can send it out"
+        marks = (
+            ""
+            if {"untrusted", "private"} <= marked.keys()
+            else "give the first two `marks: [untrusted]` and `marks: [private]`, and "
+        )
+        return "warn", "leak", f"{problem}; {marks}add `deny: [{{op: {sends}, after: [untrusted, private]}}]`"
+
+    def _first(self, decider: Decider, calls: Iterable[Call]) -> str | None:
+        return next((it.op for it in calls if decider.route(it.kind, it.server, it.name).readings), None)
+
+
+def _is_unguarded(decider: Decider, call: Call, marks: set[str]) -> bool:
+    route = decider.route(call.kind, call.server, call.name)
+    # Where the grant has marks on a tool, they say what it is for, and its server's silence does not.
+    if route.marking and call.kind == "tool":
+        return False
+    if any(it.capability.after and it.capability.after <= marks for it in route.denials):
+        return False
+    consents = (it.capability.consent for it in route.all_entries if it.capability.asks)
+    return not any(it and it.unless is None and it.after <= marks for it in consents)
