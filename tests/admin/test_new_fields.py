@@ -16,13 +16,32 @@ from tests.support.wire import eventually
     ("lines", "line", "readings"),
     [
         (["match_sub: team-a/*"], 1, ["one agent with that very name", "a pattern", "in a role"]),
-        (["match_sub: a", "capabilities:", "- op: tool:s:pay", "  limits: [{calls: 1, per: 1M}]"], 4, ["minute", "month"]),
-        (["match_sub: a", "deny:", "- op: tool:s:pay", "  param_constraints:", "    allowed_to: [b]", "    optional: [to]"], 6, ["is denied", "let through"]),
-        (["match_sub: a", "capabilities:", "- op: tool:s:pay", "  consent: {unless: {}}"], 4, ["every call asks", "none does"]),
+        (
+            ["match_sub: a", "capabilities:", "- op: tool:s:pay", "  limits: [{calls: 1, per: 1M}]"],
+            4,
+            ["minute", "month"],
+        ),
+        (
+            [
+                "match_sub: a",
+                "deny:",
+                "- op: tool:s:pay",
+                "  param_constraints:",
+                "    allowed_to: [b]",
+                "    optional: [to]",
+            ],
+            6,
+            ["is denied", "let through"],
+        ),
+        (
+            ["match_sub: a", "capabilities:", "- op: tool:s:pay", "  consent: {unless: {}}"],
+            4,
+            ["every call asks", "none does"],
+        ),
         (["match_sub: a", "deny:", "- {op: tool:s:pay, after: []}"], 3, ["always", "never"]),
         (["match_sub: a", "subagents:", "  helper: [Read]"], 3, ["a tool or a role"]),
     ],
-)  # fmt: skip
+)
 def test_an_ambiguous_grant_is_refused_with_its_line_and_its_readings(tmp_path, lines, line, readings):
     (path := tmp_path / "grant").write_text("\n".join(lines))
     with pytest.raises(InputError) as refusal:
@@ -38,12 +57,38 @@ def test_an_ambiguous_grant_is_refused_with_its_line_and_its_readings(tmp_path, 
         ({"role": "a", "status": "active"}, "a role takes"),
         ({"match_sub": "a", "deny": ["wipe"]}, "is not an op"),
         ({"match_sub": "a", "deny": [{"op": "tool:s:pay", "consent": "always"}]}, "no meaning in a deny"),
-        ({"match_sub": "a", "capabilities": [{"op": "tool:*", "limits": [{"calls": 1, "per": "1h", "shared": True}]}]}, "for a role"),
-        ({"match_sub": "a", "capabilities": [{"op": "tool:*", "param_constraints": {"json_schema": {"maxitems": 1}}}]}, "`maxItems`"),
-        ({"match_sub": "a", "capabilities": [{"op": "tool:*", "param_constraints": {"json_schema": {"pattern": r"(a)\1"}}}]}, "not valid"),
-        ({"match_sub": "a", "capabilities": [{"op": "tool:*", "param_constraints": {"json_schema": {"$ref": "http://127.0.0.1:9/"}}}]}, "not valid"),
+        (
+            {
+                "match_sub": "a",
+                "capabilities": [{"op": "tool:*", "limits": [{"calls": 1, "per": "1h", "shared": True}]}],
+            },
+            "for a role",
+        ),
+        (
+            {
+                "match_sub": "a",
+                "capabilities": [{"op": "tool:*", "param_constraints": {"json_schema": {"maxitems": 1}}}],
+            },
+            "`maxItems`",
+        ),
+        (
+            {
+                "match_sub": "a",
+                "capabilities": [{"op": "tool:*", "param_constraints": {"json_schema": {"pattern": r"(a)\1"}}}],
+            },
+            "not valid",
+        ),
+        (
+            {
+                "match_sub": "a",
+                "capabilities": [
+                    {"op": "tool:*", "param_constraints": {"json_schema": {"$ref": "http://127.0.0.1:9/"}}}
+                ],
+            },
+            "not valid",
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_hold_is_refused(host, item, words):
     with pytest.raises(InputError, match=words):
         host.apply(item)
@@ -76,7 +121,9 @@ def test_a_role_binds_the_next_call_and_its_loss_frees_nobody(host):
 
 
 def test_a_role_takes_the_payees_of_the_grant_that_names_it(host):
-    host.apply({"role": "payer", "capabilities": [{"op": "tool:bank:send", "param_constraints": {"to_allowlist": True}}]})
+    host.apply(
+        {"role": "payer", "capabilities": [{"op": "tool:bank:send", "param_constraints": {"to_allowlist": True}}]}
+    )
     host.grant(roles=["payer"], recipients=["ann"])
     assert [host.gate().authorize("bank", "send", {"to": to}).allowed for to in ("ann", "bob")] == [True, False]
 

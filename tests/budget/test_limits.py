@@ -13,8 +13,8 @@ from mcp import Client, StdioServerParameters
 from daemon_runtime.budget.accounts import Spender
 from daemon_runtime.budget.ledger import TABLES, Ledger
 from daemon_runtime.database import LocalDatabase
-from daemon_runtime.store.schemas import name_digest
 from daemon_runtime.policy.limits import Bill, Charge, parse_limits, to_units
+from daemon_runtime.store.schemas import name_digest
 from tests.support.host import AGENT
 from tests.support.peers import npm_program
 from tests.support.wire import eventually
@@ -220,7 +220,14 @@ def test_each_tier_has_its_own_count(host):
     host.grant(free, asking)
     host.put("acl_rule", rule_id="1", operator="*", agent="*", tool="send", effect="pre_approve")
     gate = host.gate()
-    assert [pay(gate, amount).allowed for amount in (5000, 5, 10, 10, 4000, 11)] == [True, True, True, False, True, False]
+    assert [pay(gate, amount).allowed for amount in (5000, 5, 10, 10, 4000, 11)] == [
+        True,
+        True,
+        True,
+        False,
+        True,
+        False,
+    ]
     assert spent(host) == [15, 9000]
     # An edit of one tier leaves the other's count alone, and never lowers its own.
     host.grant(free, asking | {"param_constraints": {"min_amount": 12}})

@@ -29,9 +29,17 @@ def test_git(host):
         {"op": "tool:git:git_status", "consent": "never"},
         {**entry("git:git_log", max_max_count=50), "consent": "never"},
         {**entry("git:git_diff_unstaged", max_context_lines=10), "consent": "never"},
-        {**entry("git:git_create_branch", pattern_branch_name="agent/.+", allowed_base_branch=["main"], optional=["base_branch"]), "consent": "never"},
+        {
+            **entry(
+                "git:git_create_branch",
+                pattern_branch_name="agent/.+",
+                allowed_base_branch=["main"],
+                optional=["base_branch"],
+            ),
+            "consent": "never",
+        },
         deny=["tool:git:git_reset"],
-    )  # fmt: skip
+    )
     wire = host.proxy(sys.executable, "-m", "mcp_server_git", name="git")
     wire.initialize()
     here = {"repo_path": repo}
@@ -39,7 +47,11 @@ def test_git(host):
     ordinary += [("git_create_branch", here | {"branch_name": "agent/a"})]
     ordinary += [("git_create_branch", here | {"branch_name": "agent/b", "base_branch": None})]
     assert verdicts(wire, *ordinary) == [True] * 5
-    forbidden = [("git_status", {"repo_path": str(host.folder)}), ("git_log", here | {"max_count": 51}), ("git_reset", here)]
+    forbidden = [
+        ("git_status", {"repo_path": str(host.folder)}),
+        ("git_log", here | {"max_count": 51}),
+        ("git_reset", here),
+    ]
     forbidden += [("git_create_branch", here | {"branch_name": "agent/c", "base_branch": "agent/a"})]
     assert verdicts(wire, *forbidden) == [False] * 4
     assert json.loads(host.records()[1]["args_summary"])["max_count"] == 10
@@ -51,7 +63,11 @@ def test_time(host):
     wire = host.proxy(sys.executable, "-m", "mcp_server_time", name="time")
     wire.initialize()
     convert = {"source_timezone": "UTC", "time": "09:30", "target_timezone": "Asia/Tokyo"}
-    calls = [("get_current_time", {"timezone": "UTC"}), ("convert_time", convert), ("get_current_time", {"timezone": "Asia/Tokyo"})]
+    calls = [
+        ("get_current_time", {"timezone": "UTC"}),
+        ("convert_time", convert),
+        ("get_current_time", {"timezone": "Asia/Tokyo"}),
+    ]
     assert verdicts(wire, *calls) == [True, True, False]
 
 
@@ -63,11 +79,20 @@ def test_memory(host):
         entry("memory:create_entities", json_schema=few, **{"allowed_entities[*].entityType": ["note"]}),
         entry("memory:add_observations", **{"pattern_observations[*].entityName": "note-.*"}),
     )
-    wire = host.proxy(npm_program("mcp-server-memory"), name="memory", MEMORY_FILE_PATH=str(host.folder / "memory.jsonl"))
+    wire = host.proxy(
+        npm_program("mcp-server-memory"), name="memory", MEMORY_FILE_PATH=str(host.folder / "memory.jsonl")
+    )
     wire.initialize()
     note = {"name": "note-1", "entityType": "note", "observations": []}
     added = {"observations": [{"entityName": "note-1", "contents": ["seen"]}]}
-    ordinary = [("create_entities", {"entities": [note]}), ("add_observations", added), ("search_nodes", {"query": "seen"})]
+    ordinary = [
+        ("create_entities", {"entities": [note]}),
+        ("add_observations", added),
+        ("search_nodes", {"query": "seen"}),
+    ]
     assert verdicts(wire, *ordinary, ("read_graph",)) == [True] * 4
     forbidden = [{"entities": [note] * 3}, {"entities": [note | {"entityType": "person"}]}]
-    assert verdicts(wire, *(("create_entities", it) for it in forbidden), ("delete_entities", {"entityNames": ["note-1"]})) == [False] * 3
+    assert (
+        verdicts(wire, *(("create_entities", it) for it in forbidden), ("delete_entities", {"entityNames": ["note-1"]}))
+        == [False] * 3
+    )

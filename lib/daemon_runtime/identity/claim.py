@@ -33,9 +33,11 @@ class Claim(Struct, frozen=True, kw_only=True):
         def first(*names: str) -> str | None:
             return next(iter(values(*names)), None)
 
+        # A line break is kept, so that the gate denies and names it, as it does for a subject from anywhere else.
+        subject = next((_text(it, " ") for name in environment.SUBJECT if (it := environ.get(name, "")).strip()), None)
         conflicts = [names for names in (environment.SUBJECT, environment.GRANT_ID) if len(values(*names)) > 1]
         return cls(
-            subject=first(*environment.SUBJECT),
+            subject=subject,
             operator=operator_name(environ),
             grant_id=first(*environment.GRANT_ID),
             run_id=first(environment.RUN_ID),
@@ -44,8 +46,8 @@ class Claim(Struct, frozen=True, kw_only=True):
         )
 
 
-def _text(value: str) -> str:
-    return os.fsencode(value).decode(errors="replace").strip()
+def _text(value: str, trimmed: str | None = None) -> str:
+    return os.fsencode(value).decode(errors="replace").strip(trimmed)
 
 
 def operator_name(environ: Mapping[str, str] = os.environ) -> str:

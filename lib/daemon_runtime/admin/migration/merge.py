@@ -114,7 +114,7 @@ class GrantMerge:
         if denial := next((it for it in self._held.denials.catching(call) if not it.capability.has_conditions), None):
             self.notes.append(f"{wanted.op} is not added, since it is denied by {denial}")
             return
-        route = make_route(None, (), self._held.capabilities.readings(call), None, None)
+        route = make_route(None, (), self._held.capabilities.readings(call), None, None, ())
         covering = route.entries if route.readings[0].levels else ()
         # Entries of ended grants, or with another spelling of the name. They only restrict.
         first_reading = {it for level in route.readings[0].levels for it in level}
