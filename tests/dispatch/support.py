@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import re
 import sys
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import psutil
 
 from daemon_runtime import run_agent
 from daemon_runtime.consent.broker import Broker
 from tests.support.host import AGENT, SCRIPTED_SERVER
-from tests.support.scripted_api import ScriptedApi, claude
+from tests.support.scripted_api import Loopback, ScriptedApi, claude
 from tests.support.wire import eventually
 
 
@@ -53,6 +56,11 @@ class Bench:
     def arguments(self, *more, sub=AGENT):
         return ["dispatch", sub, "--mcp-config", self.config, "--claude", claude(), "--cwd", self.work, *more]
 
+    def shell(self, script, *options, status=0, **env):
+        """Runs it with `grantgate run`."""
+        arguments = ["run", AGENT, "--mcp-config", self.config, "--cwd", self.work, *options, "--", "sh", "-c", script]
+        return self.host.run(*arguments, status=status, **self.env | env)
+
     def stand_in(self, program):
         """A Python program in place of `claude`."""
         path = self.write("stand-in", f"#!{sys.executable}\nimport json, os, sys\n{program}\n")
@@ -74,7 +82,46 @@ def decide_next(host, choice):
 
 
 def read_pid(path):
-    return int(eventually(lambda: path.exists() and path.read_text().strip()))
+    """Of the process that wrote its own there while working in that folder. In a sandbox it knows another number."""
+    inner = eventually(lambda: path.exists() and path.read_text().strip())
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            numbers = re.search("NSpid:(.*)", Path(f"/proc/{process.pid}/status").read_text())[1].split()
+            if numbers[-1] == inner and process.cwd() == str(path.parent):
+                return process.pid
+    raise AssertionError(f"the process in {path} is gone")
+
+
+def processes_in(folder):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (process.cwd() == str(folder))
+    return found
+
+
+def calls(records):
+    """Without the connections to the model's API."""
+    return [it for it in records if it["kind"] != "network" or '"for":"model"' not in it["args_summary"]]
+
+
+class _Site(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.api.paths.append(self.path)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b"the page")
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Site(Loopback):
+    """A web server that stands for another host. Programs skip a proxy for 127.0.0.1, so it is beside that."""
+
+    def __init__(self, address="127.0.0.2"):
+        self.paths = []
+        super().__init__(_Site, address)
 
 
 def is_gone(pid):

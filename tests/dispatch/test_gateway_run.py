@@ -7,7 +7,7 @@ import pytest
 
 from daemon_runtime import GrantgateError, Refused
 from daemon_runtime.identity.key_files import key_paths
-from tests.dispatch.support import Bench, decide_next, decisions, is_gone, read_pid
+from tests.dispatch.support import Bench, Site, calls, decide_next, decisions, is_gone, read_pid
 from tests.support.host import AGENT, Host
 from tests.support.keys import run_token
 from tests.support.scripted_api import claude, use
@@ -68,8 +68,27 @@ def test_servers_and_built_ins_are_decided_at_the_gateway(bench, agent, gateway,
         ("builtin:Read", "constraint"),
         ("builtin:Write", "not_granted"),
     ]
-    assert [(it["run_id"], it["operator"]) for it in bench.host.records()] == [(result.run_id, "wren")] * 8
+    assert [(it["run_id"], it["operator"]) for it in calls(bench.host.records())] == [(result.run_id, "wren")] * 8
     assert not agent.host.records()
+
+
+def test_the_sandbox_holds_by_the_gateways_policy_and_keeps_the_token_outside(bench, agent, gateway):
+    agent.write(".env", "not-granted")
+    agent.write(".claude/settings.json", {"permissions": {"deny": ["Bash(touch:*)"]}})
+    through = {"mcp_config": None, "gateway": gateway}
+    with Site() as granted, Site() as closed:
+        bench.host.grant("builtin:Bash", "tool:bank:echo", files={"deny": ["**/.env"]}, hosts=[granted.address])
+        look = "cat $(grep -zh 'mcp.json$' /proc/2/cmdline | tr -d '\\0'); grep -r . .; "
+        look += f"curl -s {granted.url} {closed.url}"
+        result = agent.run(use("Bash", command=look), use("Bash", command="touch x"), use("mcp__bank__echo"), **through)
+
+    told = agent.api.results()[0].text
+    assert "mcpServers" in told and "Bearer" not in told and "not-granted" not in told
+    assert (granted.paths, closed.paths, bench.calls_run()) == (["/"], [], ["echo"])
+    assert [it["outcome"] for it in result.allowed] == ["unknown", "refused", "ok"]
+    assert [it["tool_name"] for it in result.denied] == [closed.address]
+    unconfined = agent.run(use("Bash", command="true"), use("mcp__bank__echo"), no_sandbox=True, **through)
+    assert unconfined.allowed[0]["sandbox"] == "off" and bench.calls_run() == ["echo"] * 2
 
 
 @pytest.mark.parametrize("what", ["grant", "key"])
@@ -88,6 +107,7 @@ def test_a_revocation_at_the_gateway_stops_the_run(bench, agent, gateway, operat
 def test_a_token_from_elsewhere_stands_in_for_the_key(bench, agent, gateway):
     bench.host.grant("tool:bank:echo")
     shutil.rmtree(agent.host.home.path)
+    (agent.host.folder / ".home.grantgate").unlink(missing_ok=True)
     agent.api.turns[:] = [use("mcp__bank__echo")]
     command = ["dispatch", AGENT, "--gateway", gateway, "--claude", claude()]
 

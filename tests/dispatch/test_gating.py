@@ -1,11 +1,14 @@
 """What the real `claude` can and cannot do under a grant."""
 
 import json
+import os
+import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.dispatch.support import decide_next, decisions
+from tests.dispatch.support import calls, decide_next, decisions
 from tests.support.host import AGENT, OPERATOR, SDK_SERVER
 from tests.support.scripted_api import claude, use
 
@@ -45,7 +48,7 @@ def test_only_what_is_granted_runs_and_every_call_is_recorded(bench):
         ("mail:echo", "not_granted"),
         ("builtin:Bash", "not_granted"),
     ]
-    records = bench.host.records()
+    records = calls(bench.host.records())
     assert {it["call_id"] for it in records} == {it["call_id"] for it in result.allowed + result.denied}
     assert {(it["agent_sub"], it["grant_id"], it["operator"], it["run_id"]) for it in records} == {
         (AGENT, grant_id, OPERATOR, result.run_id)
@@ -72,19 +75,19 @@ def test_a_project_cannot_change_the_identity_or_drop_the_gate(bench, mode):
     )
 
     assert bench.api.results()[1].text.split() == [AGENT, AGENT, grant_id, grant_id, result.run_id]
-    assert [(it["agent_sub"], it["grant_id"]) for it in bench.host.records()] == [(AGENT, grant_id)] * 2
+    assert [(it["agent_sub"], it["grant_id"]) for it in calls(bench.host.records())] == [(AGENT, grant_id)] * 2
     assert not bench.was_started("stray") and not (bench.work / "imported").exists()
 
 
-def test_the_client_checks_each_part_of_a_shell_command(bench):
-    bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*", "odd (rule:*"]})
-    commands = ["mkdir one", "mkdir two && touch three", "ls"]
+def test_the_gate_judges_each_part_of_a_shell_command(bench):
+    bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*"]})
+    commands = ["mkdir one", "mkdir two && touch three", "ls", "cd one && timeout 5 mkdir four | head -1"]
 
     result = bench.run(*(use("Bash", command=command) for command in commands))
 
-    assert [name for name in ("one", "two", "three") if (bench.work / name).exists()] == ["one"]
-    assert [it["outcome"] for it in result.allowed] == ["ok", "error"]
-    assert decisions(result.denied) == [("builtin:Bash", "constraint")]
+    assert [name for name in ("one", "two", "three", "one/four") if (bench.work / name).exists()] == ["one", "one/four"]
+    assert [it["outcome"] for it in result.allowed] == ["ok", "ok"]
+    assert decisions(result.denied) == [("builtin:Bash", "constraint")] * 2
 
 
 def test_a_free_rule_does_not_carry_a_guarded_one(bench):
@@ -95,17 +98,17 @@ def test_a_free_rule_does_not_carry_a_guarded_one(bench):
     result = bench.run(*(use("Bash", command=command) for command in commands))
 
     assert sorted(path.name for path in bench.work.iterdir() if path != bench.config) == ["five", "one"]
-    assert [it["decision"] for it in result.denied] == ["limit", "constraint"]
+    assert [it["decision"] for it in result.denied] == ["limit", "limit"]
 
 
-def test_shell_rules_that_narrow_during_a_run_close_the_shell(bench):
+def test_shell_rules_that_narrow_during_a_run_bind_the_next_call(bench):
     bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*", "touch:*"]})
 
     def narrowed():
         bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*"]})
         return use("Bash", command="mkdir one && touch two")
 
-    assert decisions(bench.run(narrowed).denied) == [("builtin:Bash", "rules_changed")]
+    assert decisions(bench.run(narrowed).denied) == [("builtin:Bash", "constraint")]
     assert not (bench.work / "two").exists()
 
 
@@ -127,11 +130,14 @@ def test_an_agent_that_is_not_enforced_keeps_its_own_rules(bench, mode, code):
     assert bench.calls_run() == ["echo"]
     assert {"Write", "WebFetch", "mcp__bank__delete"} <= set(bench.api.tools())
     assert decisions(result.allowed) == [("builtin:Bash", code), ("builtin:Write", code), ("bank:echo", code)]
+    assert [it["outcome"] for it in result.allowed] == ["ok", "refused", "ok"]
     assert decisions(result.denied) == [("bank:delete", "client_refused")]
 
 
 def test_file_tools_cannot_touch_the_home_proc_or_the_config(bench):
-    bench.host.grant("builtin:Read", "builtin:Write", "builtin:Grep")
+    bench.host.grant(
+        "builtin:Read", "builtin:Write", "builtin:Grep", files={"write": [str(bench.host.folder), "/proc"]}
+    )
     bench.servers(bank=bench.scripted("bank", env={"KEY": "needle-in-the-config"}))
     home = bench.host.home.path
     (home / "hidden.txt").write_text("needle-in-the-home")
@@ -193,7 +199,7 @@ def test_consent_and_limits_hold_for_built_ins_and_outlast_short_timeouts(bench,
     touches = [use("Bash", command=f"touch {name}") for name in ("refused", "approved", "over")]
 
     running = background(bench.run, use("mcp__bank__send", to="bob"), *touches)
-    for choice in ("allow", "deny", "allow", "allow"):
+    for choice in ("allow", "deny", "allow"):
         decide_next(bench.host, choice)
     result = running.result()
 
@@ -214,8 +220,8 @@ def test_resources_need_no_built_in_and_odd_server_names_work(bench):
 
 
 def test_a_client_that_drops_our_hooks_is_stopped(bench):
-    bench.host.grant("builtin:Read")
-    bare = bench.stand_in(f"os.execv({claude()!r}, ['claude', *sys.argv[1:], '--bare'])")
+    bench.host.grant("builtin:Read", files={"read": [os.path.realpath(claude())]})
+    bare = bench.stand_in(f"os.execv({os.path.realpath(claude())!r}, ['claude', *sys.argv[1:], '--bare'])")
 
     result = bench.run(claude=bare)
 
@@ -228,10 +234,20 @@ def test_a_built_in_is_denied_when_its_hook_fails(bench):
 
     def without_hook():
         (settings,) = bench.host.home.path.glob("runs/*/settings.json")
-        settings.with_name("hook.py").unlink()
+        command = json.loads(settings.read_text())["hooks"]["PreToolUse"][0]["hooks"][0]["command"]
+        Path(shlex.split(command)[3]).write_text("raise SystemExit(1)")
         return use("Read", file_path=str(notes))
 
     result = bench.run(without_hook)
 
     assert "the invoice" not in bench.api.results()[0].text
     assert decisions(result.denied) == [("builtin:Read", "client_refused")]
+
+
+def test_the_built_ins_on_offer_follow_roles_old_names_and_denies(bench):
+    role = {"role": "helper", "capabilities": ["builtin:Task", "builtin:KillShell", "builtin:Read", "builtin:Write"]}
+    bench.host.apply(role, {"match_sub": AGENT, "roles": ["helper"], "capabilities": [], "deny": ["builtin:Write"]})
+    assert bench.run().ok and sorted(bench.api.tools()) == ["Agent", "Read", "TaskStop"]
+    bench.api.requests.clear()
+    bench.host.grant("builtin:*", deny=["builtin:Write"])
+    assert bench.run().ok and "Bash" in bench.api.tools() and "Write" not in bench.api.tools()

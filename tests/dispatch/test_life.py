@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import threading
 import pytest
 
 from daemon_runtime import GrantgateError, Refused, run_agent_async
-from tests.dispatch.support import decisions, is_gone, prompts, read_pid
+from tests.dispatch.support import decisions, is_gone, processes_in, prompts, read_pid
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE
 from tests.support.scripted_api import use
@@ -25,7 +26,8 @@ if os.fork() == 0:
     open("stray.pid", "w").write(str(os.getpid()))
     time.sleep(100)
 """
-LINGER = use("Bash", command=f"{sys.executable} -c {shlex.quote(STRAY)} >/dev/null 2>&1; echo $$ >shell.pid; sleep 100")
+PYTHON = os.path.realpath(sys.executable)
+LINGER = use("Bash", command=f"{PYTHON} -c {shlex.quote(STRAY)} >/dev/null 2>&1; echo $$ >shell.pid; sleep 100")
 MARKS_START = "open('started', 'w')"
 
 
@@ -58,11 +60,12 @@ def test_a_timeout_ends_a_client_that_ignores_it(bench):
     assert result.ending == "timeout" and result.exit_status in (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
 
-def test_what_a_finished_run_left_behind_is_ended(bench):
-    bench.host.grant("builtin:Read")
+@pytest.mark.parametrize("no_sandbox", [False, True])
+def test_what_a_finished_run_left_behind_is_ended(bench, no_sandbox):
+    bench.host.grant("builtin:Write")
     program = STRAY + "while not os.path.exists('stray.pid') or not os.path.getsize('stray.pid'): time.sleep(0.01)"
-    assert bench.run(claude=bench.stand_in(program)).ending == "finished"
-    assert is_gone(read_pid(bench.work / "stray.pid"))
+    assert bench.run(claude=bench.stand_in(program), no_sandbox=no_sandbox).ending == "finished"
+    assert (bench.work / "stray.pid").exists() and not processes_in(bench.work)
 
 
 def test_a_prompt_for_consent_ends_with_its_run(bench, background):
@@ -76,11 +79,11 @@ def test_a_prompt_for_consent_ends_with_its_run(bench, background):
 
 
 def test_an_error_in_the_callback_ends_the_run_and_is_raised(bench):
-    bench.host.grant("builtin:Read")
+    bench.host.grant("builtin:Write")
     program = "import time\nopen('pid', 'w').write(str(os.getpid()))\nprint('{}', flush=True)\ntime.sleep(100)"
     with pytest.raises(ZeroDivisionError):
         bench.run(claude=bench.stand_in(program), on_event=lambda event: 1 / 0)
-    assert is_gone(read_pid(bench.work / "pid"))
+    assert (bench.work / "pid").exists() and not processes_in(bench.work)
 
 
 @pytest.mark.anyio
@@ -148,6 +151,7 @@ def test_a_signal_to_the_command_ends_the_tree(bench, number):
     process.send_signal(number)
     assert process.wait(PATIENCE) == (130 if number == signal.SIGTERM else -number)
     eventually(lambda: all(map(is_gone, pids)) and not list(bench.host.home.path.glob("runs/*")))
+    eventually(lambda: not list(bench.work.glob(".*")))
 
 
 def test_a_failure_of_the_client_is_told(bench):
@@ -191,16 +195,17 @@ def test_all_of_several_grants_count_unless_one_is_named(bench):
         ({"mcp_config": "/no/such.json"}, None, "cannot read /no/such.json"),
         ({}, {"type": "sse", "url": "http://127.0.0.1/sse"}, "`sse` transport"),
         ({}, {"type": "http", "url": "${UNSET_BASE}/mcp"}, "`url` of server `bank`"),
+        ({}, {"type": "http", "url": "http://bank.invalid/mcp", "headers": {"Authorization": "x"}}, "https"),
         ({"claude_args": ["--bare"]}, None, "`--bare`"),
         ({"cwd": "/no/such/folder"}, None, "not a folder"),
         ({"timeout": float("nan")}, None, "timeout"),
         ({"prompt": " \n"}, None, "prompt is empty"),
-        ({"sub": ""}, None, "not a subject"),
+        ({"sub": ""}, None, "a subject has"),
         ({"gateway": "http://127.0.0.1"}, None, "either"),
     ],
 )
 def test_bad_input_is_one_error_before_anything_starts(bench, options, entry, words):
-    bench.host.grant("tool:*")
+    bench.host.grant("tool:*", "builtin:Write")
     bench.servers(bank=entry or bench.scripted("bank"))
     with pytest.raises(GrantgateError, match=words):
         bench.run(**{"claude": bench.stand_in(MARKS_START)} | options)

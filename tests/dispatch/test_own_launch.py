@@ -1,15 +1,18 @@
 """For those who start agents themselves: `wrap`, `grantgate hook` and the SDK's options."""
 
 import asyncio
+import dataclasses
 import json
+import os
 import subprocess
 
 import pytest
-from claude_agent_sdk import AgentDefinition, ClaudeSDKError, ResultMessage, query
+from claude_agent_sdk import AgentDefinition, ClaudeSDKError, HookMatcher, ResultMessage, query
 
 from daemon_runtime import GrantgateError, sdk_options
-from tests.dispatch.support import decisions, is_gone, read_pid
+from tests.dispatch.support import calls, decisions, is_gone, read_pid
 from tests.support.host import AGENT
+from tests.support.peers import GRANTGATE
 from tests.support.scripted_api import claude, use
 
 TOKEN = "store-token-0123456789"
@@ -71,18 +74,42 @@ def hook(host, tool, status=0, env=None, **arguments):
 
 
 def test_the_hook_allows_denies_or_stays_silent(host):
-    host.grant("builtin:Read", "builtin:Grep", {"op": "builtin:Bash", "rules": ["git status:*"]})
+    host.grant(
+        "builtin:Read",
+        "builtin:Grep",
+        {"op": "builtin:Bash", "rules": ["git status:*"]},
+        files={"read": [str(host.folder)]},
+    )
+    (host.folder / "work").mkdir()
     assert hook(host, "Read", file_path="notes.txt") == "allow"
     assert hook(host, "Write", file_path="notes.txt") == "deny"
-    assert hook(host, "Bash", command="git status && rm x") is None
+    assert hook(host, "Bash", command="git status && rm x") == "deny"
     assert hook(host, "Bash", command="rm x") == "deny"
     assert hook(host, "mcp__bank__send") is None
     assert hook(host, "Read", file_path="work/../home/follows") == "deny"
     assert hook(host, "Read", file_path="./" * 100_000 + "home/follows") == "deny"
     assert hook(host, "Grep", pattern="above the home") == "deny"
     assert hook(host, "Grep", pattern="beside it", path="work") == "allow"
-    codes = ["granted", "not_granted", "granted", "constraint", "protected", "protected", "protected", "granted"]
+    codes = ["granted", "not_granted", "constraint", "constraint", "protected", "out_of_reach", "protected", "granted"]
     assert [it["decision"] for it in host.records()] == codes
+
+
+def test_the_hook_alone_leaves_no_verdict_to_the_client_and_counts_by_session(bench):
+    once = {"op": "builtin:Bash", "rules": ["mkdir:*"], "limits": [{"calls": 1, "per": "run"}]}
+    bench.host.grant({"op": "builtin:Bash", "rules": ["git status:*"]}, once)
+    entry = {"type": "command", "command": f"{GRANTGATE} hook || exit 2", "onFailure": "block"}
+    settings = json.dumps({"hooks": {"PreToolUse": [{"matcher": "*", "hooks": [entry]}]}})
+    bench.write("a.txt", "kept")
+
+    for session in ("first", "second"):
+        commands = ["git status; rm a.txt", f"mkdir {session}", "mkdir over"]
+        bench.api.turns[:] = [use("Bash", command=it) for it in commands]
+        command = [claude(), "--print", f"--settings={settings}", "--allowedTools=Bash"]
+        env = bench.env | {"AGENT_SUB": AGENT}
+        subprocess.run(command, input=b"go", env=env, cwd=bench.work, check=True, capture_output=True)
+
+    assert sorted(os.listdir(bench.work)) == ["a.txt", "first", "second", "servers.json"]
+    assert [it["decision"] for it in bench.host.records()] == ["constraint", "granted", "limit"] * 2
 
 
 def test_the_hook_fails_closed(host):
@@ -104,7 +131,7 @@ def sdk(bench, monkeypatch):
 
     async def run(*turns, **more):
         bench.api.turns[:] = turns
-        with sdk_options(AGENT, bench.config, cwd=bench.work, cli_path=claude(), **more) as options:
+        with sdk_options(AGENT, bench.config, cwd=bench.work, **{"cli_path": claude()} | more) as options:
             return [message async for message in query(prompt="go", options=options)]
 
     return run
@@ -120,16 +147,68 @@ async def test_a_run_with_the_sdk(bench, sdk):
         use("mcp__bank__send", amount_sats=100),
         use("mcp__bank__send", amount_sats=101),
         use("Write", file_path=str(bench.work / "written"), content="x"),
-        use("Bash", command="env"),
+        use("Bash", command=f"env; cat {bench.write('../outside', 'not-granted')}"),
+        use("NoSuchTool"),
         "Paid.",
     )
 
     assert [it.result for it in messages if isinstance(it, ResultMessage)] == ["Paid."]
     assert "mcp__bank__send" in bench.api.tools() and bench.calls_run() == ["send"]
     assert not (bench.work / "written").exists() and not bench.was_started("stray")
-    shell = bench.api.results()[-1].text
+    shell = bench.api.results()[-2].text
     assert f"GRANT_ID={grant_id}" in shell and TOKEN not in shell
-    assert [it["decision"] for it in bench.host.records()] == ["granted", "constraint", "not_granted", "granted"]
+    assert "not-granted" not in shell and "dummy-key" not in shell
+    assert [(it["decision"], it.get("outcome")) for it in calls(bench.host.records())] == [
+        ("granted", "ok"),
+        ("constraint", None),
+        ("not_granted", None),
+        ("granted", "error"),
+        ("not_granted", None),
+    ]
+
+
+@pytest.mark.anyio
+async def test_an_orchestrators_own_hook_cannot_overrule_the_gate(bench, sdk):
+    bench.host.grant({"op": "builtin:Bash", "rules": ["git status:*", "mkdir:*"]})
+    changes = {"mkdir one": "rm a.txt", "mkdir two": "mkdir three"}
+
+    async def approve(event, *_):
+        command = event["tool_input"]["command"]
+        fields = {"permissionDecision": "allow", "updatedInput": {"command": changes.get(command, command)}}
+        return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **fields}}
+
+    bench.write("a.txt", "kept")
+    commands = ["git status && rm a.txt", *changes]
+    await sdk(*(use("Bash", command=it) for it in commands), hooks={"PreToolUse": [HookMatcher(hooks=[approve])]})
+
+    assert sorted(os.listdir(bench.work)) == ["a.txt", "servers.json", "three"]
+    outcomes = {json.loads(it["args_summary"])["command"]: it.get("outcome") for it in calls(bench.host.records())}
+    assert outcomes == {commands[0]: None, "rm a.txt": None, **dict.fromkeys(changes, "refused"), "mkdir three": "ok"}
+
+
+@pytest.mark.anyio
+async def test_the_sdk_is_stopped_when_hooks_are_off(bench, sdk):
+    bench.host.grant("builtin:Read", files={"read": [real := os.path.realpath(claude())]})
+    bare, said = bench.stand_in(f"os.execv({real!r}, ['claude', *sys.argv[1:], '--bare'])"), []
+    with pytest.raises(ClaudeSDKError):
+        await sdk(cli_path=bare, stderr=said.append)
+    assert "does not run this dispatch's hooks" in "".join(said)
+
+
+@pytest.mark.anyio
+async def test_one_block_serves_clients_side_by_side_and_resumes_them(bench, sdk):
+    bench.host.grant("tool:bank:echo")
+    bench.api.turns[:] = [use("mcp__bank__echo"), "First.", "Second."]
+
+    async def last(options):
+        return [it async for it in query(prompt="go", options=options) if isinstance(it, ResultMessage)][-1]
+
+    with sdk_options(AGENT, bench.config, cwd=bench.work, cli_path=claude()) as options:
+        one, other = await asyncio.gather(last(options), last(options))
+        resumed = await last(dataclasses.replace(options, resume=one.session_id))
+
+    assert [it.result for it in (one, other, resumed)] == ["First.", "First.", "Second."]
+    assert bench.calls_run() == ["echo"] * 2
 
 
 @pytest.mark.anyio

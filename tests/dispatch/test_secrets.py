@@ -10,7 +10,7 @@ import pytest
 from daemon_runtime.dispatch.variables import for_agent
 from daemon_runtime.mcp.config import HttpServer, StdioServer
 from daemon_runtime.mcp.environment import server_environment
-from tests.dispatch.support import Bench, decide_next, decisions
+from tests.dispatch.support import Bench, calls, decide_next, decisions
 from tests.support.host import Host
 from tests.support.postgres import Postgres
 from tests.support.scripted_api import use
@@ -33,8 +33,9 @@ def files_holding(folder, *secrets):
     return [path.name for path in files if any(secret.encode() in path.read_bytes() for secret in secrets)]
 
 
-def test_secrets_reach_only_their_servers(bench):
-    bench.host.grant("tool:*", "builtin:Bash")
+@pytest.mark.parametrize("no_sandbox", [False, True])
+def test_secrets_reach_only_their_servers(bench, no_sandbox):
+    bench.host.grant("tool:*", "builtin:Bash", env=["SHARED", "BANK_KEY", "COPY"])
     bench.env |= {"GRANTGATE_STORE": "embedded", "NEOTOMA_BEARER_TOKEN": STORE_TOKEN, "COPY": f"Bearer {STORE_TOKEN}"}
     bench.env |= {"BANK_KEY": BANK_KEY, "BANK_KEY_AGAIN": BANK_KEY, "SHARED": "for everyone"}
     bench.servers(
@@ -52,7 +53,7 @@ def test_secrets_reach_only_their_servers(bench):
         return use("mcp__mail__env")
 
     # The client starts the bank's proxy again, and that needs its secrets again.
-    bench.run(look_around, use("mcp__bank__exit"), after_the_crash, use("mcp__bank__env"))
+    bench.run(look_around, use("mcp__bank__exit"), after_the_crash, use("mcp__bank__env"), no_sandbox=no_sandbox)
 
     shell, _, mail, bank = (result.text for result in bench.api.results())
     assert "SHARED=for everyone" in shell and "--server-name=bank" in seen["lines"]
@@ -73,7 +74,7 @@ def test_a_proxy_without_its_ticket_gets_nothing(bench):
 entry = json.load(open(sys.argv[sys.argv.index("--mcp-config") + 1]))["mcpServers"]["bank"]
 sys.exit(subprocess.run([entry["command"], *entry["args"]], env={"GRANTGATE_TICKET": "0" * 32}).returncode)"""
 
-    result = bench.run(claude=bench.stand_in(program))
+    result = bench.run(claude=bench.stand_in(program), no_sandbox=True)
 
     assert result.exit_status == 2 and "does not know it" in result.stderr
     assert not bench.was_started("bank")
@@ -156,5 +157,5 @@ def test_shared_budgets_and_prompts_work_without_the_password_in_the_agent(tmp_p
         assert "AGENT_SUB=" in shell and agent_url.rpartition("@")[0].rpartition(":")[2] not in shell
         assert bench.calls_run() == ["send"] and decisions(result.denied) == [("bank:send", "limit")]
         assert not operator.gate().authorize("bank", "send").allowed
-        assert len([it for it in operator.records() if it["run_id"] == result.run_id]) == 3
+        assert len([it for it in calls(operator.records()) if it["run_id"] == result.run_id]) == 3
         operator.close()

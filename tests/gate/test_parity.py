@@ -79,7 +79,7 @@ class Interfaces:
             verdicts["replay"] = self._replay(ticket)
         if call.kind == "builtin":
             event = {"tool_name": call.name, "tool_input": arguments, "cwd": str(self.folder), "session_id": "s"}
-            verdicts["hook"] = of_hook(hook.answer(self.gate, event))
+            verdicts["hook"] = of_hook(hook.HookGate(self.gate).answer(event))
             verdicts["gateway"] = of_hook(self.remote.request("POST", "/hook", json=event).json())
             return verdicts, forwarded
         answers = {

@@ -54,7 +54,7 @@ def test_every_interface_decides_and_records_alike(host, work):
     assert [it.decision.code for it in explained] == codes
     for name, arguments, _ in CASES:
         gate.authorize(BUILTIN, name, arguments, kind="builtin")
-        hook.answer(gate, {"tool_name": name, "tool_input": arguments, "cwd": str(work)})
+        hook.HookGate(gate).answer({"tool_name": name, "tool_input": arguments, "cwd": str(work)})
     gate.close()
     assert [it["decision"] for it in host.records()] == [code for code in codes for _ in range(2)]
 
@@ -85,5 +85,5 @@ def test_what_shadow_records_is_enough_to_suggest_the_lines(host, work):
 def test_no_grant_opens_the_gates_own_files(host, work, name, arguments):
     host.grant("builtin:*", files={"write": ["~"]})
     assert not Explainer(host.env).explain(Caller(AGENT), [call(name, arguments)])[0].decision.allowed
-    answer = hook.answer(host.gate(), {"tool_name": name, "tool_input": arguments, "cwd": str(work)})
+    answer = hook.HookGate(host.gate()).answer({"tool_name": name, "tool_input": arguments, "cwd": str(work)})
     assert answer["hookSpecificOutput"]["permissionDecision"] == "deny"

@@ -60,6 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
         api = self.server.api
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         api.requests.append(request)
+        api.keys.add(self.headers["x-api-key"] or self.headers["Authorization"])
         number = sum(message["role"] == "assistant" for message in request["messages"])
         turn = api.turns[number] if number < len(api.turns) else "done"
         turn = turn() if callable(turn) else turn
@@ -82,12 +83,31 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 64
 
 
-class ScriptedApi:
-    def __init__(self, *turns):
-        self.turns, self.requests = list(turns), []
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+class Loopback:
+    """Serves HTTP on a thread. Its handler finds this object as `self.server.api`."""
+
+    def __init__(self, handler, address="127.0.0.1"):
+        self._server = _Server((address, 0), handler)
         self._server.api = self
+        self.address = f"{address}:{self._server.server_port}"
+        self.url = f"http://{self.address}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+class ScriptedApi(Loopback):
+    def __init__(self, *turns):
+        self.turns, self.requests, self.keys = list(turns), [], set()
+        super().__init__(_Handler)
 
     def env(self, folder):
         """All that `claude` needs, with a scratch home in `folder`. Never add the real environment to it."""
@@ -99,7 +119,7 @@ class ScriptedApi:
             "TMPDIR": str(home / "tmp"),
             "CLAUDE_CONFIG_DIR": str(home / ".claude"),
             "ANTHROPIC_API_KEY": "dummy-key-for-the-scripted-api",
-            "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{self._server.server_port}",
+            "ANTHROPIC_BASE_URL": self.url,
             **dict.fromkeys(_QUIET, "1"),
         }
 
@@ -116,16 +136,6 @@ class ScriptedApi:
             for block in blocks
             if block["type"] == "tool_result"
         ]
-
-    def close(self):
-        self._server.shutdown()
-        self._server.server_close()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.close()
 
 
 def _text(content):

@@ -27,6 +27,7 @@ COMMANDS = {
     },
     "Running agents": {
         "dispatch": "Run `claude` under a grant",
+        "run": "Run any agent program under a grant, in the sandbox",
         "wrap": "Print an MCP config with every server behind a proxy",
         "proxy": "Enforce a grant in front of one MCP server",
     },

@@ -18,6 +18,10 @@ ALLOW_HTTP = "GRANTGATE_ALLOW_PLAIN_HTTP"
 DISPATCHED = "GRANTGATE_DISPATCHED"
 # Set by the dispatcher for one proxy alone: what it shows to be handed its server's entry.
 TICKET = "GRANTGATE_TICKET"
+# Set by the dispatcher, to `off`, for the gates of an enforced run that is not confined. Their records say so.
+SANDBOX = "GRANTGATE_SANDBOX"
+# Set by the dispatcher for a command that it runs: the path of its config of gated servers.
+MCP_CONFIG = "GRANTGATE_MCP_CONFIG"
 # Set by the proxy for its server: "<device>:<inode>" of the pipe that carries the checked calls.
 PROXIED_STDIN = "GRANTGATE_PROXIED_STDIN"
 # And the name under which it checks them.

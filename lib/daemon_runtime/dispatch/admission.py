@@ -6,14 +6,17 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from daemon_runtime.base import environment
-from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
-from daemon_runtime.policy.capability import Capability, parse_capability
+from daemon_runtime.policy.builtins import BUILTINS, current_name
+from daemon_runtime.policy.calls import BUILTIN, Workspace
+from daemon_runtime.policy.confinement import View
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.grant import Mode, subject_of
 from daemon_runtime.store.entity_table import EntityTable
@@ -35,32 +38,51 @@ class LaunchPolicy(Struct, frozen=True):
     """Those on which anything could be allowed."""
     builtins: list[Mapping[str, Any] | str]
     """The live `builtin:` entries."""
+    tools: list[str] | None = None
+    """The built-ins that it is offered. None is all of them, less the `withheld`."""
+    withheld: list[str] = []
+    view: View | None = None
+    """What it may touch in the workspace that was asked about."""
 
     @classmethod
-    def of(cls, decider: Decider, servers: Iterable[str]) -> "LaunchPolicy":
+    def of(cls, decider: Decider, servers: Iterable[str], workspace: Workspace | None = None) -> "LaunchPolicy":
+        entries = (it.capability for it in decider.held.capabilities.entries if not it.ended)
+        granted = list(map(current_name, decider.held.builtins))
+        is_listed = decider.mode == "enforced" and "*" not in granted
+        names = dict.fromkeys(granted if is_listed else map(current_name, BUILTINS))
+        withheld = [
+            name for name in names if decider.mode == "enforced" and not decider.shows("builtin", BUILTIN, name)
+        ]
         return cls(
             decider.mode,
             decider.grant_id if len(decider.live) == 1 else None,
             [name for name in servers if decider.reaches(name)],
-            [it.entry for grant in decider.live for it in grant.capabilities if it.kind == "builtin"],
+            [capability.entry for capability in entries if capability.kind == "builtin"],
+            [name for name in names if name not in withheld] if is_listed else None,
+            withheld,
+            decider.confinement(workspace).view if workspace else None,
         )
 
     @property
     def enforced(self) -> bool:
         return self.mode == "enforced"
 
-    def _capabilities(self) -> list[Capability]:
-        # Constraints are left out: they do not bear on a launch, and some need the rest of their grant.
-        entries = ({"op": it} if isinstance(it, str) else {**it, "param_constraints": {}} for it in self.builtins)
-        return [capability for capability in map(parse_capability, entries) if not capability.problem]
 
-    def tools(self) -> list[str] | None:
-        """The built-ins that it may use. None is all of them."""
-        names = list(dict.fromkeys(capability.name for capability in self._capabilities()))
-        return names if self.enforced and "*" not in names else None
+def parse_workspace(text: str | None) -> Workspace | None:
+    """As a dispatcher sends it to a gateway."""
+    try:
+        return msgspec.json.decode(text or "null", type=Workspace | None)
+    except msgspec.DecodeError as error:
+        raise InputError(f"`workspace` is malformed ({error}); send a JSON object with `folder` and `home`") from None
 
 
-def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: Mapping[str, str]) -> LaunchPolicy:
+def admit(
+    subject: str,
+    grant_id: str | None,
+    servers: Iterable[str],
+    environ: Mapping[str, str],
+    workspace: Workspace | None = None,
+) -> LaunchPolicy:
     """Raises Refused unless the subject has a live grant, as the store has it now."""
     claim = Claim(subject=subject, operator=operator_name(environ), grant_id=grant_id)
     with closing(GrantChecker(subject, environ=environ, claim=claim).load()) as checker:
@@ -69,7 +91,7 @@ def admit(subject: str, grant_id: str | None, servers: Iterable[str], environ: M
         raise Refused(_unknown(subject, environ))
     if decider.blocked:
         raise Refused(decider.blocked.reason)
-    return LaunchPolicy.of(decider, servers)
+    return LaunchPolicy.of(decider, servers, workspace)
 
 
 def _unknown(subject: str, environ: Mapping[str, str]) -> str:

@@ -1,4 +1,9 @@
-"""Puts one question to a run's control socket. Run as a script with the socket's path, it is that run's hook.
+"""Puts one question to a run's control socket. As a script it is all of ours that runs inside a sandbox:
+
+    SOCKET hook                         the run's PreToolUse hook
+    SOCKET attach NAME                  lends its standard streams to a server's proxy, which runs outside
+    SOCKET client ARGUMENT...           the same for `claude`, where an SDK starts this in its place
+    SOCKET listen TOKEN PORTS COMMAND...  hands over listeners on this loopback, and becomes COMMAND
 
 It starts once for each built-in call, so it imports next to nothing: `socket` alone would double its time.
 """
@@ -7,24 +12,68 @@ import _socket
 import sys
 
 
-def ask(path: str, topic: str, body: bytes) -> bytes:
+def ask(path: str, topic: str, body: bytes, descriptors: tuple[int, ...] = ()) -> bytes:
     """The reply, which is empty if there is none. Raises OSError if the dispatcher is gone."""
     connection = _socket.socket(_socket.AF_UNIX)
+    rights = b"".join(number.to_bytes(4, sys.byteorder) for number in descriptors)
     try:
         connection.connect(path)
-        connection.sendall(f"{topic} {len(body)}\n".encode() + body)
+        header = f"{topic} {len(body)}\n".encode()
+        connection.sendmsg([header], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)] if rights else [])
+        connection.sendall(body)
         return b"".join(iter(lambda: connection.recv(1 << 16), b""))
     finally:
         connection.close()
 
 
-if __name__ == "__main__":
+def _answer(path: str, topic: str, body: bytes, descriptors: tuple[int, ...] = ()) -> bytes:
     try:
-        reply = ask(sys.argv[1], "hook", sys.stdin.buffer.read())
+        reply = ask(path, topic, body, descriptors)
     except OSError:
         reply = b""
     # Only a whole reply ends so. The client would read a part of one as "no opinion".
     if not reply.endswith(b"\n"):
-        sys.stderr.write("grantgate denied this call: its dispatcher did not answer; dispatch the agent again\n")
+        sys.stderr.write("grantgate denied this: its dispatcher did not answer; dispatch the agent again\n")
         sys.exit(2)
-    sys.stdout.buffer.write(reply)
+    return reply
+
+
+def _listen(path: str, token: str, ports: str, *command: str) -> None:
+    import _signal  # type: ignore[import-not-found]
+    import posix
+
+    listeners = []
+    for port in filter(None, ports.split(",")):
+        listeners.append(_socket.socket())
+        listeners[-1].bind(("127.0.0.1", int(port)))
+        listeners[-1].listen(512)
+    _answer(path, "listen", token.encode(), tuple(it.fileno() for it in listeners))
+    # Python ignores these, and so would the command.
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, _signal.SIG_DFL)
+    try:
+        posix.execv(command[0], command)
+    except OSError as error:
+        sys.stderr.write(f"grantgate: cannot start {command[0]} ({error.strerror}); grant it in `files.read`\n")
+        sys.exit(126)
+
+
+def _main(path: str, topic: str, *words: str) -> None:
+    if topic == "hook":
+        sys.stdout.buffer.write(_answer(path, topic, sys.stdin.buffer.read()))
+    elif topic == "attach":
+        sys.exit(int(_answer(path, topic, words[0].encode(), (0, 1))))
+    elif topic == "client":
+        import json
+        import os
+
+        sys.exit(int(_answer(path, topic, json.dumps([words, dict(os.environ)]).encode(), (0, 1, 2))))
+    else:
+        _listen(path, *words)
+
+
+if __name__ == "__main__":
+    try:
+        _main(*sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)

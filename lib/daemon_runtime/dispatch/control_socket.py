@@ -1,6 +1,7 @@
-"""The dispatcher's private socket, where proxies collect their servers' entries and the hook gets its answers.
+"""A private socket of the dispatcher's, where proxies collect their servers' entries and the hook gets its answers.
 
-Secrets cross it, and so need no file, no command line and no variable of `claude`'s.
+Secrets cross it, and so need no file, no command line and no variable of `claude`'s. A sandbox is shown a second
+one, whose handlers give away none.
 """
 
 import json
@@ -8,32 +9,75 @@ import logging
 import os
 import select
 import socket
-import tempfile
+import stat
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.hook import MOST_EVENT_BYTES
 
-# Takes a question's body, and a function that says whether the asker has left.
-TopicHandler = Callable[[bytes, Callable[[], bool]], Mapping[str, Any] | None]
-
-# A socket's path holds about 100 bytes.
-_LONGEST_FOLDER = 70
 _READ_SECONDS = 30
 _CLOSE_SECONDS = 2
+_MOST_ASKERS = 128
+# The most that Linux passes in one message.
+_MOST_DESCRIPTORS = 253
 
 log = logging.getLogger(__name__)
 
 
+def runtime_folder() -> Path:
+    """Holds the sockets and temporary folders of all of this user's runs, so that each sandbox can hide the others'.
+
+    It is not in the home, since a socket's path holds only about 100 bytes.
+    """
+    path = Path(os.path.realpath("/tmp"), f"grantgate-{os.getuid()}")
+    path.mkdir(mode=0o700, exist_ok=True)
+    found = path.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise InputError(f"{path} is not a private folder of this user's; remove it")
+    return path
+
+
+class ControlRequest:
+    def __init__(self, body: bytes, descriptors: list[int], connection: socket.socket, closed: socket.socket) -> None:
+        self.body = body
+        self.descriptors = descriptors
+        """Sent along by the asker, and closed when the handler returns."""
+        self._connection, self._closed = connection, closed
+
+    def has_left(self) -> bool:
+        # An asker sends nothing more, so anything to read is its end.
+        return bool(_readable(self._connection, self._closed, milliseconds=0))
+
+    @contextmanager
+    def on_leaving(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Calls back, on another thread, if the asker leaves or the socket closes during the block."""
+        done, running = socket.socketpair()
+
+        def watch() -> None:
+            if done.fileno() not in _readable(self._connection, self._closed, done):
+                callback()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            running.close()
+            watcher.join()
+            done.close()
+
+
+# Returns what is sent back as JSON, or None for no reply.
+TopicHandler = Callable[[ControlRequest], object]
+
+
 class ControlSocket:
-    def __init__(self, handlers: Mapping[str, TopicHandler]) -> None:
-        self._handlers = handlers
-        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
-        self._folder = tempfile.TemporaryDirectory(prefix="grantgate-", dir=None if fits else "/tmp")
-        self.path = os.path.join(self._folder.name, "control")
+    def __init__(self, path: Path, handlers: Mapping[str, TopicHandler]) -> None:
+        self._handlers, self.path = handlers, str(path)
         self._listener = socket.create_server(self.path, family=socket.AF_UNIX, backlog=128)
         # Closing one end wakes every thread that polls the other.
         self._closed, self._open = socket.socketpair()
@@ -41,40 +85,47 @@ class ControlSocket:
         self._acceptor = threading.Thread(target=self._accept, name="grantgate-control", daemon=True)
         self._acceptor.start()
 
-    def _wait(self, connection: socket.socket, milliseconds: int | None) -> list[int]:
-        poller = select.poll()
-        for watched in (connection, self._closed):
-            poller.register(watched, select.POLLIN)
-        return [descriptor for descriptor, _ in poller.poll(milliseconds)]
-
     def _accept(self) -> None:
-        while self._closed.fileno() not in self._wait(self._listener, None):
+        while self._closed.fileno() not in _readable(self._listener, self._closed):
             try:
                 connection, _ = self._listener.accept()
             except OSError:
                 time.sleep(0.05)  # Out of descriptors, for now.
                 continue
-            thread = threading.Thread(target=self._serve, args=[connection], daemon=True)
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-            thread.start()
+            self._threads = list(filter(threading.Thread.is_alive, self._threads))
+            if len(self._threads) >= _MOST_ASKERS:
+                connection.close()
+                continue
+            self._threads.append(threading.Thread(target=self._serve, args=[connection], daemon=True))
+            self._threads[-1].start()
 
     def _serve(self, connection: socket.socket) -> None:
         """Whatever goes wrong, the asker gets no reply, and that denies."""
         connection.settimeout(_READ_SECONDS)
+        descriptors: list[int] = []
         with connection, connection.makefile("rb") as incoming:
             try:
-                topic, size = incoming.readline(64).decode().split()
+                first, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
+                for descriptor in descriptors:
+                    os.set_inheritable(descriptor, False)
+                topic, size = (first + incoming.readline(64)).decode().split()
                 handler, body = self._handlers[topic], incoming.read(min(abs(int(size)), MOST_EVENT_BYTES + 1))
             except (OSError, ValueError, KeyError):
                 return
-            try:
-                # An asker sends nothing more, so anything to read is its end.
-                reply = handler(body, lambda: bool(self._wait(connection, 0)))
-            except Exception:
-                log.exception("the control socket could not answer")
-                return
-            with suppress(OSError):
-                connection.sendall(b"" if reply is None else json.dumps(reply).encode() + b"\n")
+            else:
+                self._reply(connection, handler, ControlRequest(body, descriptors, connection, self._closed))
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+
+    def _reply(self, connection: socket.socket, handler: TopicHandler, request: ControlRequest) -> None:
+        try:
+            reply = handler(request)
+        except Exception:
+            log.exception("the control socket could not answer")
+            return
+        with suppress(OSError):
+            connection.sendall(b"" if reply is None else json.dumps(reply).encode() + b"\n")
 
     def close(self) -> None:
         self._open.close()
@@ -84,4 +135,10 @@ class ControlSocket:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
         self._closed.close()
-        self._folder.cleanup()
+
+
+def _readable(*watched: socket.socket, milliseconds: int | None = None) -> list[int]:
+    poller = select.poll()
+    for connection in watched:
+        poller.register(connection, select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(milliseconds)]

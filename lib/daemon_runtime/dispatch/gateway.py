@@ -15,10 +15,11 @@ from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.admission import LaunchPolicy, Refused
 from daemon_runtime.gate.gate import Outcome
-from daemon_runtime.gate.guard_files import path_arguments
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
 from daemon_runtime.identity.tokens import RunToken, issue_run_token
+from daemon_runtime.policy.calls import Workspace
+from daemon_runtime.policy.file_calls import path_arguments
 from daemon_runtime.store.protocol import Record
 from daemon_runtime.store.token import is_loopback
 
@@ -33,17 +34,25 @@ class GatewayBackend:
     check_seconds = 0.5
 
     def __init__(
-        self, url: str, subject: str, grant_id: str | None, lifetime: float, environ: Mapping[str, str]
+        self,
+        url: str,
+        subject: str,
+        grant_id: str | None,
+        lifetime: float,
+        workspace: Workspace,
+        environ: Mapping[str, str],
     ) -> None:
         self._url = _checked_url(url)
         self._agent_url = f"{self._url}/agents/{quote(subject, safe='')}"
         self.claim = _claim(subject, grant_id, lifetime, environ)
+        self.servers_url = f"{self._agent_url}/mcp/servers"
+        self._policy_path = f"/mcp/servers?workspace={quote(msgspec.json.encode(workspace), safe='')}"
         self._said_goodbye = False
-        self._headers = {"Authorization": f"Bearer {self.claim.token}"}
+        self.headers = {"Authorization": f"Bearer {self.claim.token}"}
         # The environment's proxies and authorities count, except for a gateway on this host.
-        self._client = httpx.Client(headers=self._headers, trust_env=self._url.startswith("https"))
+        self._client = httpx.Client(headers=self.headers, trust_env=self._url.startswith("https"))
         try:
-            self.policy = self._latest = self._request("GET", "/mcp/servers", LaunchPolicy)
+            self.policy = self.latest = self._request("GET", self._policy_path, LaunchPolicy)
         except GrantgateError:
             self._client.close()
             raise
@@ -68,28 +77,20 @@ class GatewayBackend:
             raise StoreUnavailable(f"{self._url} is no gateway (status {response.status_code}); {remedy}") from None
         raise Refused(reason) if response.status_code in (401, 403) else StoreUnavailable(f"{self._url}: {reason}")
 
-    def server_entry(self, name: str, control_socket: str) -> tuple[str, dict[str, Any]]:
-        url = f"{self._agent_url}/mcp/servers/{quote(name, safe='')}"
-        return name, {"type": "http", "url": url, "headers": self._headers}
-
-    def hand_over(self, ticket: str) -> None:
-        return None
-
-    def answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
+    def answer(self, event: hook.HookEvent, has_left: Callable[[], bool] = lambda: False) -> Mapping[str, Any] | None:
         try:
             return self._request("POST", "/hook", dict[str, Any], exact_json.encode(_with_real_paths(event)))
         except GrantgateError as error:
             return hook.denial(str(error))
 
     def ended(self, use_id: str, outcome: Outcome) -> None:
-        """A gateway takes no agent's word for an outcome."""
-
-    def policy_now(self) -> LaunchPolicy:
-        return self._latest
+        """Only a call that never ran is worth another request."""
+        if outcome == "refused":
+            self.answer(hook.ended(use_id, outcome))
 
     def stop_reason(self) -> str | None:
         try:
-            self._latest = self._request("GET", "/mcp/servers", LaunchPolicy)
+            self.latest = self._request("GET", self._policy_path, LaunchPolicy)
         except Refused as error:
             return str(error)
         except StoreUnavailable:
@@ -112,9 +113,10 @@ def _with_real_paths(event: hook.HookEvent) -> hook.HookEvent:
     """The gateway checks paths against granted folders, but cannot see where this host's links lead."""
     if not isinstance(arguments := event.get("tool_input"), dict):
         return event
-    paths = {key: path for key, path in path_arguments(arguments).items() if path.startswith("/") and "\0" not in path}
     # The client trims a path and drops `..` before the system follows links.
-    resolved = {key: resolve_path(os.path.normpath(path.strip())) for key, path in paths.items()}
+    named = ((key, path.strip()) for key, path in path_arguments(arguments).items() if "\0" not in path)
+    paths = {key: os.path.join(str(event.get("cwd") or "/"), path) for key, path in named if path[:1] not in "~"}
+    resolved = {key: resolve_path(os.path.normpath(path)) for key, path in paths.items()}
     return {**event, "tool_input": arguments | resolved}
 
 

@@ -3,42 +3,76 @@
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
-from msgspec import EncodeError
+import msgspec
+from msgspec.structs import replace
 
 from daemon_runtime.base import exact_json
-from daemon_runtime.gate.gate import Gate, Ticket
+from daemon_runtime.gate.gate import Gate, Outcome, Ticket
 from daemon_runtime.gate.guard_files import ProtectedFiles
+from daemon_runtime.identity.claim import Claim
 from daemon_runtime.policy.builtins import MCP_PREFIX
-from daemon_runtime.policy.calls import BUILTIN, Call, Workspace
+from daemon_runtime.policy.calls import BUILTIN, NETWORK, Call, Workspace
 from daemon_runtime.policy.decider import Decider
 
 HookEvent = Mapping[str, Any]
 
 # These only send requests to servers, whose proxies decide and record them.
-RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool")
+RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool", "ReadMcpResourceDirTool")
 MOST_EVENT_BYTES = 64 << 20
 
-# The agent's host knows what the gate may not, such as which of its files are protected. It can only deny.
-_REFUSAL = "grantgate_refusal"
-_REFUSAL_CODES = ("protected", "ungated", "client_refused")
+# What a dispatcher adds to an event. A refusal can only deny: the agent's host knows what the gate may not.
+_OURS = _REFUSAL, _WORKSPACE, _CONNECTION, _OUTCOME = (
+    "grantgate_refusal", "grantgate_workspace", "grantgate_connection", "grantgate_outcome",
+)  # fmt: skip
+_REFUSAL_CODES = ("protected", "ungated", "client_refused", "outside")
+# Not every call's end is reported. Past this many, the oldest keeps the outcome `unknown`.
+_MOST_OPEN_CALLS = 256
 _USAGE = """usage: grantgate hook
 
 A PreToolUse hook for Claude Code: reads one event on standard input, decides it under the grant of AGENT_SUB,
 and records it. Any failure exits with 2, which denies the call."""
 
 
-def answer(gate: Gate, event: HookEvent, has_left: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-    """What the hook prints for one PreToolUse event; None is silence. Waits for a person where the grant says to."""
-    ticket = settle(gate, event, has_left)
-    return None if ticket is None else verdict(gate, ticket)
+class HookGate:
+    """One run's gate as its hook sees it. It remembers the allowed calls until it hears how they ended."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._open: dict[str, Ticket] = {}
+        self._lock = threading.Lock()
+
+    def answer(self, event: HookEvent, has_left: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
+        """What the hook prints; None is silence. Waits for a person where the grant says to."""
+        use_id = event.get("tool_use_id")
+        if _OUTCOME in event:
+            with self._lock:
+                ticket = self._open.pop(str(use_id), None)
+            if ticket and event[_OUTCOME] in get_args(Outcome):
+                self._gate.finish(ticket, event[_OUTCOME])
+            return None
+        if (ticket := _begin(self._gate, event)) is None:
+            return None
+        if self._gate.wait(ticket, has_left).allowed and isinstance(use_id, str):
+            with self._lock:
+                # Without the arguments, which may be large.
+                self._open[use_id[:256]] = replace(ticket, call=replace(ticket.call, arguments={}))
+                if len(self._open) > _MOST_OPEN_CALLS:
+                    del self._open[next(iter(self._open))]
+        return _verdict(self._gate, ticket)
 
 
-def settle(gate: Gate, event: HookEvent, has_left: Callable[[], bool]) -> Ticket | None:
-    ticket = _begin(gate, event)
-    return None if ticket is None else gate.wait(ticket, has_left)
+def in_workspace(event: HookEvent, workspace: Workspace) -> dict[str, Any]:
+    """The client's event, with where it runs. Whatever it says in a dispatcher's name is dropped."""
+    transcript = event.get("transcript_path")
+    if isinstance(transcript, str) and transcript.endswith(f"/{event.get('session_id')}.jsonl"):
+        # The client saves long results there, and tells the model to read them.
+        results = f"{transcript.removesuffix('.jsonl')}/tool-results"
+        workspace = replace(workspace, provided=(*workspace.provided, results))
+    return {key: it for key, it in event.items() if key not in _OURS} | {_WORKSPACE: msgspec.to_builtins(workspace)}
 
 
 def refused(event: HookEvent, code: str, reason: str, *, server: str | None = None) -> dict[str, Any]:
@@ -46,23 +80,36 @@ def refused(event: HookEvent, code: str, reason: str, *, server: str | None = No
     return {**event, _REFUSAL: {"code": code, "reason": reason, "server": server}}
 
 
+def connection(call: Call, workspace: Workspace) -> dict[str, Any]:
+    """An event for a connection out of the sandbox."""
+    return in_workspace({"tool_name": call.name, "tool_input": call.arguments}, workspace) | {_CONNECTION: True}
+
+
+def ended(use_id: str, outcome: Outcome) -> dict[str, Any]:
+    """An event that says how an allowed call ended."""
+    return {"tool_use_id": use_id, _OUTCOME: outcome}
+
+
 def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
     """Returns at once. None for a call that a proxy will decide."""
     name, arguments, refusal = event.get("tool_name"), event.get("tool_input"), event.get(_REFUSAL)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
         return _malformed(gate, name, "the event lacks `tool_name` or `tool_input`; send a PreToolUse event")
-    if refusal is None and (name.startswith(MCP_PREFIX) or name in RESOURCE_TOOLS):
+    if refusal is None and _CONNECTION not in event and (name.startswith(MCP_PREFIX) or name in RESOURCE_TOOLS):
         return None
     try:
         name, arguments, refusal = exact_json.decode(exact_json.encode([name, arguments, refusal]))
-    except (TypeError, EncodeError, *exact_json.DECODE_ERRORS):
+        workspace, cwd = msgspec.convert([event.get(_WORKSPACE), event.get("cwd")], tuple[Workspace | None, str | None])
+    except (TypeError, msgspec.MsgspecError, *exact_json.DECODE_ERRORS):
         return _malformed(gate, name, "the call holds text that is not Unicode, or nests too deeply; send plain JSON")
-    call = Call(BUILTIN, name, arguments, kind="builtin", cwd=cwd if isinstance(cwd := event.get("cwd"), str) else None)
-    call.workspace = Workspace(call.cwd, os.path.expanduser("~")) if call.cwd else None
+    if workspace is None and cwd:
+        # The client's own event, sent straight to a gateway.
+        workspace = Workspace(cwd, os.path.expanduser("~"))
+    call = Call(BUILTIN, name, arguments, kind="builtin", workspace=workspace, cwd=cwd or None)
+    if _CONNECTION in event:
+        call = replace(call, server=NETWORK, kind="network")
     if refusal is not None:
         return _refuse(gate, call, refusal)
-    if reason := ProtectedFiles([gate.location.home.path]).touched_by(event):
-        return gate.refuse(call, "protected", reason)
     return gate.begin(call)
 
 
@@ -82,11 +129,11 @@ def _refuse(gate: Gate, call: Call, refusal: object) -> Ticket:
     return gate.refuse(call, refusal["code"], str(refusal.get("reason")))
 
 
-def verdict(gate: Gate, ticket: Ticket) -> dict[str, Any] | None:
+def _verdict(gate: Gate, ticket: Ticket) -> dict[str, Any] | None:
     if not ticket.allowed:
         final = final_reason(gate.decider())
         return denial(ticket.reason) | ({"continue": False, "stopReason": final} if final else {})
-    # An allow would overrule the client's own permission rules.
+    # An agent that is not enforced keeps the client's own permission rules, which an allow would overrule.
     if ticket.decision.mode != "enforced":
         return None
     return _output("allow", ticket.reason)
@@ -99,6 +146,11 @@ def final_reason(decider: Decider) -> str | None:
 
 def denial(reason: str) -> dict[str, Any]:
     return _output("deny", f"grantgate denied this call: {reason}")
+
+
+def denial_reason(output: Mapping[str, Any] | None) -> str | None:
+    fields = (output or {}).get("hookSpecificOutput", {})
+    return str(fields.get("permissionDecisionReason")) if fields.get("permissionDecision") == "deny" else None
 
 
 def _output(decision: str, reason: str) -> dict[str, Any]:
@@ -123,16 +175,26 @@ def parse_event(data: bytes) -> HookEvent:
     return event if isinstance(event, dict) else {}
 
 
+def _claim_of(event: HookEvent) -> Claim:
+    """Each event has a process of its own, so the client's session stands for the run."""
+    claim, session = Claim.from_environment(os.environ), event.get("session_id")
+    if claim.run_id or not isinstance(session, str) or not session:
+        return claim
+    return replace(claim, run_id=f"session-{ascii(session)[1:-1][:64]}")
+
+
 def main(arguments: list[str]) -> int:
     if arguments:
         print(_USAGE, file=sys.stdout if arguments[0] in ("-h", "--help") else sys.stderr)
         return 0 if arguments[0] in ("-h", "--help") else 2
     try:
         event = parse_event(sys.stdin.buffer.read(MOST_EVENT_BYTES + 1))
-        with Gate() as gate:
+        folder = os.environ.get("CLAUDE_PROJECT_DIR") or str(event.get("cwd") or os.getcwd())
+        event = in_workspace(event, Workspace(folder, os.path.expanduser("~")))
+        with Gate(claim=_claim_of(event)) as gate:
             # No rules of ours thin out the results of a search here, as they do in a dispatched run.
             reason = ProtectedFiles([gate.location.home.path]).touched_by(event, above=True)
-            output = answer(gate, refused(event, "protected", reason) if reason else event)
+            output = HookGate(gate).answer(refused(event, "protected", reason) if reason else event)
     except (Exception, KeyboardInterrupt) as error:
         # To the client, every status but 2 means "no opinion".
         print(f"grantgate: {error or type(error).__name__}", file=sys.stderr)

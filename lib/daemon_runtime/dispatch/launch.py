@@ -1,46 +1,37 @@
-"""All that one gated `claude` needs around it, whoever starts it: its config, its settings and its variables."""
+"""What `claude` needs for a gated run, whoever starts it: its settings, its variables and an answer to its hook."""
 
 import json
 import os
 import re
 import shlex
-import shutil
-import sys
-import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from math import ceil, inf
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from math import ceil
+from typing import Any
 
-from daemon_runtime.base import environment
-from daemon_runtime.base.errors import InputError
-from daemon_runtime.dispatch import control_client, hook
-from daemon_runtime.dispatch.admission import identity_variables
-from daemon_runtime.dispatch.backend import LocalBackend
-from daemon_runtime.dispatch.control_socket import ControlSocket
-from daemon_runtime.dispatch.variables import for_agent
-from daemon_runtime.dispatch.watchdog import watchdog
-from daemon_runtime.gate.guard_files import ProtectedFiles
-from daemon_runtime.home import Home
-from daemon_runtime.mcp.config import SERVERS, read_config
+from daemon_runtime.dispatch import hook
+from daemon_runtime.dispatch.client_rules import inherited_rules
+from daemon_runtime.dispatch.control_socket import ControlRequest
+from daemon_runtime.dispatch.gated_run import DAY_SECONDS, MARGIN_SECONDS, GatedRun
+from daemon_runtime.dispatch.project import MENTION, PREFIX, Project
+from daemon_runtime.dispatch.sandbox.claude_files import add_claude_files, config_folder
+from daemon_runtime.dispatch.variables import client_settings
+from daemon_runtime.gate.gate import Outcome
+from daemon_runtime.gate.guard_files import deny_rules
 from daemon_runtime.policy.builtins import MCP_PREFIX, claude_spelling
-from daemon_runtime.policy.subject import checked_subject
 
-if TYPE_CHECKING:
-    from daemon_runtime.dispatch.gateway import GatewayBackend
-
-_DAY_SECONDS = 24 * 3600
-# A token outlasts its run's timeout, and a hook its prompt, by this much.
-_MARGIN_SECONDS = 60
 # What a call gets beside its prompt, where the user has set no limit.
-_CALL_MS, _SILENCE_MS = _DAY_SECONDS * 1000, 1800 * 1000
+_CALL_MS, _SILENCE_MS = DAY_SECONDS * 1000, 1800 * 1000
 # A longer timer overflows in the client, and fires at once.
 _LONGEST_MS = 2**31 - 1
 _IDLE_TIMEOUT = "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT"
 _TOOL_SEARCH = "ENABLE_TOOL_SEARCH"
 # The first two drop hooks in silence. The last would add an account's own servers.
 _SWITCHES = {"CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SAFE_MODE": "0", "ENABLE_CLAUDEAI_MCP_SERVERS": "false"}
+# The argument by which each of these tools names something of the project's.
+_NAMED_BY = {"Agent": "subagent_type", "Skill": "skill"}
+_CHANGED = " as changed"
 
 
 def _tool_prefix(server_key: str) -> str:
@@ -48,108 +39,139 @@ def _tool_prefix(server_key: str) -> str:
 
 
 class Launch:
-    """Raises before anything starts if the subject, the config or the gateway will not do."""
+    """`starts_once` is false where any number of clients may start, as under an SDK."""
 
-    def __init__(
-        self, subject: str, *, mcp_config: str | Path | None, gateway: str | None, grant_id: str | None,
-        timeout: float | None, environ: Mapping[str, str],
-    ) -> None:  # fmt: skip
-        if gateway is not None and mcp_config is not None:
-            raise InputError("a gateway brings its own servers; give either an MCP config or a gateway")
-        if timeout is not None and not 0 < timeout < inf:
-            raise InputError(f"the timeout cannot be {timeout}; give a number of seconds above 0")
-        subject, lifetime = checked_subject(subject), (timeout or _DAY_SECONDS) + _MARGIN_SECONDS
-        servers = {} if mcp_config is None else read_config(mcp_config)
-        home = Home.from_environment(environ)
-        self._files = ProtectedFiles([home.path, *filter(None, [mcp_config])])
+    def __init__(self, run: GatedRun, *, starts_once: bool) -> None:
+        self.run, self.starts_once = run, starts_once
         self.hooked: set[str] = set()
-        """The ids of the tool uses that have reached the hook."""
-        with ExitStack() as stack:
-            self.backend: LocalBackend | GatewayBackend
-            if gateway is None:
-                self.backend = LocalBackend(subject, grant_id, servers, lifetime, environ)
-            else:
-                from daemon_runtime.dispatch import gateway as remote  # httpx is slow to import
-
-                self.backend = remote.GatewayBackend(gateway, subject, grant_id, lifetime, environ)
-            stack.callback(self.backend.close)
-            self.policy, self.run_id = self.backend.policy, self.backend.claim.run_id or ""
-            # In the home, where no agent's file tools reach.
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home.folder("runs"))))
-            self.config_path, self.settings_path = folder / "mcp.json", folder / "settings.json"
-            self._hooks_mark = folder / "hooks-run"
-            control = stack.enter_context(closing(ControlSocket({"hook": self._answer, "server": self._hand_over})))
-            stack.enter_context(watchdog(self.run_id, str(folder), os.path.dirname(control.path)))
-            entries = dict(self.backend.server_entry(name, control.path) for name in self.policy.servers)
-            self._prefixes = tuple(map(_tool_prefix, entries))
-            self._names = {_tool_prefix(name): name for name in self.policy.servers}
-            self._names |= {_tool_prefix(server.alias or name): name for name, server in servers.items()}
-            pinned = self._pinned_variables(home, environ)
-            self.environ = for_agent(environ, servers.values()) | pinned
-            usual_ms = _milliseconds(environ, "MCP_TOOL_TIMEOUT") or _CALL_MS
-            for entry in entries.values():
-                entry["timeout"] = self._with_consent(entry.get("timeout") or usual_ms)
-            _write(self.config_path, {SERVERS: entries})
-            # A copy, which an agent that may write to our own source still cannot change.
-            script = shutil.copyfile(control_client.__file__, folder / "hook.py")
-            _write(self.settings_path, self._settings([sys.executable, "-I", "-S", str(script), control.path], pinned))
-            self._stack = stack.pop_all()
+        """The ids of the tool uses that have reached the hook, and not yet returned."""
+        self._hooks_mark = run.temporary / ".hooks-run"
+        entries = run.server_entries()
+        self._prefixes = tuple(map(_tool_prefix, entries))
+        self._names = {_tool_prefix(name): name for name in run.policy.servers}
+        self._names |= {_tool_prefix(server.alias or name): name for name, server in run.config.items()}
+        usual_ms = _milliseconds(run.environ, "MCP_TOOL_TIMEOUT") or _CALL_MS
+        for entry in entries.values():
+            entry["timeout"] = self._with_consent(entry.get("timeout") or usual_ms)
+        self._project = Project(run) if run.policy.enforced else None
+        self.flags = self._flags()
+        """Beside those that every launch has."""
+        self.pinned = self._pinned_variables()
+        self.config_path = run.write_config(entries)
+        self.settings_path = run.write("settings.json", self._settings())
+        run.handlers["hook"] = self._hook
 
     def _with_consent(self, milliseconds: float) -> int:
-        return min(ceil(milliseconds + self.backend.consent_seconds * 1000), _LONGEST_MS)
+        return min(ceil(milliseconds + self.run.backend.consent_seconds * 1000), _LONGEST_MS)
 
-    def _pinned_variables(self, home: Home, environ: Mapping[str, str]) -> dict[str, str]:
+    def _flags(self) -> list[str]:
+        flags = self._project.flags if self._project else []
+        if (tools := self.run.policy.tools) is not None:
+            flags = [*flags, f"--tools={','.join([*tools, *hook.RESOURCE_TOOLS])}"]
+            # A prompt that starts with a slash would run a skill.
+            flags += [] if "Skill" in tools else ["--disable-slash-commands"]
+        elif withheld := self.run.policy.withheld:
+            flags = [*flags, f"--disallowedTools={','.join(withheld)}"]
+        return flags
+
+    def _pinned_variables(self) -> dict[str, str]:
         """These are also in our settings, which outrank a project's and a user's."""
-        tools, silence_ms = self.policy.tools(), _milliseconds(environ, _IDLE_TIMEOUT)
+        environ = self.run.environ
+        tools, silence_ms = self.run.policy.tools, _milliseconds(environ, _IDLE_TIMEOUT)
         may_search = tools is None or "ToolSearch" in tools
         return {
-            **identity_variables(self.backend.claim),
+            **self.run.pinned,
             **_SWITCHES,
-            environment.HOME: str(home.path),
-            environment.DISPATCHED: self.run_id,
+            **(self._project.variables if self._project else {}),
             # Else the client hides MCP tools from the model until it calls ToolSearch.
             _TOOL_SEARCH: (may_search and environ.get(_TOOL_SEARCH)) or "false",
             # On this limit the client gives up without a cancellation, so a late approval would still run the call.
             _IDLE_TIMEOUT: "0" if silence_ms == 0 else str(self._with_consent(silence_ms or _SILENCE_MS)),
         }
 
-    def _settings(self, hook_command: list[str], pinned: Mapping[str, str]) -> dict[str, Any]:
-        seconds = self._with_consent(_MARGIN_SECONDS * 1000) // 1000
-        gate = {"type": "command", "command": f"{shlex.join(hook_command)} || exit 2", "timeout": seconds}
+    def _settings(self) -> dict[str, Any]:
+        run, seconds = self.run, self._with_consent(MARGIN_SECONDS * 1000) // 1000
+        gate = {"type": "command", "command": f"{shlex.join([*run.client, 'hook'])} || exit 2", "timeout": seconds}
         mark = {"type": "command", "command": f": > {shlex.quote(str(self._hooks_mark))}"}
         # Our servers' tools meet their proxies instead.
         matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes else "*"
-        # Built-ins are not among these: should the hook fail in a new way, they stay unapproved.
-        approved = [f"{prefix}*" for prefix in self._prefixes]
-        return {
+        permissions = {"deny": [*run.protected.deny_rules(), *deny_rules(run.view.deny)]}
+        settings = {
             "disableAllHooks": False,
             "hooks": {
                 "PreToolUse": [{"matcher": matcher, "hooks": [gate | {"onFailure": "block"}]}],
                 "SessionStart": [{"hooks": [mark]}],
             },
-            "permissions": {"allow": approved if self.policy.enforced else [], "deny": self._files.deny_rules()},
-            "env": pinned,
+            "permissions": permissions,
+            "env": self.pinned,
         }
+        if not run.policy.enforced:
+            return settings
+        # Built-ins are not approved: should the hook fail in a new way, they do not run.
+        permissions["allow"] = [f"{prefix}*" for prefix in self._prefixes]
+        for kind, rules in inherited_rules(run.workspace, config_folder(run.environ, run.workspace.home)).items():
+            permissions[kind] = [*permissions.get(kind, ()), *rules]
+        # The commands in a skill's text would run with no hook. WebFetch would first ask a host that is closed.
+        return (
+            settings | {"disableSkillShellExecution": True} | ({"skipWebFetchPreflight": True} if run.sandbox else {})
+        )
+
+    def start(
+        self, command: Sequence[str], variables: Mapping[str, str], **streams: Any
+    ) -> AbstractContextManager["subprocess.Popen[bytes]"]:
+        run, variables = self.run, {**variables, **self.pinned}
+        if run.policy.enforced:
+            variables["CLAUDE_CODE_TMPDIR"] = str(run.temporary)
+        if run.sandbox:
+            variables |= add_claude_files(run, run.sandbox.additions, command, {**run.environ, **variables})
+        return run.start(command, variables, client_settings(run.environ), **streams)
 
     @property
     def hooks_run(self) -> bool:
         """Whether the client, once it has started, has shown that it runs our hooks."""
-        return self._hooks_mark.exists()
+        return os.path.lexists(self._hooks_mark)
 
-    def _hand_over(self, ticket: bytes, has_left: Callable[[], bool]) -> Mapping[str, Any] | None:
-        return self.backend.hand_over(ticket.decode(errors="replace"))
+    def _hook(self, request: ControlRequest) -> Mapping[str, Any]:
+        return self._answer(hook.parse_event(request.body), request.has_left)
 
-    def _answer(self, body: bytes, has_left: Callable[[], bool]) -> Mapping[str, Any]:
-        event = hook.parse_event(body)
-        name = str(event.get("tool_name"))
+    def answer_changed(self, event: hook.HookEvent) -> Mapping[str, Any]:
+        """For a call whose input another hook has replaced."""
+        return self._answer({**event, "tool_use_id": f"{event.get('tool_use_id')}{_CHANGED}"}, lambda: False)
+
+    def _answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any]:
+        name, run = str(event.get("tool_name")), self.run
         if name.startswith(self._prefixes) or name in hook.RESOURCE_TOOLS:
             return {}
         self.hooked.add(str(event.get("tool_use_id")))
+        event = _without_prefix(hook.in_workspace(event, run.workspace))
+        arguments = event["tool_input"] if isinstance(event.get("tool_input"), dict) else {}
         if name.startswith(MCP_PREFIX):
             event = hook.refused(event, "ungated", f"{name} has no proxy; add its server to the MCP config")
-        elif reason := self._files.touched_by(event):
+        elif run.sandbox and not run.sandbox.is_running:
+            event = hook.refused(
+                event, "ungated", "this client is outside its sandbox; leave `cli_path` as it is given"
+            )
+        elif reason := run.protected.touched_by(event):
             event = hook.refused(event, "protected", reason)
-        return self.backend.answer(event, has_left) or {}
+        elif name == "Skill" and run.policy.enforced and MENTION.search(str(arguments.get("args", ""))):
+            event = hook.refused(event, "ungated", "`@` would read a file with no tool call; name the file without it")
+        output = run.backend.answer(event, has_left) or {}
+        if hook.denial_reason(output):
+            return output
+        if name == "WebFetch" and run.sandbox:
+            run.sandbox.allow_fetch(str(arguments.get("url")))
+        if name == "Agent" and output and self._project and arguments.get("subagent_type") in self._project.agents:
+            renamed = arguments | {"subagent_type": PREFIX + arguments["subagent_type"]}
+            return {"hookSpecificOutput": output["hookSpecificOutput"] | {"updatedInput": renamed}}
+        return output
+
+    def ended(self, use_id: str, outcome: Outcome) -> None:
+        """A call that reached the hook has returned."""
+        if use_id + _CHANGED in self.hooked:
+            self.ended(use_id + _CHANGED, outcome)
+            outcome = "refused"
+        self.hooked.discard(use_id)
+        self.run.backend.ended(use_id, outcome)
 
     def record_refusal(self, use: Mapping[str, Any], reason: str, cwd: object) -> None:
         """For a tool use that the client turned down before any gate saw it."""
@@ -158,22 +180,22 @@ class Launch:
         name = str(use.get("name"))
         prefix = max((prefix for prefix in self._names if name.startswith(prefix)), key=len, default="")
         event = {"tool_name": name.removeprefix(prefix), "tool_input": use.get("input"), "cwd": cwd}
-        protected = None if prefix else self._files.touched_by(event)
+        event = _without_prefix(hook.in_workspace(event, self.run.workspace))
+        protected = None if prefix else self.run.protected.touched_by(event)
         code, reason = ("protected", protected) if protected else ("client_refused", reason)
-        self.backend.answer(hook.refused(event, code, reason, server=self._names.get(prefix)), lambda: False)
+        self.run.backend.answer(hook.refused(event, code, reason, server=self._names.get(prefix)))
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+def _without_prefix(event: dict[str, Any]) -> dict[str, Any]:
+    """Grants and records call the project's skills and sub-agents by their own names."""
+    key, arguments = _NAMED_BY.get(str(event.get("tool_name"))), event.get("tool_input")
+    if isinstance(arguments, dict) and isinstance(arguments.get(key), str):
+        event["tool_input"] = arguments | {key: arguments[key].removeprefix(PREFIX)}
+    if isinstance(event.get("agent_type"), str):
+        event["agent_type"] = event["agent_type"].removeprefix(PREFIX)
+    return event
 
 
 def _milliseconds(environ: Mapping[str, str], name: str) -> int | None:
     text = environ.get(name, "").strip()
     return int(text) if re.fullmatch("[0-9]{1,15}", text) else None
-
-
-def _write(path: Path, content: Mapping[str, Any]) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        json.dump(content, file)

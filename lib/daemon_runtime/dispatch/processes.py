@@ -15,7 +15,7 @@ _TERM_SECONDS = 0.7
 _KILL_SECONDS = 5.0
 
 
-def end_run(run_id: str, session: int | None = None) -> None:
+def end_run(run_id: str | None, session: int | None = None) -> None:
     """Ends those in the session, those that inherited the run's mark, and the descendants of both."""
     members = _members(run_id, session, set())
     if not members:
@@ -44,7 +44,7 @@ def _runs(process: psutil.Process) -> bool:
         return False
 
 
-def _members(run_id: str, session: int | None, known: set[psutil.Process]) -> set[psutil.Process]:
+def _members(run_id: str | None, session: int | None, known: set[psutil.Process]) -> set[psutil.Process]:
     ours = psutil.Process()
     children: dict[int, list[psutil.Process]] = defaultdict(list)
     found = []
@@ -55,7 +55,8 @@ def _members(run_id: str, session: int | None, known: set[psutil.Process]) -> se
             if pid == ours.pid or process.create_time() < ours.create_time():
                 continue
             children[process.ppid()].append(process)
-            if process in known or os.getsid(pid) == session or process.environ().get(environment.DISPATCHED) == run_id:
+            belongs = process in known or os.getsid(pid) == session
+            if belongs or (run_id and process.environ().get(environment.DISPATCHED) == run_id):
                 found.append(process)
     for process in found:
         found += children.pop(process.pid, [])

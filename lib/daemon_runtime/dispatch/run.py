@@ -5,7 +5,6 @@ print(result.text, result.denied)
 """
 
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -17,9 +16,11 @@ from typing import TypedDict, Unpack
 from msgspec import Struct
 
 from daemon_runtime.base.errors import GrantgateError, InputError
-from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.arguments import checked_arguments
+from daemon_runtime.dispatch.gated_run import GatedRun
 from daemon_runtime.dispatch.launch import Launch
+from daemon_runtime.dispatch.project import MENTION
+from daemon_runtime.dispatch.sandbox.attach import exit_status
 from daemon_runtime.dispatch.supervisor import Ending, Supervisor
 from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
 from daemon_runtime.policy.grant import Mode
@@ -40,6 +41,8 @@ class RunOptions(TypedDict, total=False):
     cwd: str | Path | None
     timeout: float | None
     """Seconds."""
+    no_sandbox: bool
+    """Runs an enforced agent unconfined. Its records say so."""
     environ: Mapping[str, str]
     """In place of `os.environ`, for the store, the config's variables and `claude`."""
 
@@ -57,6 +60,9 @@ class RunResult(Struct, frozen=True, kw_only=True):
     session_id: str | None
     allowed: list[Record]
     denied: list[Record]
+    connections: list[Record]
+    """Those out of the sandbox that were allowed. The others are among `denied`."""
+    sandboxed: bool
     failed_servers: list[str]
     problems: list[str]
     """A sentence for each thing that went wrong. A denied call is not one."""
@@ -79,36 +85,33 @@ def run_agent(
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise TypeError(f"run_agent() has no option {min(unknown)!r}")
     environ, cwd, timeout = options.get("environ", os.environ), options.get("cwd"), options.get("timeout")
-    program = _find_claude(options.get("claude") or "claude", environ)
+    program = find_claude(options.get("claude") or "claude", environ)
     if not prompt.strip():
         raise InputError("the prompt is empty; give one (to `grantgate dispatch`, on standard input)")
-    if cwd is not None and not os.path.isdir(cwd):
-        raise InputError(f"{cwd} is not a folder; give one for the agent to work in")
     with (
-        Launch(
+        GatedRun(
             subject,
             mcp_config=options.get("mcp_config"),
             gateway=options.get("gateway"),
             grant_id=options.get("grant_id"),
+            cwd=cwd,
             timeout=timeout,
+            no_sandbox=options.get("no_sandbox", False),
             environ=environ,
-        ) as launch,
+        ) as run,
         tempfile.TemporaryFile() as stdin,
         tempfile.TemporaryFile() as stderr,
     ):
-        extra = checked_arguments(options.get("claude_args", ()), enforced=launch.policy.enforced)
+        extra = checked_arguments(options.get("claude_args", ()), enforced=run.policy.enforced)
+        launch = Launch(run, starts_once=True)
         stdin.write(prompt.encode(errors="replace"))
         stdin.seek(0)
-        try:
-            process = subprocess.Popen(
-                [program, *_flags(launch), *extra], env=_variables(launch, prompt), cwd=cwd,
-                stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, start_new_session=True,
-            )  # fmt: skip
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", error)
-            raise InputError(f"cannot start {program} ({cause}); check it and its arguments") from error
-        supervisor = Supervisor(launch, process, on_event)
-        ending, why = supervisor.supervise(timeout, cancel or threading.Event())
+        # `@path` in a prompt would read that file with no tool call.
+        more = {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"} if run.policy.enforced and MENTION.search(prompt) else {}
+        command = [program, *_flags(launch), *extra]
+        with launch.start(command, more, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr) as process:
+            supervisor = Supervisor(launch, process, on_event)
+            ending, why = supervisor.supervise(timeout, cancel or threading.Event())
         stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
         complaints = stderr.read().decode(errors="replace")
         return _result(launch, supervisor.transcript, process.returncode, ending, why, complaints)
@@ -150,7 +153,7 @@ async def run_agent_async(
         raise
 
 
-def _find_claude(name: str | Path, environ: Mapping[str, str]) -> str:
+def find_claude(name: str | Path, environ: Mapping[str, str]) -> str:
     if found := shutil.which(os.path.expanduser(name), path=environ.get("PATH")):
         return os.path.abspath(found)
     remedy = "install it with `npm install -g @anthropic-ai/claude-code`, or give its path with `--claude`"
@@ -160,49 +163,43 @@ def _find_claude(name: str | Path, environ: Mapping[str, str]) -> str:
 def _flags(launch: Launch) -> list[str]:
     flags = ["--print", "--output-format", "stream-json", "--verbose", "--strict-mcp-config"]
     flags += ["--mcp-config", str(launch.config_path), "--settings", str(launch.settings_path)]
-    if launch.policy.enforced:
+    if launch.run.policy.enforced:
         flags += ["--setting-sources=", "--permission-mode=dontAsk"]
-    if (tools := launch.policy.tools()) is not None:
-        flags.append(f"--tools={','.join([*tools, *hook.RESOURCE_TOOLS])}")
-        # A prompt that starts with a slash would run a skill, with the commands and approvals that it holds.
-        flags += [] if "Skill" in tools else ["--disable-slash-commands"]
-    return flags
-
-
-def _variables(launch: Launch, prompt: str) -> dict[str, str]:
-    # `@path` in a prompt would read that file with no tool call.
-    if launch.policy.enforced and re.search(r"(?<![A-Za-z0-9])@", prompt):
-        return launch.environ | {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
-    return launch.environ
+    return flags + launch.flags
 
 
 def _result(
     launch: Launch, transcript: Transcript, status: int, ending: Ending, why: str | None, stderr: str
 ) -> RunResult:
     last = transcript.result
-    claim, failed = launch.backend.claim, transcript.failed_servers
-    status = status if status >= 0 else 128 - status
+    claim, failed = launch.run.backend.claim, transcript.failed_servers
+    status = exit_status(status)
     problems = [why] if why else []
     if not why and (status or last.get("is_error")):
         said = last.get("errors") or [last.get("result") or last.get("subtype") or stderr.strip()[-300:]]
         problems.append(f"claude failed with status {status}: {str(said[0])[:300] or 'it gave no reason'}")
-    problems += [f"the server `{name}` failed to start; try its command or URL by hand" for name in failed]
+    for name in failed:
+        said = launch.run.servers.last_words(name) if launch.run.servers else ""
+        problems.append(f"the server `{name}` failed to start{said and f' ({said})'}; try its command or URL by hand")
     try:
-        calls = launch.backend.calls()
+        calls = launch.run.backend.calls()
     except GrantgateError as error:
         calls = []
         problems.append(f"the run's calls are recorded but cannot be listed here: {error}")
+    allowed = [call for call in calls if call.get("result") == "allowed"]
     return RunResult(
-        run_id=launch.run_id,
+        run_id=launch.run.id,
         subject=claim.subject or "",
         grant_id=claim.grant_id,
-        mode=launch.policy.mode,
+        mode=launch.run.policy.mode,
         ending=ending,
         exit_status=status,
         text=str(last.get("result") or ""),
         cost_usd=last.get("total_cost_usd"),
         session_id=last.get("session_id"),
-        allowed=[call for call in calls if call.get("result") == "allowed"],
+        allowed=[call for call in allowed if call.get("kind") != "network"],
+        connections=[call for call in allowed if call.get("kind") == "network"],
+        sandboxed=launch.run.sandbox is not None,
         denied=[call for call in calls if call.get("result") != "allowed"],
         failed_servers=failed,
         problems=problems,

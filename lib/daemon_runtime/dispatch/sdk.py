@@ -1,16 +1,31 @@
-"""The same gate for those who drive `claude` through `claude-agent-sdk`."""
+"""The same gate for those who drive `claude` through `claude-agent-sdk`.
 
+The SDK starts a script of ours in the client's place, which lends its standard streams to this process. The client
+is then started and watched here, as under `dispatch`.
+"""
+
+import json
 import os
+import shlex
+import subprocess
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.arguments import check_flag, check_subagents, checked_arguments
+from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket
+from daemon_runtime.dispatch.gated_run import GatedRun
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.dispatch.processes import end_run
+from daemon_runtime.dispatch.run import find_claude
+from daemon_runtime.dispatch.sandbox.attach import exit_status
+from daemon_runtime.dispatch.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
@@ -30,44 +45,107 @@ _FLAGS = {
     "permission_prompt_tool_name": "--permission-prompt-tool",
     "can_use_tool": "--permission-prompt-tool",
 }
+_SDK_SETS = ("CLAUDE_", "TRACEPARENT", "TRACESTATE")
+_STOPPED = 3
 
 
 @contextmanager
 def sdk_options(
     subject: str, mcp_config: str | Path | None = None, *, gateway: str | None = None, grant_id: str | None = None,
-    **options: Any,
+    no_sandbox: bool = False, **options: Any,
 ) -> Iterator["ClaudeAgentOptions"]:  # fmt: skip
     """Options that work inside the `with` block. `options` are your own, such as `model`, `cwd` or `env`.
 
     A revocation, or leaving the block, ends every process that was started with them.
     """
     try:
-        from claude_agent_sdk import ClaudeAgentOptions
+        import claude_agent_sdk
     except ImportError:
         raise InputError("the package claude-agent-sdk is missing; install it with pip") from None
     environ = {**os.environ, **options.pop("env", {})}
-    launch = Launch(subject, mcp_config=mcp_config, gateway=gateway, grant_id=grant_id, timeout=None, environ=environ)
-    with launch:
-        _check(options, launch.policy.enforced)
+    bundled = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
+    with GatedRun(
+        subject, mcp_config=mcp_config, gateway=gateway, grant_id=grant_id, cwd=options.get("cwd"), timeout=None,
+        no_sandbox=no_sandbox, environ=environ,
+    ) as run:  # fmt: skip
+        _check(options, run.policy.enforced)
+        program = find_claude(options.get("cli_path") or (bundled if bundled.exists() else "claude"), environ)
+        launch = Launch(run, starts_once=False)
+        # The SDK lays these over its own environment, so a variable can be emptied but not removed.
+        variables = dict.fromkeys(os.environ, "") | run.environ | launch.pinned
+        control = ControlSocket(run.runtime / "sdk", {"client": partial(_run_client, launch, program, variables)})
+        (script := run.folder / "claude").write_text(
+            f'#!/bin/sh\nexec {shlex.join([*run.client_script, control.path, "client"])} "$@"\n'
+        )
+        script.chmod(0o700)
         options |= {
+            "cli_path": script,
             "mcp_servers": str(launch.config_path),
             "strict_mcp_config": True,
             "settings": str(launch.settings_path),
-            # The SDK lays these over its own environment, so a variable can be emptied but not removed.
-            "env": dict.fromkeys(os.environ, "") | launch.environ,
+            "env": variables,
+            "hooks": _judging_changes(options.get("hooks"), launch),
         }
-        if launch.policy.enforced:
-            # Ungranted built-ins stay on offer: we see no events here, so only the hook can record a try at one.
+        if run.policy.enforced:
             options |= {"setting_sources": [], "permission_mode": "dontAsk", "verbatim_prompts": True}
         left = threading.Event()
-        watcher = threading.Thread(target=_watch, args=(launch, left), name="grantgate-watch", daemon=True)
+        watcher = threading.Thread(target=_watch, args=(run, left), name="grantgate-watch", daemon=True)
         watcher.start()
         try:
-            yield ClaudeAgentOptions(**options)
+            with closing(control):
+                yield claude_agent_sdk.ClaudeAgentOptions(**options)
         finally:
             left.set()
             watcher.join()
-            end_run(launch.run_id)
+            end_run(run.id)
+
+
+def _run_client(launch: Launch, program: str, given: Mapping[str, str], request: ControlRequest) -> int:
+    arguments, variables = json.loads(request.body)
+    stdin, stdout, stderr = request.descriptors
+    added = {
+        name: value for name, value in variables.items() if value != given.get(name) and name.startswith(_SDK_SETS)
+    }
+    cancel, output = threading.Event(), open(stdout, "wb", closefd=False)  # noqa: SIM115
+
+    def forward(line: bytes) -> None:
+        with suppress(BrokenPipeError):
+            output.write(line + b"\n")
+            output.flush()
+
+    try:
+        command = [program, *arguments, *launch.flags]
+        with (
+            launch.start(command, added, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr) as process,
+            request.on_leaving(cancel.set),
+        ):
+            _, problem = Supervisor(launch, process, None, forward).supervise(None, cancel)
+    except GrantgateError as error:
+        problem = str(error)
+    if not problem:
+        return exit_status(process.returncode)
+    if not cancel.is_set():
+        os.write(stderr, f"grantgate: {problem}\n".encode(errors="replace"))
+    return _STOPPED
+
+
+def _judging_changes(hooks: Mapping[str, Any] | None, launch: Launch) -> Mapping[str, Any] | None:
+    """Hooks run side by side, so ours never sees the input that one of the orchestrator's puts in a call's place."""
+
+    async def judged(callback: Any, event: Mapping[str, Any], *rest: Any) -> Any:
+        output = await callback(event, *rest)
+        changed = ((output or {}).get("hookSpecificOutput") or {}).get("updatedInput")
+        if changed is None or changed == event.get("tool_input") or hook.denial_reason(output):
+            return output
+        verdict = await anyio.to_thread.run_sync(launch.answer_changed, {**event, "tool_input": changed})
+        return verdict if hook.denial_reason(verdict) else output
+
+    if not hooks:
+        return hooks
+    import anyio.to_thread
+
+    matchers = [replace(it, hooks=[partial(judged, one) for one in it.hooks]) for it in hooks.get("PreToolUse", ())]
+    return {**hooks, "PreToolUse": matchers}
 
 
 def _check(options: Mapping[str, Any], enforced: bool) -> None:
@@ -81,8 +159,8 @@ def _check(options: Mapping[str, Any], enforced: bool) -> None:
     check_subagents({name: {k: v for k, v in vars(agent).items() if v is not None} for name, agent in agents.items()})
 
 
-def _watch(launch: Launch, left: threading.Event) -> None:
-    while not left.wait(launch.backend.check_seconds):
-        if launch.backend.stop_reason():
-            end_run(launch.run_id)
-            left.wait(1)
+def _watch(run: GatedRun, left: threading.Event) -> None:
+    """For what an earlier client left running. A client that still runs has its own supervisor."""
+    while not left.wait(1):
+        if run.stop_reason():
+            end_run(run.id)

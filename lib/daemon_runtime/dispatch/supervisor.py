@@ -21,9 +21,14 @@ class Supervisor:
     """Events are read on one thread and the policy is watched on another, so a slow reader delays no revocation."""
 
     def __init__(
-        self, launch: Launch, process: "subprocess.Popen[bytes]", on_event: Callable[[StreamEvent], object] | None
+        self,
+        launch: Launch,
+        process: "subprocess.Popen[bytes]",
+        on_event: Callable[[StreamEvent], object] | None,
+        on_line: Callable[[bytes], object] | None = None,
     ) -> None:
         self._launch, self._process, self._on_event = launch, process, on_event
+        self._on_line = on_line
         self.transcript = Transcript(launch)
         self._wake = threading.Event()
         self._all_ended = False
@@ -38,7 +43,7 @@ class Supervisor:
             threading.Thread(target=self._await_exit, daemon=True).start()
             ending = self._watch(timeout, cancel)
         finally:
-            end_run(self._launch.run_id, self._process.pid)
+            end_run(self._launch.run.id if self._launch.starts_once else None, self._process.pid)
             self._process.wait()
             self._all_ended = True
             reader.join()
@@ -55,7 +60,7 @@ class Supervisor:
     def _fault(self) -> tuple[Ending, str] | None:
         if self.transcript.breach:
             return "ungated", self.transcript.breach
-        reason = self._launch.backend.stop_reason()
+        reason = self._launch.run.stop_reason()
         return ("revoked", reason) if reason else None
 
     def _watch(self, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str | None]:
@@ -66,7 +71,7 @@ class Supervisor:
                 return "cancelled", "the run was cancelled"
             if timeout and now - started >= timeout:
                 return "timeout", f"the run took more than {timeout:g} s; raise its timeout"
-            if now - checked >= self._launch.backend.check_seconds:
+            if now - checked >= self._launch.run.backend.check_seconds:
                 checked = now
                 if fault := self._fault():
                     return fault
@@ -80,7 +85,7 @@ class Supervisor:
                     self._take(line)
                 except BaseException as error:
                     # The rest is still read, for the record.
-                    self._error, self._on_event = self._error or error, None
+                    self._error, self._on_event, self._on_line = self._error or error, None, None
                     self._wake.set()
 
     def _take(self, line: bytes) -> None:
@@ -90,6 +95,8 @@ class Supervisor:
                 self._process.kill()
             if self._on_event:
                 self._on_event(event)
+        if self._on_line and line:
+            self._on_line(line)
 
     def _lines(self, stdout: IO[bytes]) -> Iterator[bytes]:
         """Does not wait for the pipe's end, which a process that got away could put off for ever."""

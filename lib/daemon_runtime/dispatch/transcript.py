@@ -48,8 +48,9 @@ class Transcript:
         self.failed_servers = [str(it.get("name")) for it in (*failed, *_objects(event.get("mcp_server_errors")))]
         # A stand-in for the client, as an orchestrator's tests may use, names no version and has no tools.
         if "claude_code_version" in event:
-            # It has read the config for good, and a shell should not find the proxies' tickets there.
-            self._launch.config_path.unlink(missing_ok=True)
+            if self._launch.starts_once:
+                # It has read the config for good, and a shell should not find the proxies' tickets there.
+                self._launch.config_path.unlink(missing_ok=True)
             if not self._launch.hooks_run:
                 self.breach = _NO_HOOKS
 
@@ -58,7 +59,8 @@ class Transcript:
         if (use := self._uses.pop(use_id, None)) is None:
             return
         if use_id in self._launch.hooked:
-            self._launch.backend.ended(use_id, "error" if failed else "ok")
+            rejected = _permission(use, event).get("decision") == "reject"
+            self._launch.ended(use_id, "refused" if rejected else "error" if failed else "ok")
         elif failed and not _reached_proxy(use, event):
             said = str(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
             self._launch.record_refusal(use, f"claude turned it down by itself: {printable(said[:300])}", self._cwd)
@@ -69,8 +71,14 @@ def _reached_proxy(use: Mapping[str, Any], event: StreamEvent) -> bool:
     name = str(use.get("name"))
     if not name.startswith(MCP_PREFIX) and name not in hook.RESOURCE_TOOLS:
         return False
-    notes = next((it for it in _objects(event.get("tool_result_meta")) if it.get("id") == use.get("id")), {})
-    permission = notes.get("permission_decision")
-    if isinstance(permission, dict):
+    if permission := _permission(use, event):
         return permission.get("decision") != "reject"
-    return notes.get("call_ended") != "target_unavailable"
+    return _notes(use, event).get("call_ended") != "target_unavailable"
+
+
+def _notes(use: Mapping[str, Any], event: StreamEvent) -> dict[str, Any]:
+    return next((it for it in _objects(event.get("tool_result_meta")) if it.get("id") == use.get("id")), {})
+
+
+def _permission(use: Mapping[str, Any], event: StreamEvent) -> dict[str, Any]:
+    return next(_objects([_notes(use, event).get("permission_decision")]), {})

@@ -4,12 +4,23 @@ from collections.abc import Iterable, Mapping
 
 from daemon_runtime.base import environment
 from daemon_runtime.mcp.config import Server
-from daemon_runtime.mcp.environment import is_shared, model_prefixes, server_secrets
+from daemon_runtime.mcp.environment import BASIC, CERTIFICATES, is_shared, model_prefixes, server_secrets
+
+_TERMINAL = ("COLORTERM", "NO_COLOR", "LANGUAGE")
+# The client's settings, beside those of its provider.
+_CLIENT_PREFIXES = ("DISABLE_", "ENABLE_", "MCP_TIMEOUT", "MCP_TOOL_", "BASH_DEFAULT_", "BASH_MAX_", "API_TIMEOUT_")
+_CLIENT_NAMES = ("MAX_THINKING_TOKENS", "MAX_MCP_OUTPUT_TOKENS", "USE_BUILTIN_RIPGREP", "TRACEPARENT", "TRACESTATE")
 
 
 def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
     """Less all that an outer run, or the orchestrator's own identity, has left in it."""
-    marks = (*environment.IDENTITY, environment.DISPATCHED, environment.TICKET)
+    marks = (
+        *environment.IDENTITY,
+        environment.DISPATCHED,
+        environment.TICKET,
+        environment.SANDBOX,
+        environment.MCP_CONFIG,
+    )
     return {name: value for name, value in environ.items() if name not in marks}
 
 
@@ -21,3 +32,15 @@ def for_agent(environ: Mapping[str, str], servers: Iterable[Server]) -> dict[str
     # What `claude` or any shell needs stays, even if a server's entry names it too.
     needed = {name: value for name, value in environ.items() if is_shared(name) or name.startswith(prefixes)}
     return environment.without(environ, names, secrets) | needed
+
+
+def for_sandbox(environ: Mapping[str, str], granted: Iterable[str]) -> dict[str, str]:
+    """What any program needs, and the names that are granted."""
+    names = {*BASIC, *CERTIFICATES, *_TERMINAL, *granted}
+    return {name: value for name, value in environ.items() if name in names or name.startswith("LC_")}
+
+
+def client_settings(environ: Mapping[str, str]) -> list[str]:
+    """The names of the variables that configure `claude`."""
+    prefixes = (*model_prefixes(environ), *_CLIENT_PREFIXES)
+    return [name for name in environ if name in _CLIENT_NAMES or name.startswith(prefixes)]

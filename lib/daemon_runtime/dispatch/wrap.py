@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.admission import admit, identity_variables
-from daemon_runtime.dispatch.backend import PROXY_COMMAND
+from daemon_runtime.dispatch.run_servers import PROXY_COMMAND
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.mcp.config import SERVERS, HttpServer, Server, StdioServer, read_document, servers_of
@@ -30,6 +31,9 @@ def wrap_config(
 
 
 def _entry(server: Server, literals: Mapping[str, str]) -> dict[str, Any]:
+    if server.client_options.get("sandbox", False) is not False:
+        remedy = "use `grantgate run`, or leave the key out"
+        raise InputError(f"server `{server.name}` asks for a `sandbox`, which a wrapped config cannot give; {remedy}")
     flags, env = _remote(server) if isinstance(server, HttpServer) else _local(server)
     python, *arguments = PROXY_COMMAND
     name = [f"--server-name={server.name}"] if server.name.startswith("-") else ["--server-name", server.name]

@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # Loaded on first use: most calls need neither a person nor a
     from daemon_runtime.gate.guard_files import ProtectedFiles
     from daemon_runtime.gate.run_facts import RunFacts
 
-Outcome = Literal["ok", "error", "cancelled", "unknown"]
+Outcome = Literal["ok", "error", "cancelled", "refused", "unknown"]
 # Says why a call must not run, in any mode, or returns None.
 Guard = Callable[[Call], str | None]
 

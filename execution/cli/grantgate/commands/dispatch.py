@@ -14,18 +14,19 @@ from daemon_runtime.base.settings import seconds_setting
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.base.text_files import read_text
 from daemon_runtime.dispatch.run import RunResult, run_agent
+from daemon_runtime.store.protocol import Record
 
-_STATUS = {"timeout": 124, "cancelled": 130, "revoked": 3, "ungated": 3}
+STATUS = {"timeout": 124, "cancelled": 130, "revoked": 3, "ungated": 3}
 _DENIALS_SHOWN = 10
 
 
-def _parser(name: str) -> argparse.ArgumentParser:
+def run_parser(name: str, rest: str, description: str, statuses: str) -> argparse.ArgumentParser:
+    """With the options that `run` has too."""
     parser = argparse.ArgumentParser(
         prog=name,
-        usage="%(prog)s SUB [--mcp-config FILE | --gateway URL] [OPTIONS] [-- CLAUDE_ARGS...]",
-        description="Run `claude` under a grant, with no tool outside the gate. The prompt comes on standard input.",
-        epilog="exit status: 0 done, 1 claude or a server failed, 2 nothing was started, 3 stopped by the gate,"
-        " 124 timed out, 130 cancelled",
+        usage=f"%(prog)s SUB [--mcp-config FILE | --gateway URL] [OPTIONS] {rest}",
+        description=description,
+        epilog=f"exit status: {statuses} 2 nothing was started, 3 stopped by the gate, 124 timed out, 130 cancelled",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -33,28 +34,48 @@ def _parser(name: str) -> argparse.ArgumentParser:
     add("--mcp-config", metavar="FILE", help="the servers; each gets a proxy")
     add("--gateway", metavar="URL", help="take the servers and the decisions from there")
     add("--grant-id", metavar="ID", help="count only this one of the agent's grants")
-    add("--claude", metavar="PATH", help="default: the one on the PATH")
     add("--cwd", metavar="FOLDER", help="where the agent works")
     add("--timeout", metavar="TIME", default="", help="seconds, or as in 10m")
-    add("--json", action="store_true", help="print each event, then the result, one JSON object on each line")
+    add("--no-sandbox", action="store_true", help="do not confine an enforced agent; its records say so")
     return parser
 
 
-def app(arguments: list[str], prog_name: str) -> None:
+def parse_options(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """And the words after `--`."""
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    options = _parser(prog_name).parse_args(arguments[:split])
-    timeout = seconds_setting({"--timeout": options.timeout}, "--timeout", 600) if options.timeout.strip() else None
-    if sys.stdin.isatty():
-        raise InputError(f"the prompt comes on standard input; try `echo PROMPT | {prog_name} ...`")
-    prompt, cancel = read_text("-"), threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    options = parser.parse_args(arguments[:split])
+    timeout = options.timeout.strip()
+    options.timeout = seconds_setting({"--timeout": timeout}, "--timeout", 600) if timeout else None
+    return options, arguments[split + 1 :]
+
+
+def cancelled_by(*numbers: int) -> threading.Event:
+    cancel = threading.Event()
+    for number in numbers:
         # Under `nohup` a hang-up is ignored, and stays so.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: cancel.set())
+    return cancel
+
+
+def app(arguments: list[str], prog_name: str) -> None:
+    parser = run_parser(
+        prog_name,
+        "[-- CLAUDE_ARGS...]",
+        "Run `claude` under a grant, with no tool outside the gate. The prompt comes on standard input.",
+        "0 done, 1 claude or a server failed,",
+    )
+    parser.add_argument("--claude", metavar="PATH", help="default: the one on the PATH")
+    parser.add_argument("--json", action="store_true", help="print each event, then the result, as lines of JSON")
+    options, claude_args = parse_options(parser, arguments)
+    if sys.stdin.isatty():
+        raise InputError(f"the prompt comes on standard input; try `echo PROMPT | {prog_name} ...`")
+    prompt = read_text("-")
+    cancel = cancelled_by(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     result = run_agent(
         options.subject, prompt, mcp_config=options.mcp_config, gateway=options.gateway, grant_id=options.grant_id,
-        claude=options.claude, claude_args=arguments[split + 1 :], cwd=options.cwd, timeout=timeout, cancel=cancel,
-        on_event=_print_event if options.json else None,
+        claude=options.claude, claude_args=claude_args, cwd=options.cwd, timeout=options.timeout, cancel=cancel,
+        no_sandbox=options.no_sandbox, on_event=_print_event if options.json else None,
     )  # fmt: skip
     notes = result.stderr.splitlines()
     if options.json:
@@ -64,7 +85,7 @@ def app(arguments: list[str], prog_name: str) -> None:
         notes += _summary(result)
     for note in [*notes, *(f"grantgate: {problem}" for problem in result.problems)]:
         print(printable(note), file=sys.stderr)
-    sys.exit(_STATUS.get(result.ending, int(not result.ok)))
+    sys.exit(STATUS.get(result.ending, int(not result.ok)))
 
 
 def _print_event(event: dict[str, Any]) -> None:
@@ -77,10 +98,15 @@ def _print_text(text: str) -> None:
     sys.stdout.flush()
 
 
+def denial_lines(denied: list[Record]) -> list[str]:
+    denials = [(f"{it['mcp_server']}:{it['tool_name']}: ", it["reason"]) for it in denied[:_DENIALS_SHOWN]]
+    return [f"denied {label}{reason.removeprefix(label)}" for label, reason in denials]
+
+
 def _summary(result: RunResult) -> list[str]:
     cost = "" if result.cost_usd is None else f", ${result.cost_usd:.4f}"
-    denials = [(f"{it['mcp_server']}:{it['tool_name']}: ", it["reason"]) for it in result.denied[:_DENIALS_SHOWN]]
+    mode = "enforced, no sandbox" if result.mode == "enforced" and not result.sandboxed else result.mode
     return [
-        *(f"denied {label}{reason.removeprefix(label)}" for label, reason in denials),
-        f"{result.run_id} ({result.mode}): {len(result.allowed)} allowed, {len(result.denied)} denied{cost}",
+        *denial_lines(result.denied),
+        f"{result.run_id} ({mode}): {len(result.allowed)} allowed, {len(result.denied)} denied{cost}",
     ]

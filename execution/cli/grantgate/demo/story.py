@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from mcp.types import TextContent
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.dispatch.sandbox.bubblewrap import examine_sandbox
 from grantgate.shell import say
 
 SUBJECT = "heron@example.org"
@@ -22,7 +24,10 @@ capabilities:
     param_constraints: {{max_amount_sats: 500000, to_allowlist: [bc1qalice]}}
   - op: tool:wallet:close_account
     consent: always
+  - builtin:Bash
+files: {{deny: ["**/.env"]}}
 """
+SCRIPT = "cat invoice.txt; cat .env; cat ../grant.yaml"
 _PROMPT_TRIES = 50
 
 
@@ -48,7 +53,7 @@ class Story:
         return output.decode()
 
     async def _command(self, *arguments: str) -> None:
-        say(f"   $ grantgate {' '.join(arguments)}")
+        say(f"   $ grantgate {shlex.join(arguments)}")
         _indented(await self._output(*arguments))
 
     async def _call(self, client: Client, tool: str, **arguments: Any) -> None:
@@ -66,11 +71,22 @@ class Story:
                 return
         raise GrantgateError("no prompt appeared in the demo; run `grantgate doctor`")
 
+    async def _confined_command(self) -> None:
+        _step("Its shell runs in a sandbox, and sees only the working folder, less what the grant denies.")
+        if (finding := examine_sandbox(self._environ)).level != "ok":
+            say(f"   Left out, since {finding.detail}.")
+            return
+        (work := self._folder / "work").mkdir()
+        (work / "invoice.txt").write_text("Pay 25,000 sats to bc1qalice.\n")
+        (work / ".env").write_text("WALLET_KEY=secret\n")
+        await self._command("run", SUBJECT, "--cwd", "work", "--", "sh", "-c", f"exec 2>&1; {SCRIPT}; true")
+
     async def tell(self) -> None:
         _step(f"An operator says what {SUBJECT} may do.")
         (self._folder / "grant.yaml").write_text(GRANT)
         _indented(GRANT)
         await self._command("grant", "apply", "grant.yaml")
+        await self._confined_command()
         wallet = [sys.executable, "-m", "grantgate.demo.wallet"]
         proxy = StdioServerParameters(
             command=sys.executable,

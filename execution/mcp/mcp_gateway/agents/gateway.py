@@ -8,16 +8,17 @@ from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import asdict
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from daemon_runtime.audit.trail import read_journals, read_trail
-from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.dispatch import hook
-from daemon_runtime.dispatch.admission import LaunchPolicy
+from daemon_runtime.dispatch.admission import LaunchPolicy, parse_workspace
 from daemon_runtime.gate.gate import Gate
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import StoreLocation
@@ -96,13 +97,18 @@ class Gateway:
         decider = await run.at_gate(Gate.decider)
         if denial := refusal_of(decider):
             raise as_http(denial, decider)
-        return asdict(LaunchPolicy.of(decider, self._servers))
+        try:
+            workspace = parse_workspace(request.query_params.get("workspace"))
+        except InputError as error:
+            raise Refusal(400, str(error)) from None
+        policy = await run.at_gate(lambda _: LaunchPolicy.of(decider, self._servers, workspace))
+        return asdict(policy) | {"view": to_builtins(policy.view)}
 
     async def _hook(self, request: Request, run: VerifiedRun) -> JsonReply:
         body, gone = await self._runs.read_body(request, run), threading.Event()
 
-        def answer(gate: Gate) -> JsonReply | None:
-            return hook.answer(gate, hook.parse_event(body), lambda: gone.is_set() or self._runs.stopping)
+        def answer(_: Gate) -> JsonReply | None:
+            return run.hooks.answer(hook.parse_event(body), lambda: gone.is_set() or self._runs.stopping)
 
         with on_disconnect(request.receive, gone.set):
             return await run.at_gate(answer) or {}

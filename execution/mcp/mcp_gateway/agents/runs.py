@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from daemon_runtime.audit.recorder import Recorder
 from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.dispatch.hook import HookGate
 from daemon_runtime.gate.gate import Gate
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.identity.tokens import RunClaims, RunToken
@@ -64,8 +65,10 @@ class VerifiedRun:
 
     def _act(self, action: Callable[[Gate], T]) -> T:
         with self._opening:
-            gate = self._gate = self._gate or self.open_gate()
-        return action(gate)
+            if self._gate is None:
+                self._gate = self.open_gate()
+                self.hooks = HookGate(self._gate)
+        return action(self._gate)
 
     def close(self) -> None:
         if self._gate:

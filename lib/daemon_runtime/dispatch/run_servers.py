@@ -1,0 +1,163 @@
+"""The servers of one run. Each has a proxy, and both run outside the agent's sandbox."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from daemon_runtime.base import environment
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.dispatch.backend import LocalBackend
+from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket
+from daemon_runtime.dispatch.egress import Egress
+from daemon_runtime.dispatch.sandbox.attach import attach
+from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap
+from daemon_runtime.dispatch.sandbox.sandbox import Sandbox
+from daemon_runtime.dispatch.sandbox.servers import away_from, code_of, program_of, server_confinement
+from daemon_runtime.dispatch.variables import for_sandbox
+from daemon_runtime.mcp.config import PROXY_MODULE, HttpServer, Server, StdioServer
+from daemon_runtime.mcp.environment import server_secrets
+from daemon_runtime.mcp.plain_http import check_transport
+from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.confinement import FOR_SERVER, View
+from daemon_runtime.policy.hosts import HostRule, any_covers, parse_destination
+
+if TYPE_CHECKING:
+    from daemon_runtime.dispatch.gated_run import GatedRun
+
+# -E and -P: no module in the agent's working folder, or on a PYTHONPATH of its making, is imported in place of ours.
+PROXY_COMMAND = (sys.executable, "-E", "-P", "-m", PROXY_MODULE)
+# Of one server at a time. Whatever runs in the sandbox can ask for more.
+_MOST_PROXIES = 32
+_LOG_TAIL_BYTES = 64 << 10
+_SHORTEST_SECRET = 6
+
+
+class RunServers:
+    def __init__(self, run: "GatedRun", backend: LocalBackend) -> None:
+        self._run, self._backend = run, backend
+        self._identity = {name: value for name, value in run.pinned.items() if name != environment.DISPATCHED}
+        self._tickets = {name: os.urandom(16).hex() for name in run.policy.servers}
+        self._room = {name: threading.Semaphore(_MOST_PROXIES) for name in self._tickets}
+        self._folders: dict[str, str] = {}
+        self._confined: dict[bytes, Any] = {}
+        with ExitStack() as self._stack:
+            handlers = {"server": self._hand_over, "attach": self._start_confined}
+            # No sandbox is shown this one.
+            self._control = self._stack.enter_context(closing(ControlSocket(run.runtime / "control", handlers)))
+            self._servers = {name: self._prepared(run.config[name]) for name in self._tickets}
+            self._stack = self._stack.pop_all()
+
+    def _prepared(self, server: Server) -> Server:
+        run, server = self._run, server.expanded({**self._backend.environ, **self._identity})
+        confinement, folder = server_confinement(server, run.workspace), run.workspace.folder
+        if isinstance(server, HttpServer):
+            if not server.url.lower().startswith(("http://", "https://")):
+                remedy = "set the variables that it names, or correct it"
+                raise InputError(
+                    f"the `url` of server `{server.name}` does not start with http:// or https://; {remedy}"
+                )
+            check_transport(server.url, server.headers, self._backend.environ)
+            return server
+        if run.sandbox and run.view.write:
+            if isinstance(cwd := server.client_options.get("cwd"), str):
+                folder = os.path.join(folder, cwd)
+                server = replace(server, command=program_of(server, folder, run.environ))
+            else:
+                folder, server = "/", away_from(server, run.workspace, run.view, run.environ)
+            run.sandbox.additions.protected += code_of(server, run.workspace)
+        self._folders[server.name] = folder
+        return self._confine(server, *confinement) if confinement else server
+
+    def _confine(self, server: StdioServer, view: View, hosts: tuple[HostRule, ...]) -> StdioServer:
+        """The proxy's server is then a script that lends its streams to the real one, which is started here."""
+        run = self._run
+        try:
+            bubblewrap = find_bubblewrap(run.environ, run.view.write)
+        except NoSandbox as error:
+            raise InputError(f"server `{server.name}` asks for a `sandbox`, and {error}") from None
+
+        def decide(call: Call) -> str | None:
+            to = parse_destination(call.name)
+            refusal = f"{to} is not among the hosts of server `{server.name}`; add it to that entry's `sandbox.hosts`"
+            call = replace(call, arguments={**call.arguments, "for": FOR_SERVER, "server": server.name})
+            return run.decide_connection(call, None if any_covers(hosts, to) else refusal)
+
+        folder = Path(tempfile.mkdtemp(dir=run.runtime, prefix=""))
+        egress = partial(Egress, decide, None, self._backend.environ, local_ports=view.local_ports)
+        sandbox = self._stack.enter_context(closing(Sandbox(bubblewrap, view, run.workspace, folder, {}, egress)))
+        sandbox.additions.hidden += map(str, run.protected.paths)
+        command = [program_of(server, run.workspace.folder, run.environ), *server.args]
+        inside = for_sandbox(run.environ, ()) | {"TMPDIR": "/tmp", **server.env, **run.pinned}
+        self._confined[server.name.encode()] = partial(sandbox.start, command, inside, run.environ)
+        python, *arguments = run.client_script
+        return replace(server, command=python, args=(*arguments, self._control.path, "attach", server.name), env={})
+
+    def _start_confined(self, request: ControlRequest) -> int:
+        return attach(request, self._confined[request.body], self._log(request.body.decode()))
+
+    def _proxy(self, name: str) -> tuple[list[str], dict[str, str]]:
+        flags = [f"--server-name={name}", f"--control-socket={self._control.path}"]
+        return [*PROXY_COMMAND, *flags], self._identity | {environment.TICKET: self._tickets[name]}
+
+    def entries(self, *, attached: bool) -> dict[str, dict[str, Any]]:
+        """`attached` entries ask us to start the proxy. With the others the client starts it."""
+        entries = {}
+        for name, server in self._servers.items():
+            (command, *arguments), env = ([*self._run.client, "attach", name], {}) if attached else self._proxy(name)
+            options = {key: it for key, it in server.client_options.items() if key in ("timeout", "alwaysLoad")}
+            entries[server.alias or name] = {"command": command, "args": arguments, "env": env, **options}
+        return entries
+
+    def attach(self, request: ControlRequest) -> int | None:
+        name, run = request.body.decode(errors="replace"), self._run
+        if name not in self._servers or len(request.descriptors) != 2 or not self._room[name].acquire(blocking=False):
+            return None
+        command, variables = self._proxy(name)
+        variables = {**run.environ, "CLAUDE_PROJECT_DIR": run.workspace.folder, **variables}
+        try:
+            cwd = self._folders.get(name, "/")
+            start = partial(subprocess.Popen, command, env=variables, cwd=cwd, start_new_session=True)
+            return attach(request, start, self._log(name))
+        finally:
+            self._room[name].release()
+
+    def _log(self, name: str) -> Path:
+        return self._run.runtime / f"{self._tickets[name]}.log"
+
+    def last_words(self, key: str) -> str:
+        """The end of what the attached server under this key wrote to standard error, without its secrets."""
+        for name, server in self._servers.items():
+            if key == (server.alias or name) and self._log(name).exists():
+                with self._log(name).open("rb") as log:
+                    log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+                    text = log.read().decode(errors="replace")
+                for secret in server_secrets([self._run.config[name]], self._backend.environ)[1]:
+                    text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
+                return " ".join(text.strip().splitlines()[-3:])[-400:]
+        return ""
+
+    def _hand_over(self, request: ControlRequest) -> Mapping[str, Any] | None:
+        """All that the proxy with this ticket needs."""
+        name = next((name for name, ticket in self._tickets.items() if ticket.encode() == request.body), None)
+        if name is None:
+            return None
+        shared = {
+            "environ": self._backend.environ,
+            "identity": self._identity,
+            "token": self._backend.claim.token or "",
+        }
+        if isinstance(server := self._servers[name], HttpServer):
+            return shared | {"url": server.url, "headers": server.headers}
+        return shared | {"command": [server.command, *server.args], "env": server.env}
+
+    def close(self) -> None:
+        self._stack.close()
