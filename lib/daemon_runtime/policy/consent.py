@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.base.spelling import suggestion
+from daemon_runtime.base.spelling import loose, suggestion
 from daemon_runtime.base.timestamps import parse_duration
 from daemon_runtime.policy.constraints import Constraints, parse_constraints
 from daemon_runtime.policy.marks import parse_marks
@@ -18,7 +18,7 @@ LONGEST_WAIT = 30 * 86400
 
 
 class Panel(Struct, frozen=True):
-    """`quorum` different, authenticated operators among `approvers`, or among all operators if it is empty."""
+    """`quorum` different, authenticated operators among `approvers`, or else among all who may answer the agent."""
 
     approvers: tuple[str, ...]
     quorum: int
@@ -108,7 +108,7 @@ def _panel(raw: Mapping[str, Any]) -> Panel:
     ):
         raise InputError('`consent` takes `approvers` as a list of operators, as in ["finance-1", "lead"]')
     approvers = tuple(dict.fromkeys(name.strip() for name in names or ()))
-    if type(quorum) is not int or not 1 <= quorum <= (len(approvers) or 100):
+    if type(quorum) is not int or not 1 <= quorum <= (len(set(map(loose, approvers))) or 100):
         raise InputError("`consent` takes `quorum` as a whole number from 1 up to the number of different `approvers`")
     return Panel(approvers, quorum)
 

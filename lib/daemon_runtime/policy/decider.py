@@ -235,9 +235,11 @@ class Decider:
             charges = tuple(Charge(limit, units) for limit, units in weighing.costs.items())
             others = tuple(limit for limit in route.limits if limit not in weighing.costs)
             granted = replace(granted, bill=Bill(charges, _ops_above(call), others))
-        if weighing.asking or any(limit.asks for limit in weighing.costs):
-            approvals = weighing.approvals if any(limit.asks for limit in weighing.costs) else ()
-            approval = Approval.of_all([*weighing.asking.values(), *approvals])
+        # A limit that asks, or the server itself, may come to ask the approvers of a consent that did not.
+        may_ask_later = any(limit.asks for limit in weighing.costs)
+        if weighing.approvals or may_ask_later:
+            waiting = weighing.approvals if may_ask_later or not weighing.asking else ()
+            approval = Approval.of_all([*weighing.asking.values(), *waiting])
             granted = replace(granted, asks=bool(weighing.asking), approval=approval)
         return granted
 
