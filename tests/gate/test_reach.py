@@ -84,6 +84,7 @@ def test_what_shadow_records_is_enough_to_suggest_the_lines(host, work):
 )
 def test_no_grant_opens_the_gates_own_files(host, work, name, arguments):
     host.grant("builtin:*", files={"write": ["~"]})
+    assert not host.gate().authorize(BUILTIN, name, arguments, kind="builtin").allowed
     assert not Explainer(host.env).explain(Caller(AGENT), [call(name, arguments)])[0].decision.allowed
     answer = hook.HookGate(host.gate()).answer({"tool_name": name, "tool_input": arguments, "cwd": str(work)})
     assert answer["hookSpecificOutput"]["permissionDecision"] == "deny"

@@ -20,7 +20,7 @@ FOR_MODEL, FOR_FETCH = "model", "WebFetch"
 # Or that it is a confined MCP server's, which its own entry has allowed.
 FOR_SERVER = "server"
 
-_NARROWED = "this run was narrowed to less than its grant; to allow it, widen the `--only` file"
+_NARROWED = "this is granted, but left out by the run's `--only` file or the entry in `subagents`; add it there"
 
 
 class View(Struct, frozen=True):
