@@ -1,5 +1,6 @@
 """`files` and `hosts` give one verdict through `Gate`, `check` and the hook."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -88,3 +89,10 @@ def test_no_grant_opens_the_gates_own_files(host, work, name, arguments):
     assert not Explainer(host.env).explain(Caller(AGENT), [call(name, arguments)])[0].decision.allowed
     answer = hook.HookGate(host.gate()).answer({"tool_name": name, "tool_input": arguments, "cwd": str(work)})
     assert answer["hookSpecificOutput"]["permissionDecision"] == "deny"
+
+
+def test_leaving_the_project_does_not_move_the_working_folder(host, work):
+    host.grant("builtin:Read")
+    event = {"tool_name": "Read", "tool_input": {"file_path": "id"}, "cwd": str(host.folder / ".ssh")}
+    done = host.run("hook", input=json.dumps(event), AGENT_SUB=AGENT, CLAUDE_PROJECT_DIR=str(work))
+    assert json.loads(done.stdout)["hookSpecificOutput"]["permissionDecision"] == "deny"

@@ -10,7 +10,6 @@ from typing import Any
 from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import BUILTIN, Call, FileUse, Workspace
 from daemon_runtime.policy.file_calls import file_targets
-from daemon_runtime.policy.file_calls import path_arguments as path_arguments
 from daemon_runtime.policy.files import escape, normalize
 
 _DEEPEST_FOLDER = 64
