@@ -132,27 +132,27 @@ class Weighing:
         constraints = capability.constraints
         if not (heirs and constraints.checks):
             return constraints
-        if any(heir.drops_constraints for heir in heirs):
-            return Constraints()
-        kept = [
-            check
-            for check in constraints.checks
-            if not any(check.key in heir.constraints.keys for heir in heirs) and not self._lacks(check.all_fields)
-        ]
-        return constraints.keeping(kept, frozenset().union(*(heir.constraints.optional for heir in heirs)))
+        replaced, optional = set[str](), set[str]()
+        for heir in heirs:
+            if heir.drops_constraints:
+                return Constraints()
+            replaced |= heir.constraints.keys
+            optional |= heir.constraints.optional
+        kept = [it for it in constraints.checks if it.key not in replaced and not self._lacks(it.all_fields)]
+        return constraints.keeping(kept, optional) if optional or len(kept) < len(constraints.checks) else constraints
 
     def _lacks(self, fields: Sequence[Field]) -> bool:
         """Whether the tool has none of these arguments, and the call does not send them all the same."""
         known = ARGUMENTS.get(self._call.name) if self._call.kind == "builtin" else None
-        return bool(fields) and all(
-            (
+        for field in fields:
+            is_lacking = (
                 self._tool.lacks(field.root) and self._tool.lacks(field.name)
                 if known is None
                 else field.root not in known
             )
-            and not field.may_occur(self._arguments)
-            for field in fields
-        )
+            if not is_lacking or field.may_occur(self._arguments):
+                return False
+        return bool(fields)
 
     def _applies(self, capability: Capability, constraints: Constraints, command: "Command | None") -> bool:
         if capability.rules is not None and (command is None or not capability.rules.catching(command)):

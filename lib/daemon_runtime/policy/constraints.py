@@ -91,11 +91,13 @@ class Constraint(Struct, frozen=True):
             return self.schema.excludes(arguments)
         if (test := self.test) is None:
             return all(self.fields[0].find(arguments, properties) or [None])
-        # One value must be declared, but a server may read the others too.
-        found = [*self._values(arguments, properties, frozenset()), *self._values(arguments, None, frozenset())]
-        # `amount` may be what a server reads in place of `amount_sats`.
-        others = [arguments[name] for name in AMOUNTS if self.fields[0].name in AMOUNTS and name in arguments]
-        return all(test.excludes(value, resolve) for value in (*(value for _, value in found), *others))
+        # One value must be declared, but a server may read the others too, and `amount` in place of `amount_sats`.
+        values = [value for _, value in self._values(arguments, properties, frozenset())]
+        if len(self.fields) > 1:
+            values += (value for _, value in self._values(arguments, None, frozenset()))
+        elif self.fields[0].name in AMOUNTS:
+            values += (arguments[name] for name in AMOUNTS if name in arguments)
+        return all(test.excludes(value, resolve) for value in values)
 
 
 class Constraints(Struct, frozen=True):

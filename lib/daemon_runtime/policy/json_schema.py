@@ -9,7 +9,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.policy.fields import Unmet, fold
-from daemon_runtime.policy.value_tests import is_clearly_unlisted
+from daemon_runtime.policy.value_tests import Listed
 
 # JSON Schema skips these keywords for a value of another type, so "[1, 2, 3]" would pass `maxItems: 2`, and many
 # servers then parse it. Here each of them implies its type.
@@ -122,9 +122,9 @@ def _is_clear(error: jsonschema_rs.ValidationError) -> bool:
     if any(isinstance(step, int) for step in error.instance_path):
         return False
     if isinstance(kind, jsonschema_rs.ValidationErrorKind.Constant):
-        return is_clearly_unlisted(error.instance, [kind.expected_value])
+        return Listed([kind.expected_value]).clearly_lacks(error.instance)
     if isinstance(kind, jsonschema_rs.ValidationErrorKind.Enum):
-        return is_clearly_unlisted(error.instance, list(kind.options))
+        return Listed(list(kind.options)).clearly_lacks(error.instance)
     return keyword in _BOUNDS or keyword == "required"
 
 

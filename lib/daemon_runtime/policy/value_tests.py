@@ -8,11 +8,13 @@ A reason never repeats a value, which may be a secret.
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Protocol
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.exact_json import encode
 from daemon_runtime.base.redaction import is_sensitive, shorten
+from daemon_runtime.base.spelling import visible_form
 from daemon_runtime.policy.calls import ResolvePath
 from daemon_runtime.policy.fields import Number, Unmet, as_number
 from daemon_runtime.policy.files import LONGEST_PATH, normalize
@@ -77,17 +79,32 @@ class OneOf:
             raise Unmet(f"`{name}` is not in the grant's `{self._key}`; send {self.wanted}")
 
     def excludes(self, value: Any, resolve: ResolvePath) -> bool:
-        return all(is_clearly_unlisted(element, self.listed) for element in _as_list(value))
+        return all(map(self._as_listed.clearly_lacks, _as_list(value)))
+
+    @cached_property
+    def _as_listed(self) -> "Listed":
+        return Listed(self.listed)
 
 
-def is_clearly_unlisted(value: object, listed: list[Any]) -> bool:
-    """It has the type of something listed, and neither is nor holds any of it in another spelling."""
-    if _typed(value) is None or (listed and not any(_json_type(it) is _json_type(value) for it in listed)):
-        return False
-    if not isinstance(value, str):
-        return _typed(value) not in map(_typed, listed)
-    words = _words(value)
-    return bool(words.strip()) and not any(_words(str(it)) in words for it in listed)
+class Listed:
+    """Values, indexed so that a long list takes no longer to search than a short one."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._types = set(map(_json_type, values))
+        self._exact = set(map(_typed, values))
+        self._phrases = {_words(str(value)) for value in values}
+        self._lengths = {len(phrase) for phrase in self._phrases if phrase}
+
+    def clearly_lacks(self, value: object) -> bool:
+        """It has the type of something listed, and neither is nor holds any of it in another spelling."""
+        key = _typed(value)
+        if key is None or key in self._exact or (self._types and _json_type(value) not in self._types):
+            return False
+        if not isinstance(value, str):
+            return True
+        words = _words(value)
+        phrases = (words[at : at + length] for length in self._lengths for at in range(len(words)))
+        return bool(words) and self._phrases.isdisjoint(phrases)
 
 
 class Matching:
@@ -179,10 +196,13 @@ def _json_type(value: object) -> type:
     return type(value) if isinstance(value, str | bool) else int
 
 
-def _words(text: str) -> str:
-    """Its parts, each between spaces, without case or what cannot be seen."""
-    plain = "".join(it for it in unicodedata.normalize("NFKC", text).casefold() if it.isprintable() or it.isspace())
-    return f" {' '.join(filter(None, (part.strip('.') for part in re.split(_SEPARATORS, plain))))} "
+def _words(text: str) -> tuple[str, ...]:
+    """Its parts, without case or what cannot be seen."""
+    if text.isascii() and text.isalnum():
+        return (text.lower(),)
+    return tuple(
+        filter(None, (visible_form(it).strip(".") for it in re.split(_SEPARATORS, unicodedata.normalize("NFKC", text))))
+    )
 
 
 def _as_folder(path: str) -> str:

@@ -53,7 +53,8 @@ def check(
     call = parse_call(target, _arguments(arguments))
     [found] = _explainer(config, [call]).explain(caller, [call])
     emit([_as_json(found)])
-    say(f"{found.verdict}: {found.decision.reason} ({found.decision.mode})")
+    why = "; ".join(approval.why) if found.decision.asks and (approval := found.decision.approval) else ""
+    say(f"{found.verdict}: {why or found.decision.reason} ({found.decision.mode})")
     for text in found.terms:
         hint(f"  {text}")
     for text in found.notes:
