@@ -124,7 +124,7 @@ class Recorder:
         place = {name: path[:_LONGEST_PATH].encode(errors="replace").decode() for name, path in paths.items() if path}
         return place | {"sandbox": "off"} if self._unconfined or (workspace and workspace.unconfined) else place
 
-    def ended(self, call_id: str, outcome: str, latency_ms: float) -> None:
+    def ended(self, call_id: str, outcome: str, latency_ms: float, result: object = None) -> None:
         """Anything but one of `OUTCOMES` is recorded as `error`: it may be an error's text, secrets and all."""
         if outcome not in OUTCOMES:
             import logging  # slow to load

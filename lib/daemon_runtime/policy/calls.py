@@ -121,6 +121,10 @@ class Call(Struct, gc=False):
     """The client's id for this use of the tool, by which a hook and a proxy know the same call."""
     marks: Mapping[str, str] | None = None
     """The run's marks, each with the call that set it. The gate fills them in where the decision needs them."""
+    session_id: object = None
+    """The client's name for its conversation. Only recorded, and only if it is a string."""
+    traceparent: object = None
+    """The caller's W3C trace context. Only recorded, and only if it is well formed."""
 
     @property
     def label(self) -> str:
