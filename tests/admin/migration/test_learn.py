@@ -8,7 +8,9 @@ from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.grant import AgentGrant
+from tests.dispatch.support import Bench
 from tests.support.host import AGENT
+from tests.support.scripted_api import use
 
 
 def learned(migrate, *flags):
@@ -195,3 +197,13 @@ def test_a_learned_entry_allows_every_call_that_taught_it(shared, variations):
         evidence.add([(arguments, True)] * 6)
     decider = decider_over([AgentGrant.from_entity({"capabilities": [evidence.entry()]})], AGENT)
     assert all(decider.decide(Call("bank", "send", arguments)).allowed for arguments in calls)
+
+
+def test_a_command_that_the_real_claude_refused_is_not_learned(migrate, host):
+    host.grant(enforcement="shadow")
+    bench = Bench(host)
+    with bench.api:
+        # An agent in shadow keeps the client's own rules, which let `ls` through and not `touch`.
+        bench.run(use("Bash", command="ls"), use("Bash", command="touch a.txt"))
+    assert not (bench.work / "a.txt").exists()
+    assert learned(migrate)["capabilities"] == [{"op": "builtin:Bash", "rules": ["ls:*"]}]
