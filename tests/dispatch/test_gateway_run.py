@@ -8,6 +8,7 @@ import pytest
 from daemon_runtime import GrantgateError, Refused
 from daemon_runtime.identity.key_files import key_paths
 from tests.dispatch.support import Bench, Site, calls, decide_next, decisions, is_gone, read_pid
+from tests.dispatch.test_narrowing import CAPPED, SUBAGENTS, check_subagents, script_subagents
 from tests.support.host import AGENT, Host
 from tests.support.keys import run_token
 from tests.support.scripted_api import claude, use
@@ -89,6 +90,16 @@ def test_the_sandbox_holds_by_the_gateways_policy_and_keeps_the_token_outside(be
     assert [it["tool_name"] for it in result.denied] == [closed.address]
     unconfined = agent.run(use("Bash", command="true"), use("mcp__bank__echo"), no_sandbox=True, **through)
     assert unconfined.allowed[0]["sandbox"] == "off" and bench.calls_run() == ["echo"] * 2
+
+
+def test_the_gateway_holds_only_and_tells_sub_agents_apart(bench, agent, gateway):
+    bench.host.grant("builtin:Agent", "builtin:Read", "builtin:Write", "tool:*", subagents=SUBAGENTS)
+    only = {"capabilities": ["builtin:*", CAPPED]}
+
+    result = agent.run(*script_subagents(agent), use("mcp__bank__echo"), mcp_config=None, gateway=gateway, only=only)
+
+    check_subagents(agent, result.allowed + result.denied)
+    assert bench.calls_run() == ["send"] * 2 and result.denied[-1]["tool_name"] == "echo"
 
 
 @pytest.mark.parametrize("what", ["grant", "key"])

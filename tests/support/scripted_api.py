@@ -6,6 +6,7 @@
 
 A turn is a `use`, a list of them, a final text, or a function that returns one of these when its turn comes.
 The turn is chosen by counting the assistant's messages, so any number of runs can share one script.
+A sub-agent whose prompt is a key of `api.subagents` plays the turns under that key.
 """
 
 import json
@@ -62,9 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
         api.requests.append(request)
         api.keys.add(self.headers["x-api-key"] or self.headers["Authorization"])
         number = sum(message["role"] == "assistant" for message in request["messages"])
-        turn = api.turns[number] if number < len(api.turns) else "done"
+        name = next((it for it in api.subagents if f'{it}"' in json.dumps(request["messages"][0])), "")
+        turns = api.subagents.get(name, api.turns)
+        turn = turns[number] if number < len(turns) else "done"
         turn = turn() if callable(turn) else turn
-        events = _events(turn if isinstance(turn, list) else [turn], number, request["model"])
+        events = _events(turn if isinstance(turn, list) else [turn], f"{name}{number}", request["model"])
         body = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events).encode()
         try:
             self.send_response(200)
@@ -107,6 +110,7 @@ class Loopback:
 class ScriptedApi(Loopback):
     def __init__(self, *turns):
         self.turns, self.requests, self.keys = list(turns), [], set()
+        self.subagents = {}
         super().__init__(_Handler)
 
     def env(self, folder):

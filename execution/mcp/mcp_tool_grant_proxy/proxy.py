@@ -89,7 +89,7 @@ def _gate(name: str, behind: target.Target) -> "Gate":
         from daemon_runtime.gate.guard_store import guard_for
 
         guard = guard_for(location, url=behind.url, given=[name, *behind.command, *behind.given.values()])
-    return Gate(claim=Claim.from_environment(proof), location=location, guard=guard)
+    return Gate(claim=Claim.from_environment(proof, of_client=True), location=location, guard=guard)
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -11,6 +11,9 @@ GRANT_ID = ("GRANT_ID", "ATELES_AGENT_GRANT_ID")
 OPERATOR = "OPERATOR_ID"
 RUN_ID = "GRANTGATE_RUN_ID"
 RUN_TOKEN = "GRANTGATE_RUN_TOKEN"
+# The JSON of `--only`.
+ONLY = "GRANTGATE_ONLY"
+OPERATOR_TOKEN = "GRANTGATE_OPERATOR_TOKEN"
 CONSENT_TIMEOUT = "GRANTGATE_CONSENT_TIMEOUT"
 POLICY_MAX_AGE = "GRANTGATE_POLICY_MAX_AGE"
 ALLOW_HTTP = "GRANTGATE_ALLOW_PLAIN_HTTP"
@@ -29,7 +32,7 @@ PROXIED_SERVER = "GRANTGATE_PROXIED_SERVER"
 
 EMBEDDED = "embedded"
 
-IDENTITY = (*SUBJECT, *GRANT_ID, OPERATOR, RUN_ID, RUN_TOKEN)
+IDENTITY = (*SUBJECT, *GRANT_ID, OPERATOR, RUN_ID, RUN_TOKEN, ONLY)
 _POSTGRES_CREDENTIALS = ("PGPASSWORD", "PGPASSFILE")
 # All that changes whose policy a gate enforces, or where it finds it.
 SETTINGS = (
@@ -39,8 +42,8 @@ SETTINGS = (
 
 
 def store_credentials(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables of `environ` that open the store."""
-    names = [NEOTOMA_TOKEN]
+    """The variables of `environ` that open the store, or answer its prompts."""
+    names = [NEOTOMA_TOKEN, OPERATOR_TOKEN]
     store = environ.get(STORE, "").strip().lower()
     if store != EMBEDDED:
         names.append(STORE)

@@ -8,12 +8,15 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.grant_checker import GrantChecker
+from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, operator_name
+from daemon_runtime.identity.tokens import issue_run_token
 from daemon_runtime.policy.builtins import BUILTINS, current_name
 from daemon_runtime.policy.calls import BUILTIN, Workspace
 from daemon_runtime.policy.confinement import View
@@ -41,13 +44,15 @@ class LaunchPolicy(Struct, frozen=True):
     tools: list[str] | None = None
     """The built-ins that it is offered. None is all of them, less the `withheld`."""
     withheld: list[str] = []
+    hooks_servers: bool = False
+    """Whether the hook must see the calls of MCP tools too: to say whose they are, or to park the run."""
     view: View | None = None
     """What it may touch in the workspace that was asked about."""
 
     @classmethod
     def of(cls, decider: Decider, servers: Iterable[str], workspace: Workspace | None = None) -> "LaunchPolicy":
         entries = (it.capability for it in decider.held.capabilities.entries if not it.ended)
-        granted = list(map(current_name, decider.held.builtins))
+        granted = list(map(current_name, decider.builtins))
         is_listed = decider.mode == "enforced" and "*" not in granted
         names = dict.fromkeys(granted if is_listed else map(current_name, BUILTINS))
         withheld = [
@@ -60,6 +65,7 @@ class LaunchPolicy(Struct, frozen=True):
             [capability.entry for capability in entries if capability.kind == "builtin"],
             [name for name in names if name not in withheld] if is_listed else None,
             withheld,
+            bool(decider.held.subagents),
             decider.confinement(workspace).view if workspace else None,
         )
 
@@ -82,9 +88,10 @@ def admit(
     servers: Iterable[str],
     environ: Mapping[str, str],
     workspace: Workspace | None = None,
+    only: str | None = None,
 ) -> LaunchPolicy:
     """Raises Refused unless the subject has a live grant, as the store has it now."""
-    claim = Claim(subject=subject, operator=operator_name(environ), grant_id=grant_id)
+    claim = Claim(subject=subject, operator=operator_name(environ), grant_id=grant_id, only=only)
     with closing(GrantChecker(subject, environ=environ, claim=claim).load()) as checker:
         decider = checker.decider()
     if not (decider.policy.grants or decider.policy.unavailable or decider.policy.identity.refusal):
@@ -110,5 +117,13 @@ def identity_variables(claim: Claim) -> dict[str, str]:
         **dict.fromkeys(environment.SUBJECT, claim.subject or ""),
         **dict.fromkeys(environment.GRANT_ID, claim.grant_id or ""),
         environment.OPERATOR: claim.operator,
+        **({environment.ONLY: claim.only} if claim.only else {}),
         **({environment.RUN_ID: claim.run_id} if claim.run_id else {}),
     }
+
+
+def signed(home: Home, claim: Claim, lifetime: float) -> Claim:
+    """With a fresh token, where the home has the subject's key."""
+    bound = {"grant_id": claim.grant_id, "operator": claim.operator, "only": claim.only}
+    token = issue_run_token(home, claim.subject or "", run_id=claim.run_id or "", lifetime=lifetime, **bound)
+    return replace(claim, token=token)

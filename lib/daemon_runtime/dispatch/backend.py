@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 
+from msgspec.structs import replace
+
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.audit.trail import read_journals
 from daemon_runtime.base import environment
@@ -12,12 +14,11 @@ from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.settings import consent_timeout
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.dispatch import hook
-from daemon_runtime.dispatch.admission import LaunchPolicy, admit
+from daemon_runtime.dispatch.admission import LaunchPolicy, admit, signed
 from daemon_runtime.dispatch.variables import without_identity
 from daemon_runtime.gate.gate import Gate, Outcome
 from daemon_runtime.home import Home
-from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
-from daemon_runtime.identity.tokens import issue_run_token
+from daemon_runtime.identity.claim import Claim
 from daemon_runtime.policy.calls import Workspace
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.store.backends import open_location
@@ -32,19 +33,16 @@ class LocalBackend:
     """How often to ask `stop_reason`."""
 
     def __init__(
-        self, subject: str, grant_id: str | None, servers: Iterable[str], lifetime: float, workspace: Workspace,
-        environ: Mapping[str, str],
-    ) -> None:  # fmt: skip
-        home, run_id, operator = Home.from_environment(environ), new_run_id(), operator_name(environ)
+        self, wanted: Claim, servers: Iterable[str], lifetime: float, workspace: Workspace, environ: Mapping[str, str]
+    ) -> None:
+        home, subject = Home.from_environment(environ), wanted.subject or ""
         # Without the run's marks: the home's worker inherits this, and outlives the run.
         self.environ = without_identity(environ) | {environment.HOME: str(home.path)}
         self._since, self._workspace = format_time(time.time()), workspace
         self.consent_seconds = consent_timeout(environ)
-        self.policy = self.latest = admit(subject, grant_id, servers, environ, workspace)
+        self.policy = self.latest = admit(subject, wanted.grant_id, servers, environ, workspace, wanted.only)
         """As it was when the run was admitted, and when `stop_reason` last looked."""
-        grant_id = self.policy.grant_id
-        token = issue_run_token(home, subject, grant_id=grant_id, run_id=run_id, lifetime=lifetime, operator=operator)
-        self.claim = Claim(subject=subject, operator=operator, grant_id=grant_id, run_id=run_id, token=token)
+        self.claim = signed(home, replace(wanted, grant_id=self.policy.grant_id), lifetime)
         self._seen: Decider | None = None
         self._opened = ExitStack()
 

@@ -30,7 +30,9 @@ from daemon_runtime.dispatch.sandbox.sandbox import Sandbox
 from daemon_runtime.dispatch.variables import for_agent, for_sandbox
 from daemon_runtime.dispatch.watchdog import watchdog
 from daemon_runtime.gate.guard_files import ProtectedFiles
+from daemon_runtime.gate.only import Only, only_text
 from daemon_runtime.home import Home
+from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
 from daemon_runtime.mcp.config import SERVERS, read_config
 from daemon_runtime.policy.calls import Call, Workspace
 from daemon_runtime.policy.confinement import View
@@ -54,7 +56,7 @@ class GatedRun:
     def __init__(
         self, subject: str, *, mcp_config: str | Path | None, gateway: str | None, grant_id: str | None,
         cwd: str | Path | None, timeout: float | None, no_sandbox: bool, environ: Mapping[str, str],
-        any_program: bool = False,
+        only: Only | None = None, run_id: str | None = None, any_program: bool = False,
     ) -> None:  # fmt: skip
         if gateway is not None and mcp_config is not None:
             raise InputError("a gateway brings its own servers; give either an MCP config or a gateway")
@@ -62,7 +64,12 @@ class GatedRun:
             raise InputError(f"the timeout cannot be {timeout}; give a number of seconds above 0")
         if cwd is not None and not os.path.isdir(cwd):
             raise InputError(f"{cwd} is not a folder; give one for the agent to work in")
-        subject, lifetime = checked_subject(subject), (timeout or DAY_SECONDS) + MARGIN_SECONDS
+        lifetime = (timeout or DAY_SECONDS) + MARGIN_SECONDS
+        narrowed = environ.get(environment.ONLY, "").strip() or None if only is None else only_text(only)
+        wanted = Claim(
+            subject=checked_subject(subject), operator=operator_name(environ), grant_id=grant_id,
+            run_id=run_id or new_run_id(), only=narrowed,
+        )  # fmt: skip
         self.config = {} if mcp_config is None else read_config(mcp_config)
         self.home, self._outside, self._any_program = Home.from_environment(environ), environ, any_program
         self.protected = ProtectedFiles([self.home.path, *filter(None, [mcp_config])])
@@ -74,11 +81,11 @@ class GatedRun:
         with ExitStack() as stack:
             self.backend: LocalBackend | GatewayBackend
             if gateway is None:
-                self.backend = LocalBackend(subject, grant_id, self.config, lifetime, workspace, environ)
+                self.backend = LocalBackend(wanted, self.config, lifetime, workspace, environ)
             else:
                 from daemon_runtime.dispatch import gateway as remote  # httpx is slow to import
 
-                self.backend = remote.GatewayBackend(gateway, subject, grant_id, lifetime, workspace, environ)
+                self.backend = remote.GatewayBackend(gateway, wanted, lifetime, workspace, environ)
             stack.callback(self.backend.close)
             self.policy, self.id = self.backend.policy, self.backend.claim.run_id or ""
             self.view = self._checked_view()

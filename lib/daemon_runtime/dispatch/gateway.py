@@ -13,11 +13,11 @@ from daemon_runtime.base import environment, exact_json
 from daemon_runtime.base.errors import GrantgateError, InputError, StoreUnavailable
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.dispatch import hook
-from daemon_runtime.dispatch.admission import LaunchPolicy, Refused
+from daemon_runtime.dispatch.admission import LaunchPolicy, Refused, signed
 from daemon_runtime.gate.gate import Outcome
 from daemon_runtime.home import Home
-from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
-from daemon_runtime.identity.tokens import RunToken, issue_run_token
+from daemon_runtime.identity.claim import Claim
+from daemon_runtime.identity.tokens import RunToken
 from daemon_runtime.policy.calls import Workspace
 from daemon_runtime.policy.file_calls import path_arguments
 from daemon_runtime.store.protocol import Record
@@ -36,15 +36,14 @@ class GatewayBackend:
     def __init__(
         self,
         url: str,
-        subject: str,
-        grant_id: str | None,
+        wanted: Claim,
         lifetime: float,
         workspace: Workspace,
         environ: Mapping[str, str],
     ) -> None:
         self._url = _checked_url(url)
-        self._agent_url = f"{self._url}/agents/{quote(subject, safe='')}"
-        self.claim = _claim(subject, grant_id, lifetime, environ)
+        self._agent_url = f"{self._url}/agents/{quote(wanted.subject or '', safe='')}"
+        self.claim = _proved(wanted, lifetime, environ)
         self.servers_url = f"{self._agent_url}/mcp/servers"
         self._policy_path = f"/mcp/servers?workspace={quote(msgspec.json.encode(workspace), safe='')}"
         self._said_goodbye = False
@@ -132,17 +131,18 @@ def _checked_url(text: str) -> str:
     return str(url).rstrip("/")
 
 
-def _claim(subject: str, grant_id: str | None, lifetime: float, environ: Mapping[str, str]) -> Claim:
+def _proved(wanted: Claim, lifetime: float, environ: Mapping[str, str]) -> Claim:
     """With a fresh token where the home has the subject's key, or else with one that was signed elsewhere."""
-    home, operator = Home.from_environment(environ), operator_name(environ)
-    text = issue_run_token(home, subject, grant_id=grant_id, run_id=new_run_id(), lifetime=lifetime, operator=operator)
-    text = text or environ.get(environment.RUN_TOKEN, "").strip()
+    home = Home.from_environment(environ)
+    text = signed(home, wanted, lifetime).token or environ.get(environment.RUN_TOKEN, "").strip()
     token = RunToken.parse(text)
-    if token is None or token.claims.sub != subject or grant_id not in (None, token.claims.grant_id):
+    if token is None or token.claims.sub != wanted.subject or wanted.grant_id not in (None, token.claims.grant_id):
         raise Refused(
-            f"a gateway needs proof, and {home.path} has no key file for `{subject}`;"
+            f"a gateway needs proof, and {home.path} has no key file for `{wanted.subject}`;"
             f" copy the one from `grantgate key mint` here, or set {environment.RUN_TOKEN} to a token for this run"
         )
     claims = token.claims
-    operator = claims.operator or operator
-    return Claim(subject=subject, operator=operator, grant_id=claims.grant_id, run_id=claims.run_id, token=text)
+    if wanted.only not in (None, claims.only):
+        raise Refused("the gateway would not hold this --only; make the token with `grantgate key token --only FILE`")
+    bound = {"grant_id": claims.grant_id, "run_id": claims.run_id, "only": claims.only}
+    return msgspec.structs.replace(wanted, operator=claims.operator or wanted.operator, token=text, **bound)

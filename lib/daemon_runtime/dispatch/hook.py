@@ -5,16 +5,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from daemon_runtime.base import exact_json
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.gate.gate import Gate, Outcome, Ticket
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.identity.claim import Claim
-from daemon_runtime.policy.builtins import MCP_PREFIX
+from daemon_runtime.policy.builtins import MCP_PREFIX, current_name
 from daemon_runtime.policy.calls import BUILTIN, NETWORK, Call, Workspace
 from daemon_runtime.policy.decider import Decider
 
@@ -56,7 +58,12 @@ class HookGate:
             return None
         if (ticket := _begin(self._gate, event)) is None:
             return None
-        if self._gate.wait(ticket, has_left).allowed and isinstance(use_id, str):
+        self._gate.wait(ticket, has_left)
+        if ticket and current_name(ticket.call.name) == "Agent" and (decider := self._gate.decider()).held.subagents:
+            # Without the note, all of the sub-agent's calls are denied.
+            with suppress(GrantgateError):
+                self._gate.run_facts().note_start(ticket.call, decider)
+        if ticket and isinstance(use_id, str):
             with self._lock:
                 # Without the arguments, which may be large.
                 self._open[use_id[:256]] = replace(ticket, call=replace(ticket.call, arguments={}))
@@ -95,7 +102,8 @@ def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
     name, arguments, refusal = event.get("tool_name"), event.get("tool_input"), event.get(_REFUSAL)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
         return _malformed(gate, name, "the event lacks `tool_name` or `tool_input`; send a PreToolUse event")
-    if refusal is None and _CONNECTION not in event and (name.startswith(MCP_PREFIX) or name in RESOURCE_TOOLS):
+    is_proxied = refusal is None and _CONNECTION not in event and is_for_server(name)
+    if is_proxied and not gate.decider().held.subagents:
         return None
     try:
         name, arguments, refusal = exact_json.decode(exact_json.encode([name, arguments, refusal]))
@@ -106,11 +114,33 @@ def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
         # The client's own event, sent straight to a gateway.
         workspace = Workspace(cwd, os.path.expanduser("~"))
     call = Call(BUILTIN, name, arguments, kind="builtin", workspace=workspace, cwd=cwd or None)
+    call.session_id = event.get("session_id")
     if _CONNECTION in event:
         call = replace(call, server=NETWORK, kind="network")
-    if refusal is not None:
-        return _refuse(gate, call, refusal)
-    return gate.begin(call)
+    decider = gate.decider()
+    try:
+        call.subagents = _caller(gate, decider, call, event)
+        if is_proxied:
+            # Unless the proxy finds this note, it denies the call.
+            gate.run_facts().note_caller(call, str(event.get("tool_use_id")), decider)
+            return None
+    except GrantgateError as error:
+        return gate.refuse(call, "no_policy", f"this call cannot be decided: {error}")
+    return gate.begin(call, decider) if refusal is None else _refuse(gate, call, refusal)
+
+
+def is_for_server(tool_name: str) -> bool:
+    return tool_name.startswith(MCP_PREFIX) or tool_name in RESOURCE_TOOLS
+
+
+def _caller(gate: Gate, decider: Decider, call: Call, event: HookEvent) -> tuple[str, ...] | None:
+    """Under `--agent` the main agent has a type too, but no id."""
+    if event.get("agent_id") is None:
+        return ()
+    agent_id, kind = ascii(event["agent_id"])[:256], event.get("agent_type")
+    if not isinstance(kind, str) or not kind.isprintable():
+        return None
+    return gate.run_facts().chain_of(call, agent_id, kind, decider) if decider.held.subagents else (kind[:256],)
 
 
 def _malformed(gate: Gate, name: object, reason: str) -> Ticket:
@@ -121,7 +151,7 @@ def _refuse(gate: Gate, call: Call, refusal: object) -> Ticket:
     if not isinstance(refusal, dict) or refusal.get("code") not in _REFUSAL_CODES:
         return _malformed(gate, call.name, f"`{_REFUSAL}` is malformed; leave it out")
     if server := refusal.get("server"):
-        call = Call(str(server)[:256], call.name, call.arguments)
+        call = replace(call, server=str(server)[:256], kind="tool", workspace=None, cwd=None)
     # The policy's own reason comes first: it names the remedy.
     decision = gate.decider().decide(call)
     if not decision.allowed:
@@ -177,7 +207,7 @@ def parse_event(data: bytes) -> HookEvent:
 
 def _claim_of(event: HookEvent) -> Claim:
     """Each event has a process of its own, so the client's session stands for the run."""
-    claim, session = Claim.from_environment(os.environ), event.get("session_id")
+    claim, session = Claim.from_environment(os.environ, of_client=True), event.get("session_id")
     if claim.run_id or not isinstance(session, str) or not session:
         return claim
     return replace(claim, run_id=f"session-{ascii(session)[1:-1][:64]}")

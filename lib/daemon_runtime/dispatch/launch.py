@@ -93,8 +93,8 @@ class Launch:
         run, seconds = self.run, self._with_consent(MARGIN_SECONDS * 1000) // 1000
         gate = {"type": "command", "command": f"{shlex.join([*run.client, 'hook'])} || exit 2", "timeout": seconds}
         mark = {"type": "command", "command": f": > {shlex.quote(str(self._hooks_mark))}"}
-        # Our servers' tools meet their proxies instead.
-        matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes else "*"
+        # Our servers' tools meet their proxies instead, and most runs need not show them to the hook.
+        matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes and not run.policy.hooks_servers else "*"
         permissions = {"deny": [*run.protected.deny_rules(), *deny_rules(run.view.deny)]}
         settings = {
             "disableAllHooks": False,
@@ -141,7 +141,7 @@ class Launch:
     def _answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any]:
         name, run = str(event.get("tool_name")), self.run
         if name.startswith(self._prefixes) or name in hook.RESOURCE_TOOLS:
-            return {}
+            return self._answer_for_server(event, has_left) if run.policy.hooks_servers else {}
         self.hooked.add(str(event.get("tool_use_id")))
         event = _without_prefix(hook.in_workspace(event, run.workspace))
         arguments = event["tool_input"] if isinstance(event.get("tool_input"), dict) else {}
@@ -164,6 +164,9 @@ class Launch:
             renamed = arguments | {"subagent_type": PREFIX + arguments["subagent_type"]}
             return {"hookSpecificOutput": output["hookSpecificOutput"] | {"updatedInput": renamed}}
         return output
+
+    def _answer_for_server(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any]:
+        return self.run.backend.answer(_without_prefix(hook.in_workspace(event, self.run.workspace)), has_left) or {}
 
     def ended(self, use_id: str, outcome: Outcome) -> None:
         """A call that reached the hook has returned."""

@@ -23,6 +23,7 @@ from daemon_runtime.dispatch.project import MENTION
 from daemon_runtime.dispatch.sandbox.attach import exit_status
 from daemon_runtime.dispatch.supervisor import Ending, Supervisor
 from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
+from daemon_runtime.gate.only import Only
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import Record
 
@@ -36,6 +37,8 @@ class RunOptions(TypedDict, total=False):
     """A gateway's URL, in place of `mcp_config`."""
     grant_id: str | None
     """Makes only this one of the subject's grants count."""
+    only: Only | None
+    """Narrows this run: a file with `capabilities`, or what it would hold."""
     claude: str | Path | None
     claude_args: Sequence[str]
     cwd: str | Path | None
@@ -94,6 +97,7 @@ def run_agent(
             mcp_config=options.get("mcp_config"),
             gateway=options.get("gateway"),
             grant_id=options.get("grant_id"),
+            only=options.get("only"),
             cwd=cwd,
             timeout=timeout,
             no_sandbox=options.get("no_sandbox", False),

@@ -26,6 +26,7 @@ from daemon_runtime.dispatch.processes import end_run
 from daemon_runtime.dispatch.run import find_claude
 from daemon_runtime.dispatch.sandbox.attach import exit_status
 from daemon_runtime.dispatch.supervisor import Supervisor
+from daemon_runtime.gate.only import Only
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
@@ -52,7 +53,7 @@ _STOPPED = 3
 @contextmanager
 def sdk_options(
     subject: str, mcp_config: str | Path | None = None, *, gateway: str | None = None, grant_id: str | None = None,
-    no_sandbox: bool = False, **options: Any,
+    only: Only | None = None, no_sandbox: bool = False, **options: Any,
 ) -> Iterator["ClaudeAgentOptions"]:  # fmt: skip
     """Options that work inside the `with` block. `options` are your own, such as `model`, `cwd` or `env`.
 
@@ -66,7 +67,7 @@ def sdk_options(
     bundled = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
     with GatedRun(
         subject, mcp_config=mcp_config, gateway=gateway, grant_id=grant_id, cwd=options.get("cwd"), timeout=None,
-        no_sandbox=no_sandbox, environ=environ,
+        only=only, no_sandbox=no_sandbox, environ=environ,
     ) as run:  # fmt: skip
         _check(options, run.policy.enforced)
         program = find_claude(options.get("cli_path") or (bundled if bundled.exists() else "claude"), environ)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # Loaded on first use: most calls need neither a person nor a
     from daemon_runtime.consent.broker import Broker
     from daemon_runtime.consent.question import Question
     from daemon_runtime.gate.guard_files import ProtectedFiles
+    from daemon_runtime.gate.only import Only
     from daemon_runtime.gate.run_facts import RunFacts
 
 Outcome = Literal["ok", "error", "cancelled", "refused", "unknown"]
@@ -97,9 +98,14 @@ class Gate:
         location: StoreLocation | None = None,
         recorder: Recorder | None = None,
         guard: Guard | None = None,
+        only: "Only | None" = None,
     ) -> None:
         """The caller and the store are those of `environ`, unless they are given."""
         claim = claim or Claim.from_environment(environ)
+        if only is not None:
+            from daemon_runtime.gate.only import only_text
+
+            claim = replace(claim, only=only_text(only))
         self.claim = replace(claim, subject=subject or claim.subject, run_id=claim.run_id or new_run_id())
         self.location = location or locate(environ)
         self.guard = guard
@@ -356,7 +362,7 @@ class Gate:
         from daemon_runtime.gate.run_facts import RunFacts
 
         with self._opening:
-            self._opened_run = self._opened_run or RunFacts(self.location.home)
+            self._opened_run = self._opened_run or RunFacts(self.location.home, self.claim)
             return self._opened_run
 
     def _broker(self) -> "Broker":

@@ -1,37 +1,58 @@
 """Gives a decision what it needs to know of the run so far, and notes what a call adds to that."""
 
+import os
 import time
 
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.home import Home
+from daemon_runtime.identity.claim import Claim
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.decider import Decider
-from daemon_runtime.runs.state import RunState
+from daemon_runtime.policy.narrowing import DEFAULT_SUBAGENT
+from daemon_runtime.runs.client import client_process
+from daemon_runtime.runs.state import Chain, RunState
 from daemon_runtime.store.schemas import name_digest
 
 
 class RunFacts:
     """Each method raises StoreError where the run's state cannot be read or written."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, claim: Claim | None = None) -> None:
         self._state = RunState(home)
+        self._client = client_process() if claim and claim.by_hand else None
+
+    def _scopes(self, decider: Decider, call: Call) -> list[str]:
+        """Started by hand, each process has a run of its own. They share a client, and a session across a resume."""
+        names = [decider.policy.identity.run_id]
+        if self._client:
+            session = call.session_id or os.environ.get("CLAUDE_CODE_SESSION_ID")
+            names = [f"client {self._client}", *([f"session {session!a}"] if session else [])]
+        return [name_digest(decider.policy.identity.subject or "", name) for name in names]
 
     def complete(self, call: Call, decider: Decider) -> None:
+        scopes, now = self._scopes(decider, call), time.time()
         if decider.reads_marks:
-            call.marks = self._state.marks(_run_of(decider))
+            call.marks = {name: by for scope in scopes for name, by in self._state.marks(scope, now).items()}
         if call.subagents is None and call.use_id and decider.held.subagents:
-            call.subagents = self._state.caller(_run_of(decider), call.use_id)
+            call.subagents = self._state.caller(scopes[0], call.use_id)
 
     def mark(self, call: Call, call_id: str, names: tuple[str, ...], decider: Decider) -> None:
-        self._state.mark(_run_of(decider), names, f"{shorten(call.label, 100)} (call {call_id})", time.time())
+        for scope in self._scopes(decider, call):
+            self._state.mark(scope, names, f"{shorten(call.label, 100)} (call {call_id})", time.time())
 
-    def note_caller(self, use_id: str, subagents: tuple[str, ...], decider: Decider) -> None:
+    def chain_of(self, call: Call, agent_id: str, kind: str, decider: Decider) -> Chain | None:
+        """Of the sub-agent that a hook names. None if no allowed call started it."""
+        return self._state.chain_of(self._scopes(decider, call)[0], agent_id, kind, time.time())
+
+    def note_start(self, call: Call, decider: Decider) -> None:
+        """For an allowed call of Agent."""
+        kind = str(call.arguments.get("subagent_type") or DEFAULT_SUBAGENT)
+        self._state.note_start(self._scopes(decider, call)[0], call.subagents or (), kind, time.time())
+
+    def note_caller(self, call: Call, use_id: str, decider: Decider) -> None:
         """For a call that a proxy is about to get."""
-        self._state.note_caller(_run_of(decider), use_id, subagents, time.time())
+        if call.subagents is not None:
+            self._state.note_caller(self._scopes(decider, call)[0], use_id, call.subagents, time.time())
 
     def close(self) -> None:
         self._state.close()
-
-
-def _run_of(decider: Decider) -> str:
-    return name_digest(decider.policy.identity.subject or "", decider.policy.identity.run_id)

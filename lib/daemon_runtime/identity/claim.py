@@ -15,6 +15,10 @@ class Claim(Struct, frozen=True, kw_only=True):
     grant_id: str | None = None
     run_id: str | None = None
     token: str | None = None
+    only: str | None = None
+    """The JSON of `--only`."""
+    by_hand: bool = False
+    """A client started this proxy or hook and named no run, so it shares its marks with that client's others."""
     conflict: str = ""
     """Set where two names for one variable disagree."""
     token_only: bool = False
@@ -26,7 +30,9 @@ class Claim(Struct, frozen=True, kw_only=True):
         return f"Claim({self.subject!r})"
 
     @classmethod
-    def from_environment(cls, environ: Mapping[str, str]) -> "Claim":
+    def from_environment(cls, environ: Mapping[str, str], *, of_client: bool = False) -> "Claim":
+        """`of_client` is for a process that an agent's client starts: a proxy, or the hook."""
+
         def values(*names: str) -> list[str]:
             return list(dict.fromkeys(value for name in names if (value := _text(environ.get(name, "")))))
 
@@ -42,6 +48,8 @@ class Claim(Struct, frozen=True, kw_only=True):
             grant_id=first(*environment.GRANT_ID),
             run_id=first(environment.RUN_ID),
             token=first(environment.RUN_TOKEN),
+            only=first(environment.ONLY),
+            by_hand=of_client and not first(environment.RUN_ID, environment.RUN_TOKEN),
             conflict=f"{' and '.join(conflicts[0])} disagree; set both to one value" if conflicts else "",
         )
 

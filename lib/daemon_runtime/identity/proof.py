@@ -61,6 +61,7 @@ def _prove(claim: Claim, named: Identity, home: Home, table: EntityTable) -> Ide
             grant_id=claims.grant_id,
             run_id=claims.run_id,
             operator=claims.operator or named.operator,
+            only=claims.only or named.only,
             expires_at=claims.exp,
         )
     elif found.keys:
@@ -104,6 +105,8 @@ def _token_key(token: RunToken, claim: Claim, found: KeyStates) -> Key:
     # Naming one grant can lift the cap that another sets, so the choice is the signer's.
     if claim.grant_id not in (None, claims.grant_id):
         raise _bad_token("is for another GRANT_ID")
+    if claim.only and claims.only and claim.only != claims.only:
+        raise _bad_token("is for another --only")
     return key
 
 

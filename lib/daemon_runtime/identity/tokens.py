@@ -16,14 +16,17 @@ from daemon_runtime.identity.key_states import preferred, read_key_states
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
 
-_LONGEST_TOKEN = 8192
+_LONGEST_TOKEN = 16384
 
 
 class _Header(Struct, frozen=True, forbid_unknown_fields=True):
-    """The type keeps out what the same key signs for others, such as its requests to Neotoma."""
+    """The type keeps out what the same key signs for others, such as its requests to Neotoma.
+
+    A token with `only` has a type of its own, so that a gate which does not know the claim refuses it.
+    """
 
     alg: Literal["ES256"]
-    typ: Literal["grantgate-run+jwt"]
+    typ: Literal["grantgate-run+jwt", "grantgate-narrowed-run+jwt"]
     kid: Bytes32
 
 
@@ -34,6 +37,7 @@ class RunClaims(Struct, frozen=True, kw_only=True, omit_defaults=True):
     iat: float | None = None
     grant_id: str | None = None
     operator: str | None = None
+    only: str | None = None
 
 
 class RunToken(Struct, frozen=True):
@@ -65,7 +69,14 @@ class RunToken(Struct, frozen=True):
 
 
 def issue_run_token(
-    home: Home, subject: str, *, grant_id: str | None, run_id: str, lifetime: float, operator: str | None = None
+    home: Home,
+    subject: str,
+    *,
+    grant_id: str | None,
+    run_id: str,
+    lifetime: float,
+    operator: str | None = None,
+    only: str | None = None,
 ) -> str | None:
     """A token that lasts `lifetime` seconds, or None if the home has no key file for the subject. Needs no store."""
     paths = key_paths(home, subject)
@@ -78,9 +89,15 @@ def issue_run_token(
     key = load_key(paths[thumbprint])
     now = time.time()
     claims = RunClaims(
-        sub=subject, run_id=run_id, exp=ceil(now + lifetime), iat=int(now), grant_id=grant_id, operator=operator
+        sub=subject,
+        run_id=run_id,
+        exp=ceil(now + lifetime),
+        iat=int(now),
+        grant_id=grant_id,
+        operator=operator,
+        only=only,
     )
-    header = _Header("ES256", "grantgate-run+jwt", thumbprint)
+    header = _Header("ES256", "grantgate-narrowed-run+jwt" if only else "grantgate-run+jwt", thumbprint)
     signer = ECKey.import_key(msgspec.to_builtins(key))
     return jwt.encode(msgspec.to_builtins(header), msgspec.to_builtins(claims), signer)
 

@@ -18,6 +18,7 @@ def identify(claim: Claim, home: Home, table: EntityTable) -> Identity:
         operator=claim.operator,
         grant_id=claim.grant_id,
         run_id=claim.run_id or "",
+        only=claim.only,
         refusal=claim.conflict,
     )
     if claim.conflict or not (claim.token or claim.token_only or _may_have_key(claim.subject, home, table)):

@@ -34,6 +34,7 @@ def run_parser(name: str, rest: str, description: str, statuses: str) -> argpars
     add("--mcp-config", metavar="FILE", help="the servers; each gets a proxy")
     add("--gateway", metavar="URL", help="take the servers and the decisions from there")
     add("--grant-id", metavar="ID", help="count only this one of the agent's grants")
+    add("--only", metavar="FILE", help="a second set of capabilities, which this run must satisfy too")
     add("--cwd", metavar="FOLDER", help="where the agent works")
     add("--timeout", metavar="TIME", default="", help="seconds, or as in 10m")
     add("--no-sandbox", action="store_true", help="do not confine an enforced agent; its records say so")
@@ -75,7 +76,7 @@ def app(arguments: list[str], prog_name: str) -> None:
     result = run_agent(
         options.subject, prompt, mcp_config=options.mcp_config, gateway=options.gateway, grant_id=options.grant_id,
         claude=options.claude, claude_args=claude_args, cwd=options.cwd, timeout=options.timeout, cancel=cancel,
-        no_sandbox=options.no_sandbox, on_event=_print_event if options.json else None,
+        only=options.only, no_sandbox=options.no_sandbox, on_event=_print_event if options.json else None,
     )  # fmt: skip
     notes = result.stderr.splitlines()
     if options.json:

@@ -22,7 +22,8 @@ def app(arguments: list[str], prog_name: str) -> None:
     cancel = cancelled_by(signal.SIGTERM, signal.SIGHUP)
     with GatedRun(
         options.subject, mcp_config=options.mcp_config, gateway=options.gateway, grant_id=options.grant_id,
-        cwd=options.cwd, timeout=options.timeout, no_sandbox=options.no_sandbox, environ=os.environ, any_program=True,
+        cwd=options.cwd, timeout=options.timeout, no_sandbox=options.no_sandbox, environ=os.environ, only=options.only,
+        any_program=True,
     ) as run:  # fmt: skip
         agent = AgentCommand(run, command)
         for note in _notes(run):

@@ -1,7 +1,6 @@
 """What our own writers accept. They refuse every key that they do not know, so that a slip cannot lift a limit."""
 
 from collections.abc import Mapping, Sequence
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,9 @@ from daemon_runtime.base.documents import Document, Place
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import near_miss, suggestion
 from daemon_runtime.base.terminal import printable
-from daemon_runtime.base.timestamps import format_time
-from daemon_runtime.policy.builtins import BUILTINS
-from daemon_runtime.policy.capability import KEYS as CAPABILITY_KEYS
-from daemon_runtime.policy.capability import NEOTOMA_OPS, OP_FORMS, Capability
-from daemon_runtime.policy.constraints import PREFIXES, WHOLE_KEYS
+from daemon_runtime.policy.entry_checks import GrantError, clean_entry, time_text
 from daemon_runtime.policy.grant import FORMAT_KEY, AgentGrant, identity_of
-from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role, Subagent, parse_narrowing
+from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role, Subagent
 from daemon_runtime.policy.subject import subject_problem
 from daemon_runtime.store.schemas import name_digest
 
@@ -25,13 +20,6 @@ _ROLE_KEYS = ("role", "label", "notes", *POLICY_FIELDS)
 # What a store adds, so that a grant or role that was read from one can be applied again.
 _STORED_KEYS = ("tool_capabilities", FORMAT_KEY, "role_id")
 _MAY_BE_NULL = (*_TEXT_KEYS, "expires_at", "recipients", "tool_capabilities")
-_NEOTOMA_KEYS = ("op", "entity_types", "repos")
-
-
-class GrantError(InputError):
-    def __init__(self, message: str, *place: str | int) -> None:
-        super().__init__(message)
-        self.place: Place = place
 
 
 def is_role(fields: Mapping[str, Any]) -> bool:
@@ -125,7 +113,7 @@ def _clean_grant(raw: Mapping[str, Any]) -> dict[str, Any]:
         "status": grant.status if "status" in raw else None,
         # An empty list would otherwise read as an agent that is not migrated yet.
         "enforcement": grant.enforcement or ("enforced" if declares and not grant.capabilities else None),
-        "expires_at": None if grant.expires_at is None else _time_text(grant.expires_at),
+        "expires_at": None if grant.expires_at is None else time_text(grant.expires_at),
         "roles": list(grant.roles) or None,
         # To move entries into a role is to take them out of the grant.
         "capabilities": fields["capabilities"] if declares or "roles" in raw else None,
@@ -135,8 +123,8 @@ def _clean_grant(raw: Mapping[str, Any]) -> dict[str, Any]:
 def clean_permissions(raw: Mapping[str, Any], permissions: Permissions) -> dict[str, Any]:
     """The fields that grants and roles share. None for one that is not stated."""
     return {
-        "capabilities": [_clean_entry(entry, "capabilities", at) for at, entry in enumerate(permissions.capabilities)],
-        "deny": [_clean_entry(entry, "deny", at) for at, entry in enumerate(permissions.deny)] or None,
+        "capabilities": [clean_entry(entry, "capabilities", at) for at, entry in enumerate(permissions.capabilities)],
+        "deny": [clean_entry(entry, "deny", at) for at, entry in enumerate(permissions.deny)] or None,
         "recipients": list(permissions.recipients) if raw.get("recipients") is not None else None,
         **{key: raw.get(key) for key in ("files", "hosts", "env")},
         "subagents": None
@@ -149,62 +137,5 @@ def _clean_subagents(raw: Mapping[str, Any], subagents: Mapping[str, Subagent]) 
     """As written, once every entry has been checked."""
     for name, subagent in subagents.items():
         for entry in (*subagent.permissions.capabilities, *subagent.permissions.deny):
-            _clean_entry(entry, "subagents", name)
+            clean_entry(entry, "subagents", name)
     return dict(raw)
-
-
-def read_only_file(path: str | Path) -> dict[str, Any]:
-    """The file of `--only`."""
-    document = Document.read(path)
-    if len(document.values) != 1:
-        raise InputError(f'{document.name} must hold one object, as in {{"capabilities": ["builtin:Read"]}}')
-    try:
-        return clean_only(document.values[0])
-    except GrantError as error:
-        raise InputError(f"{document.where((0, *error.place))}: {error}") from None
-
-
-def clean_only(raw: Any) -> dict[str, Any]:
-    try:
-        permissions = parse_narrowing(raw, "")
-    except InputError as error:
-        raise _unreadable(str(error)) from None
-    if "capabilities" not in raw:
-        raise GrantError("there are no `capabilities`, which could mean none or all; list what this run may call")
-    return {key: value for key, value in clean_permissions(raw, permissions).items() if value is not None}
-
-
-def _time_text(seconds: float) -> str:
-    return format_time(seconds).replace(".000000", "")
-
-
-def _clean_entry(capability: Capability, *place: str | int) -> dict[str, Any]:
-    entry, op = capability.entry, capability.op
-
-    def fault(message: str) -> GrantError:
-        # Messages quote the key at fault first.
-        key = message.split("`")[1] if "`" in message else "op"
-        if isinstance(entry.get("param_constraints"), Mapping) and key in entry["param_constraints"]:
-            return GrantError(f"in `{op}`: {message}", *place, "param_constraints", key)
-        return GrantError(f"in `{op}`: {message}", *place, "limits" if key in ("per", "shared", "then") else key)
-
-    if capability.problem:
-        raise fault(capability.problem)
-    for text in (op, *map(str, entry.get("param_constraints") or () if capability.kind else ())):
-        if printable(text) != text:
-            raise fault(f"`{printable(text)}` holds an invisible character; type it again")
-    if op in BUILTINS:
-        raise fault(f"unknown op; write `builtin:{op}`")
-    if capability.kind is None and op not in NEOTOMA_OPS:
-        raise fault(f"unknown op{suggestion(op, NEOTOMA_OPS)}; write {OP_FORMS}")
-    keys = (*CAPABILITY_KEYS, *(["after"] if capability.after else [])) if capability.kind else _NEOTOMA_KEYS
-    for key in entry:
-        if key not in keys:
-            raise fault(f"unknown key `{key}`{suggestion(str(key), keys)}; this op takes {', '.join(keys)}")
-    for key in capability.constraints.ignored:
-        known = [*WHOLE_KEYS, *(f"{prefix}_<field>" for prefix in PREFIXES)]
-        raise fault(f"unknown constraint `{key}`{suggestion(key, WHOLE_KEYS)}; write one of {', '.join(known)}")
-    if "param_constraints" in entry and entry["param_constraints"] is None:
-        raise fault("`param_constraints` has no value; indent the constraints under it, or remove it")
-    ends = {"expires_at": _time_text(capability.expires_at)} if capability.expires_at < inf else {}
-    return {**entry, "op": op, **ends}
