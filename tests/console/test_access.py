@@ -1,36 +1,29 @@
 """Who gets in. These tests change nothing that another sees, and so share one server."""
 
+import re
 from contextlib import closing
+from urllib.parse import quote
 
 import pytest
 
-from mcp_gateway.api import acl, agents, audit, consent, session
+from mcp_gateway.api import consent, session
+from mcp_gateway.app import API_ROUTES
 from tests.console.calls import agent_path
 from tests.support import keys
 from tests.support.host import AGENT, Host
 from tests.support.serving import serving
 
 HERON = agent_path()
-ADMIN_ROUTES = [
-    ("GET", "/agents"),
-    ("GET", f"{HERON}/migration"),
-    ("POST", f"{HERON}/status"),
-    ("GET", f"{HERON}/mcp/acl"),
-    ("POST", f"{HERON}/mcp/acl"),
-    ("DELETE", f"{HERON}/mcp/acl"),
-    ("DELETE", f"{HERON}/mcp/acl/ent_0"),
-    ("GET", f"{HERON}/mcp/audit"),
-    ("GET", f"{HERON}/mcp/audit/summary"),
-]
-OPERATOR_ROUTES = [
-    ("GET", "/consent"),
-    ("GET", "/consent/stream"),
-    ("GET", f"{HERON}/mcp/consent/0"),
-    ("POST", f"{HERON}/mcp/consent/0"),
-    ("GET", "/session"),
-    ("POST", "/session"),
-    ("DELETE", "/session"),
-]
+
+
+def requests_to(routes):
+    """One for each route and method, about an agent that exists."""
+    paths = ((route, re.sub(r"{.*?}", "0", route.path.replace("{agent_id:path}", quote(AGENT)))) for route in routes)
+    return [(method, path) for route, path in paths for method in sorted(route.methods - {"HEAD"})]
+
+
+OPERATOR_ROUTES = requests_to([*consent.ROUTES, *session.ROUTES])
+ADMIN_ROUTES = [request for request in requests_to(API_ROUTES) if request not in OPERATOR_ROUTES]
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +46,6 @@ def run_token(host):
     return keys.run_token(host, operator="ops")
 
 
-def test_the_lists_above_hold_every_route():
-    routes = [route for module in (acl, agents, audit, consent, session) for route in module.ROUTES]
-    assert len(routes) == len(ADMIN_ROUTES + OPERATOR_ROUTES)
-
-
 @pytest.mark.parametrize(("method", "path"), [*ADMIN_ROUTES, *OPERATOR_ROUTES, ("GET", "/metrics")])
 def test_every_route_needs_an_operators_token(server, run_token, method, path):
     client, token = server.client(None), server.token("lead", admin=True)
@@ -69,9 +57,9 @@ def test_every_route_needs_an_operators_token(server, run_token, method, path):
 @pytest.mark.parametrize(("method", "path"), ADMIN_ROUTES)
 def test_admin_routes_refuse_all_but_an_admin_of_that_agent(server, method, path):
     plain = server.client("plain")
-    for tried in (path, path.replace(HERON, "/agents/*")):
+    for tried in (path, path.replace(quote(AGENT), "*")):
         assert plain.request(method, tried).status_code == 403
-    if path != "/agents":
+    if quote(AGENT) in path:
         assert server.client("other", admin="wren*").request(method, path).status_code == 403
     assert server.client("own", admin="heron@*").request(method, path).status_code in (200, 400, 404)
 
@@ -155,3 +143,10 @@ def test_bad_input_gets_a_remedy(server, path, body, status, remedy):
     response = server.client(admin=True).request("POST" if body else "GET", f"/agents/{AGENT}/{path}", content=body)
     assert response.status_code == status
     assert remedy in response.json()["error"]
+
+
+def test_a_subject_that_spells_another_route_reaches_its_own(server):
+    client = server.client("lead", admin=True)
+    for subject in ("a/mcp/servers/x", "a/mcp/acl"):
+        assert client.get(f"{agent_path(subject)}/mcp/acl").json()["rows"] == []
+        assert client.get(f"{agent_path(subject)}/mcp/audit").json()["records"] == []

@@ -30,6 +30,7 @@ from mcp_gateway.services import Services
 from mcp_gateway.webhook import Webhook
 
 _CONSOLE = Path(__file__).with_name("console")
+API_ROUTES = [each for module in (session, consent, acl, audit, agents) for each in module.ROUTES]
 
 
 def create_app(
@@ -74,7 +75,7 @@ def create_app(
     app = Starlette(
         routes=[
             *gateway.routes,
-            *(each for module in (session, consent, acl, audit, agents) for each in module.ROUTES),
+            *API_ROUTES,
             Route("/health", health),
             route("GET", "/metrics", scrape, "operator"),
             Route("/", lambda request: FileResponse(_CONSOLE / "index.html")),

@@ -12,7 +12,6 @@ from msgspec import to_builtins
 from msgspec.structs import asdict
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from daemon_runtime.audit.trail import read_journals, read_trail
 from daemon_runtime.base.errors import GrantgateError, InputError
@@ -29,7 +28,7 @@ from mcp_gateway.agents.runs import Runs, VerifiedRun, as_http, refusal_of
 from mcp_gateway.agents.servers import read_servers
 from mcp_gateway.agents.sessions import Sessions
 from mcp_gateway.agents.transport import Transport
-from mcp_gateway.api.routing import AGENT, reply
+from mcp_gateway.api.routing import AGENT, SubjectRoute, reply
 
 _SWEEP_SECONDS = 0.5
 # Pipes, an event loop, databases and connections.
@@ -47,10 +46,10 @@ class Gateway:
         self._runs, self.sessions = Runs(location), Sessions(self.limits)
         transport = Transport(self._servers, self._runs, self.sessions)
         self.routes = [
-            Route(AGENT + "/mcp/servers/{server:path}", transport, methods=["GET", "POST", "DELETE"]),
-            Route(AGENT + "/mcp/servers", self._route(self._list_servers)),
-            Route(AGENT + "/hook", self._route(self._hook), methods=["POST"]),
-            Route(AGENT + "/run", self._route(self._run), methods=["GET", "DELETE"]),
+            SubjectRoute(AGENT + "/mcp/servers/{server:path}", transport, methods=["GET", "POST", "DELETE"]),
+            SubjectRoute(AGENT + "/mcp/servers", self._route(self._list_servers)),
+            SubjectRoute(AGENT + "/hook", self._route(self._hook), methods=["POST"]),
+            SubjectRoute(AGENT + "/run", self._route(self._run), methods=["GET", "DELETE"]),
         ]
 
     @asynccontextmanager

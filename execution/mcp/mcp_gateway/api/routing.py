@@ -9,7 +9,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
 from daemon_runtime.admin.acl import NoSuchRow
 from daemon_runtime.admin.operators import Operator
@@ -27,6 +28,16 @@ _STATUSES = {NoSuchPrompt: 404, NoSuchRow: 404, AlreadyAnswered: 409, InputError
 
 _HandlerResult = Response | Awaitable[Response]
 _Model = TypeVar("_Model", bound=Struct)
+
+
+class SubjectRoute(Route):
+    """An encoded slash is a part of a subject, so the agent `a/mcp/servers/x` is not taken for a server of `a`."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, found = super().matches(scope)
+        if match is not Match.NONE and not self.path_regex.match(scope["raw_path"].decode("latin-1")):
+            return Match.NONE, {}
+        return match, found
 
 
 class RequestModel(Struct, frozen=True, forbid_unknown_fields=True):
@@ -95,17 +106,21 @@ def not_admin(operator: Operator, agent: str) -> HTTPException:
     return HTTPException(403, f"{operator.name} is not an admin{whose}; ask one, or see `grantgate operator add`")
 
 
-async def _content(request: Request) -> bytes:
+async def _content(request: Request, most_bytes: int) -> bytes:
     content = b""
     async for chunk in request.stream():
         content += chunk
-        if len(content) > _MOST_BODY_BYTES:
-            raise HTTPException(413, f"the body is too large; send at most {_MOST_BODY_BYTES} bytes")
+        if len(content) > most_bytes:
+            raise HTTPException(413, f"the body is too large; send at most {most_bytes} bytes")
     return content
 
 
 def route(
-    method: str, path: str, handler: Callable[[ApiCall], _HandlerResult], who: Literal["operator", "admin"]
+    method: str,
+    path: str,
+    handler: Callable[[ApiCall], _HandlerResult],
+    who: Literal["operator", "admin"],
+    most_bytes: int = _MOST_BODY_BYTES,
 ) -> Route:
     """A `handler` that is not async runs on a thread. Given a glob, it must keep an admin to its own agents."""
 
@@ -122,7 +137,7 @@ def route(
         return handler(call)
 
     async def endpoint(request: Request) -> Response:
-        response = await run_in_threadpool(run, request, await _content(request))
+        response = await run_in_threadpool(run, request, await _content(request, most_bytes))
         return response if isinstance(response, Response) else await response
 
-    return Route(path, endpoint, methods=[method])
+    return SubjectRoute(path, endpoint, methods=[method])
