@@ -17,7 +17,7 @@ COMMANDS = {
         "doctor": "Check this home and its store, and say how to mend what is wrong",
     },
     "Policy": {
-        "grant": "Apply, list, show, suspend, restore and revoke grants",
+        "grant": "Review, apply, export, suspend and revoke grants, and see their history",
         "check": "Explain what would happen to a call, or test a file of calls",
         "acl": "Deny or pre-approve tools by operator and agent",
         "key": "Trust operators' keys; mint and revoke agents' keys",
@@ -34,6 +34,8 @@ COMMANDS = {
     "Oversight": {
         "audit": "Show, verify and prune the record of calls",
         "consent": "See and answer the prompts of waiting calls",
+        "freeze": "Stop all agents, or some, at once and on every host",
+        "unfreeze": "Lift a freeze",
         "serve": "Run the web console, the HTTP API and the gateway",
         "operator": "Manage who may use the console and the API",
     },

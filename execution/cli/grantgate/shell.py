@@ -34,6 +34,7 @@ def _choose_format(as_json: bool) -> bool:
 
 
 JsonFlag = Annotated[bool, typer.Option("--json", callback=_choose_format, help="Print one JSON object on each line.")]
+Reason = Annotated[str, typer.Option(help="Why; kept in the history.")]
 
 
 def new_app(summary: str | None = None, *, group: bool = False) -> typer.Typer:

@@ -3,10 +3,12 @@
 Operators live in the home and not in the store, so that no credential for the store leads to one for the console.
 """
 
+import os
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from hashlib import sha256
 from math import inf
 from typing import Any, Literal
@@ -14,11 +16,13 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from daemon_runtime.admin.history.author import Author, current_author
+from daemon_runtime.admin.history.changes import OPERATOR, HistoryEntry, Revision, from_stored, to_stored
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.database import Execute, LocalDatabase
 from daemon_runtime.home import Home
-from daemon_runtime.policy.acl import is_glob, matches
+from daemon_runtime.policy.acl import is_glob, listed, matches
 
 LINK_SECONDS = 15 * 60
 SESSION_SECONDS = 12 * 3600
@@ -31,6 +35,8 @@ _TABLES = """
 CREATE TABLE operators (name TEXT PRIMARY KEY, admin_of TEXT NOT NULL, created_at TEXT NOT NULL, revoked_at TEXT);
 CREATE TABLE secrets (digest TEXT PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, expires_at REAL NOT NULL)
 """
+# Made with its first row, so that the file keeps the format of the first release.
+_HISTORY = "CREATE TABLE IF NOT EXISTS history (change TEXT NOT NULL)"
 
 
 class Operator(Struct, frozen=True):
@@ -45,6 +51,10 @@ class Operator(Struct, frozen=True):
 
     def administers_all(self, pattern: str) -> bool:
         """Whether every agent that `pattern` could match is its own. When in doubt, no."""
+        # A row's `agent` may be a list, and `team-*` would match all of `team-a,other`.
+        return all(map(self._covers, [pattern, *listed(pattern)]))
+
+    def _covers(self, pattern: str) -> bool:
         if not is_glob(pattern):
             return self.administers(pattern)
         # Each wildcard becomes a character that only a `*` of ours matches: `team-*` is not within `team-?`.
@@ -86,8 +96,35 @@ def _mint(execute: Execute, name: str, kind: SecretKind) -> str:
 
 
 class Operators:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, environ: Mapping[str, str] = os.environ) -> None:
+        self._home, self._environ = home, environ
         self._database = LocalDatabase(home, "operators.db", _TABLES)
+
+    def history(self) -> list[HistoryEntry]:
+        """The changes of whom this home trusts: its operators, and their signing keys."""
+        if not self._database.query("SELECT 1 FROM sqlite_master WHERE name = 'history'"):
+            return []
+        rows = self._database.query("SELECT change FROM history ORDER BY rowid")
+        return [entry for (text,) in rows for entry in from_stored(msgspec.json.decode(text))]
+
+    def record(self, revisions: Sequence[Revision], action: str, reason: str, author: Author) -> None:
+        for fields in to_stored(revisions, format_time(time.time()), action, reason.strip(), author):
+            self._database.query(_HISTORY)
+            self._database.query("INSERT INTO history VALUES (?)", (msgspec.json.encode(fields).decode(),))
+
+    @contextmanager
+    def _changing(self, name: str, action: str, reason: str = "") -> Iterator[Execute]:
+        author = current_author(self._home, self._environ)
+
+        def fields() -> dict[str, Any] | None:
+            rows = self._database.query("SELECT * FROM operators WHERE name = ?", (name,))
+            return msgspec.to_builtins(_operator(rows[0])) if rows else None
+
+        with self._database.transaction() as execute:
+            before = fields()
+            yield execute
+            if (after := fields()) != before:
+                self.record([Revision(OPERATOR, before, after)], action, reason, author)
 
     def close(self) -> None:
         self._database.close()
@@ -101,11 +138,11 @@ class Operators:
             raise InputError(f"there is no operator `{name}`; see `grantgate operator list`")
         return _operator(rows[0])
 
-    def add(self, name: str, admin_of: Sequence[str] = (), *, replace: bool = False) -> str:
+    def add(self, name: str, admin_of: Sequence[str] = (), *, replace: bool = False, reason: str = "") -> str:
         """Returns the token, which cannot be read again. Earlier secrets of that name stop working."""
         name = _clean("an operator's name", name)
         globs = [_clean("a glob of agents", glob) for glob in admin_of]
-        with self._database.transaction() as execute:
+        with self._changing(name, "operator add", reason) as execute:
             if not replace and execute("SELECT 1 FROM secrets WHERE name = ? AND kind = 'token'", (name,)):
                 raise InputError(f"{name} has a token already; to end it and set new rights, pass --replace")
             execute("DELETE FROM secrets WHERE name = ?", (name,))
@@ -114,13 +151,15 @@ class Operators:
 
     def enrol_owner(self, name: str) -> Operator:
         """The home's owner can do anything at a shell, so starts as an admin. A known name keeps its rights."""
-        _put(self._database.query, "IGNORE", _clean("an operator's name", name), ["*"])
+        name = _clean("an operator's name", name)
+        with self._changing(name, "serve") as execute:
+            _put(execute, "IGNORE", name, ["*"])
         return self.find(name)
 
-    def revoke(self, name: str) -> Operator:
+    def revoke(self, name: str, reason: str = "") -> Operator:
         """Ends the operator's token, links and sessions."""
-        with self._database.transaction() as execute:
-            name = self.find(name).name
+        name = self.find(name).name
+        with self._changing(name, "operator revoke", reason) as execute:
             execute("DELETE FROM secrets WHERE name = ?", (name,))
             sql = "UPDATE operators SET revoked_at = coalesce(revoked_at, ?) WHERE name = ?"
             execute(sql, (format_time(time.time()), name))

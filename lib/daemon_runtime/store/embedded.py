@@ -40,9 +40,8 @@ class EmbeddedStore(SqlStore):
             self._table.put(entity)
         self._file.connection.executemany("INSERT INTO observations VALUES (?, ?, ?)", observations)
 
-    def delete(self, entity_id: str) -> None:
-        with self._table.transaction():
-            self._table.remove(entity_id)
+    def _remove(self, entity_id: str) -> None:
+        self._table.remove(entity_id)
 
     def _record(self, call_id: str) -> Record | None:
         rows = self._file.query("SELECT snapshot FROM records WHERE call_id = ?", (call_id,))

@@ -1,8 +1,10 @@
 """What the embedded store and PostgreSQL have in common: the meaning of a write, in SQL that both read."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -42,6 +44,20 @@ class SqlStore(ABC):
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._writer: int | None = None
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """All that this thread reads and writes inside is one transaction, which no other writer of policy overlaps."""
+        if self._writer == threading.get_ident():
+            yield
+            return
+        with self._database.transaction(POLICY_LOCK):
+            self._writer = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._writer = None
 
     @abstractmethod
     def records(self, query: RecordQuery) -> Iterator[Record]: ...
@@ -72,12 +88,23 @@ class SqlStore(ABC):
         return next(iter(self._with_ids([entity_id])), None)
 
     def write(self, changes: Sequence[Change]) -> list[Entity]:
-        with self._database.transaction(POLICY_LOCK):
+        with self.exclusive():
             written = self._observe(changes)
             grants_and_roles = [entity for entity in written if entity.entity_type != ENFORCED_FLAG]
             unflagged = lacking_flags(grants_and_roles, self._of_type, self._grants_and_flags)
             self._observe([Change(ENFORCED_FLAG, flag_fields(holder)) for holder in unflagged])
         return written
+
+    def remove(self, entity_ids: Sequence[str]) -> None:
+        with self.exclusive():
+            for entity_id in entity_ids:
+                self._remove(entity_id)
+
+    def delete(self, entity_id: str) -> None:
+        self.remove([entity_id])
+
+    def _remove(self, entity_id: str) -> None:
+        self._database.query("DELETE FROM entities WHERE entity_id = ?", (entity_id,))
 
     def _observe(self, changes: Sequence[Change]) -> list[Entity]:
         schemas = {kind: self._writable_schema(kind) for kind in {change.entity_type for change in changes}}
@@ -121,8 +148,8 @@ class SqlStore(ABC):
         return merged(stored, ours) if ours else stored
 
     def extend_schema(self, schema: Schema) -> None:
-        with self._database.transaction(POLICY_LOCK) as execute:
-            execute(
+        with self.exclusive():
+            self._database.query(
                 "INSERT INTO schemas VALUES (?, ?) ON CONFLICT (entity_type) DO UPDATE SET schema = excluded.schema",
                 (schema.entity_type, json_text(merged(self.schema(schema.entity_type), schema))),
             )

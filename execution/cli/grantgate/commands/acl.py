@@ -7,7 +7,8 @@ import typer
 from daemon_runtime.admin.acl import StoredRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.acl import names_match
-from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store, writing_store
+from grantgate.commands.freeze import note_freezes
+from grantgate.shell import JsonFlag, Reason, new_app, note, print_listing, reading_store, writing_store
 
 app = new_app("Deny or pre-approve tools by operator and agent. A change binds the very next call.", group=True)
 
@@ -26,11 +27,12 @@ def add(
     agent: Annotated[str, typer.Option(help="A subject, a glob, or * for all.")],
     tool: Annotated[str, typer.Option(help="A glob of SERVER:TOOL or, without a colon, of a tool on any server.")],
     effect: Annotated[str, typer.Option(help="deny, pre_approve (skips the prompt) or allow (still asks).")],
+    reason: Reason = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Add a row, unless it is there already."""
     with writing_store() as store:
-        row, is_new = add_row(store, operator, agent, tool, effect, operator_name())
+        row, is_new = add_row(store, operator, agent, tool, effect, operator_name(), reason)
     _print([row])
     if not is_new:
         note("This row was there already.")
@@ -52,15 +54,17 @@ def list_(
         ]
     empty = "The ACL is empty. Add a row with `grantgate acl add`."
     _print(rows, "No ACL row matches." if operator or agent else empty)
+    note_freezes(store.location)
 
 
 @app.command()
 def remove(
     ids: Annotated[list[str], typer.Argument(metavar="ID...", help="As `acl list` shows them.")],
+    reason: Reason = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Remove rows."""
     with writing_store() as store:
         rows = find_rows(store, ids)
-        remove_rows(store, rows)
+        remove_rows(store, rows, reason)
     _print(rows)

@@ -17,12 +17,12 @@ from daemon_runtime.admin.grants.validation import read_grants
 from daemon_runtime.admin.usage import usages_of
 from daemon_runtime.base import exact_json
 from daemon_runtime.gate.agents import default_ended
-from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.grant import Status
 from daemon_runtime.policy.role import Role
 from daemon_runtime.store.entity_table import EntityTable
 from grantgate.shell import (
     JsonFlag,
+    Reason,
     emit,
     hint,
     new_app,
@@ -39,7 +39,6 @@ app = new_app("Say what each agent may do. A change binds the agent's very next 
 Name = Annotated[
     str, typer.Argument(metavar="ID_OR_SUBJECT", help="One grant's id, or a subject for all of its grants.")
 ]
-Reason = Annotated[str, typer.Option(help="Why; kept with the grant.")]
 
 
 def _as_json(stored: StoredGrant) -> dict[str, Any]:
@@ -137,32 +136,32 @@ def _entry_rows(stored: StoredGrant) -> Iterator[list[object]]:
                 yield [effect, it.op, source, exact_json.encode(terms).decode() if terms else None]
 
 
-def _set(name: str, status: Status, verb: str, reason: str) -> None:
+def _set(name: str, status: Status, reason: str) -> None:
     with writing_store() as store:
-        grants = set_status(store, name, status, reason or f"{verb} by {operator_name()}")
+        grants = set_status(store, name, status, reason)
     print_listing(grants, _HEADINGS, _row, _as_json)
 
 
 @app.command()
 def suspend(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """Deny all of an agent's calls until it is restored."""
-    _set(name, "suspended", "suspended", reason)
+    _set(name, "suspended", reason)
 
 
 @app.command()
 def restore(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """Make a suspended grant active again."""
-    _set(name, "active", "restored", reason)
+    _set(name, "active", reason)
 
 
 @app.command()
 def revoke(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """End a grant for good."""
-    _set(name, "revoked", "revoked", reason)
+    _set(name, "revoked", reason)
 
 
 @app.command()
-def delete(name: Name, as_json: JsonFlag = False) -> None:
+def delete(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """Remove an ended grant, and with it what it still restricts."""
     with writing_store() as store:
-        print_listing(delete_grants(store, name), _HEADINGS, _row, _as_json)
+        print_listing(delete_grants(store, name, reason), _HEADINGS, _row, _as_json)

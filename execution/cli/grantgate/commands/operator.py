@@ -6,7 +6,7 @@ import typer
 
 from daemon_runtime.admin.operators import Operator, Operators
 from daemon_runtime.home import Home
-from grantgate.shell import JsonFlag, new_app, note, print_listing, refuse_inside_agent, say
+from grantgate.shell import JsonFlag, Reason, new_app, note, print_listing, refuse_inside_agent, say
 from mcp_gateway.address import DEFAULT_URL, PUBLIC_URL, origin_of
 
 app = new_app("Manage who may use this home's console and HTTP API.", group=True)
@@ -37,12 +37,13 @@ def add(
         list[str] | None, typer.Option(metavar="GLOB", help="An admin of the agents that match. May be repeated.")
     ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="End this name's token and sessions.")] = False,
+    reason: Reason = "",
 ) -> None:
     """Add an operator and print the token, once."""
     refuse_inside_agent()
     with _operators() as operators:
         # With both options the narrower one holds: `--admin --admin-of 'team-*'` reads as a limit.
-        say(operators.add(name, admin_of or (["*"] if admin else []), replace=replace))
+        say(operators.add(name, admin_of or (["*"] if admin else []), replace=replace, reason=reason))
     note("Keep this token now: only its hash is stored.")
 
 
@@ -54,11 +55,11 @@ def list_(as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def revoke(name: OperatorName, as_json: JsonFlag = False) -> None:
+def revoke(name: OperatorName, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """End an operator's token and sessions, at once."""
     refuse_inside_agent()
     with _operators() as operators:
-        _print([operators.revoke(name)])
+        _print([operators.revoke(name, reason)])
 
 
 @app.command()

@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
+from daemon_runtime.admin.history.writing import commit_policy
 from daemon_runtime.store.schemas import SchemaGap, check_schemas, our_schemas, register_schemas
-from daemon_runtime.sync.refresh import commit
 from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_table, reading_store, say, writing_store
 
 app = new_app("Register or check our entity types in the store.", group=True)
@@ -47,7 +47,7 @@ def repair(dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
     with reading_store() if dry_run else writing_store() as store:
         found = repairs(store) if store.location.is_neotoma else []
         if found and not dry_run:
-            commit(store, [change for _, change in found])
+            commit_policy(store, [change for _, change in found], "schema repair")
     action = "would repair" if dry_run else "repaired"
     rows = [{"action": action, "subject": grant.holder, "grant_id": grant.grant_id} for grant, _ in found]
     print_listing(rows, ["action", "subject", "grant id"])

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from daemon_runtime.admin.grants.stored_format import with_format
 from daemon_runtime.admin.grants.validation import clean_grant, is_role
+from daemon_runtime.admin.history.writing import changing, commit_policy
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.gate.agents import Agent, read_agents, read_roles
@@ -20,11 +21,15 @@ from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, ROLE, Change, Entity, EntityStore
-from daemon_runtime.store.schemas import register_schemas
-from daemon_runtime.sync.refresh import commit, refresh
+from daemon_runtime.sync.refresh import refresh
 
 # Applying a grant sets these, or removes them where it has none.
 _DECLARED = ("enforcement", "expires_at", "recipients", "roles", "deny", "files", "hosts", "env", "subagents")
+_STATUS_WORDS = {
+    "active": ("restored", "restore"),
+    "suspended": ("suspended", "suspend"),
+    "revoked": ("revoked", "revoke"),
+}
 
 
 class StoredGrant(Struct, frozen=True):
@@ -104,12 +109,13 @@ def list_roles(store: EntityStore) -> dict[str, Role]:
         return read_roles(table)
 
 
-def commit_grants(store: EntityStore, changes: Sequence[Change]) -> list[Entity]:
-    """As `commit`, for changes that may give a grant new fields. Returns an entity for each of `changes`."""
+def commit_grants(
+    store: EntityStore, changes: Sequence[Change], action: str, reason: str = "", *, removed: Sequence[Entity] = ()
+) -> list[Entity]:
+    """As `commit_policy`, for changes that may give a grant new fields."""
     with closing(EntityTable(store.location)) as table:
         completed = with_format(table, changes)
-    register_schemas(store, *{change.entity_type for change in completed})
-    return commit(store, completed)[: len(changes)]
+    return commit_policy(store, completed, action, reason, removed=removed)[: len(changes)]
 
 
 def apply_grants(store: EntityStore, items: Iterable[Mapping[str, Any]]) -> list[Applied]:
@@ -121,7 +127,7 @@ def apply_grants(store: EntityStore, items: Iterable[Mapping[str, Any]]) -> list
     # Roles first: a store that writes one entity at a time then never shows a grant without its role.
     cleaned = sorted(map(clean_grant, items), key=is_role, reverse=True)
     before = [roles.get(fields["role"]) if is_role(fields) else grants.get(identity_of(fields)) for fields in cleaned]
-    written = commit_grants(store, [_change(*pair) for pair in zip(before, cleaned, strict=True)])
+    written = commit_grants(store, [_change(*pair) for pair in zip(before, cleaned, strict=True)], "apply")
     holders = (holder_of(GRANT, it.snapshot) for it in written if it.entity_type == GRANT)
     stored = {it.grant.grant_id: it for it in local_grants(store.location, holders)}
     return [
@@ -151,20 +157,35 @@ def _update(current: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, 
     return {key: None for key in replaced if key in current} | dict(fields)
 
 
-def set_status(store: EntityStore, name: str, status: Status, reason: str) -> list[StoredGrant]:
-    """Of one grant by id, or of all of a subject's. A revoked grant stays revoked."""
-    chosen = find_grants(store, name)
-    changeable = [it for it in chosen if it.grant.status != "revoked"]
-    if not changeable and status != "revoked":
-        raise _revoked(chosen[0].grant)
-    changes = [Change(GRANT, {"status": status, "status_reason": reason}, it.grant.grant_id) for it in changeable]
-    for entity in commit(store, changes):
-        if entity.snapshot.get("status") != status:
-            raise StoreError(f"the store still shows {entity.entity_id} as not {status}; run `grantgate doctor`")
+def set_status(store: EntityStore, name: str, status: Status, reason: str = "", by: str = "") -> list[StoredGrant]:
+    """Of one grant by id, or of all of a subject's. A revoked grant stays revoked.
+
+    A second reason for the same status is added to the first. Without any, the grant says that `by` set it.
+    """
+    chosen, reason = find_grants(store, name), reason.strip()
+    with changing(store):
+        # Read again: another writer may have revoked it since the copy was made.
+        grants = [AgentGrant.from_entity(it) for it in (store.get(it.grant.grant_id) for it in chosen) if it]
+        changeable = [grant for grant in grants if grant.status != "revoked" or status == "revoked"]
+        if not changeable:
+            raise _revoked(chosen[0].grant)
+        verb, action = _STATUS_WORDS[status]
+        changes = []
+        for grant in changeable:
+            earlier = str(grant.fields.get("status_reason") or "") if grant.status == status else ""
+            stated = with_reason(earlier, reason) or f"{verb} by {by or operator_name(store.location.environ)}"
+            changes.append(Change(GRANT, {"status": status, "status_reason": stated}, grant.grant_id))
+        for entity in commit_policy(store, changes, action, reason, urgent=status != "active"):
+            if entity.snapshot.get("status") != status:
+                raise StoreError(f"the store still shows {entity.entity_id} as not {status}; run `grantgate doctor`")
     return select(local_grants(store.location, (it.grant.holder for it in chosen)), name)
 
 
-def delete_grants(store: EntityStore, name: str) -> list[StoredGrant]:
+def with_reason(earlier: str, reason: str) -> str:
+    return earlier if f"; {reason}; " in f"; {earlier}; " else "; ".join(filter(None, [earlier, reason]))
+
+
+def delete_grants(store: EntityStore, name: str, reason: str = "") -> list[StoredGrant]:
     """The ended ones among the grants of that name. What they restricted is then restricted no longer."""
     chosen, now = find_grants(store, name), time.time()
     ended = [it for it in chosen if it.grant.state(now) != "active"]
@@ -173,11 +194,8 @@ def delete_grants(store: EntityStore, name: str) -> list[StoredGrant]:
     # An agent without any grant would be permissive.
     gone = {it.grant.grant_id for it in ended}
     emptied = {it.agent.subject for it in ended if gone >= {grant.grant_id for grant in it.agent.grants}}
-    if emptied:
-        commit_grants(store, [Change(ENFORCED_FLAG, flag_fields(subject)) for subject in emptied])
-    for grant_id in gone:
-        store.delete(grant_id)
-    refresh(store)
+    flags = [Change(ENFORCED_FLAG, flag_fields(subject)) for subject in emptied]
+    commit_grants(store, flags, "delete", reason, removed=[it.entity for it in ended])
     return ended
 
 
@@ -196,7 +214,7 @@ def revoke_grant(entity_id: str, reason: str = "", *, store: EntityStore | None 
 
 def _set_status(store: EntityStore | None, name: str, status: Status, reason: str) -> bool:
     with nullcontext(store) if store else closing(open_store()) as opened:
-        return bool(set_status(opened, name, status, reason or f"set to {status} by {operator_name()}"))
+        return bool(set_status(opened, name, status, reason))
 
 
 def _revoked(grant: AgentGrant) -> InputError:

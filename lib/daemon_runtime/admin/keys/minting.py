@@ -10,6 +10,7 @@ import msgspec
 from joserfc.errors import JoseError
 from joserfc.jwk import ECKey
 
+from daemon_runtime.admin.history.writing import changing, commit_policy
 from daemon_runtime.admin.keys.registry import list_keys, sign_statements
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import GrantgateError, InputError
@@ -23,7 +24,6 @@ from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation, followed
 from daemon_runtime.store.protocol import GRANT, KEY, Change, EntityStore
 from daemon_runtime.store.schemas import register_schemas
-from daemon_runtime.sync.refresh import refresh
 
 
 def new_key(subject: str) -> PrivateKey:
@@ -95,14 +95,14 @@ def bind(store: EntityStore, key: PrivateKey, sign_with: str, issuer: str | None
     register_schemas(store, KEY)
     was_here = thumbprint in key_paths(home, key.sub)
     path = save_key(home, key)
-    try:
-        store.write([Change(KEY, signed.fields())])
-    except GrantgateError:
-        # A file without a binding would deny its subject.
-        if not was_here:
-            path.unlink()
-        raise
-    refresh(store)
+    with changing(store):
+        try:
+            commit_policy(store, [Change(KEY, signed.fields())], "key mint")
+        except GrantgateError:
+            # A file without a binding would deny its subject.
+            if not was_here:
+                path.unlink()
+            raise
     return binding, path
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from daemon_runtime.admin.history.writing import LONGEST_REASON, commit_policy
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.base.timestamps import format_time
@@ -25,8 +26,7 @@ from daemon_runtime.identity.verification import check_statements
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import REVOCATION, Change, EntityStore
-from daemon_runtime.store.schemas import register_schemas
-from daemon_runtime.sync.refresh import commit, refresh
+from daemon_runtime.sync.refresh import refresh
 
 
 def local_keys(location: StoreLocation, subject: str | None = None) -> KeyStates:
@@ -96,8 +96,9 @@ def sign_revocations(home: Home, found: KeyStates, name: str, sign_with: str, re
 
 def publish(store: EntityStore, revocations: Sequence[Signed]) -> None:
     if revocations:
-        register_schemas(store, REVOCATION)
-        commit(store, [Change(REVOCATION, signed.fields()) for signed in revocations])
+        changes = [Change(REVOCATION, signed.fields()) for signed in revocations]
+        reasons = dict.fromkeys(str(change.fields.get("reason") or "") for change in changes)
+        commit_policy(store, changes, "key revoke", "; ".join(reasons)[:LONGEST_REASON], urgent=True)
 
 
 def write_revocations(path: Path, revocations: Sequence[Signed]) -> None:
@@ -136,6 +137,5 @@ def discard(store: EntityStore, entity_id: str) -> Fault:
     fault = next((it for it in list_keys(store).faults if it.entity.entity_id == entity_id.strip()), None)
     if fault is None:
         raise InputError(f"`{entity_id}` is not a refused statement; take an id from `grantgate key list`")
-    store.delete(fault.entity.entity_id)
-    refresh(store)
+    commit_policy(store, [], "key discard", removed=[fault.entity])
     return fault

@@ -9,6 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from daemon_runtime.admin.grants.registry import commit_grants
+from daemon_runtime.admin.history.author import Author
+from daemon_runtime.admin.history.changes import STEP
+from daemon_runtime.admin.history.reading import authors_of_steps
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import StoreError
@@ -18,7 +21,6 @@ from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import GRANT, Change, EntityStore
 from daemon_runtime.store.schemas import register_schemas
 
-STEP = "migration_step"
 _LISTS = ("deny", "files", "hosts")
 
 Entries = Sequence[Mapping[str, Any]]
@@ -116,8 +118,11 @@ def move_agent(
     return Move(replace(step, edits=edits), changes)
 
 
-def take(fleet: Fleet, moves: Sequence[Move], by: str, *, for_all: bool = False, forced: bool = False) -> list[Step]:
-    """Writes the changes and their record, all or none."""
+def take(
+    fleet: Fleet, moves: Sequence[Move], by: str, *, for_all: bool = False, forced: bool = False,
+    deleted: Sequence[str] = (),
+) -> list[Step]:  # fmt: skip
+    """Writes the changes and their record, and removes the grants with the `deleted` ids, all or none."""
     if not moves:
         return []
     store = fleet.store
@@ -134,7 +139,9 @@ def take(fleet: Fleet, moves: Sequence[Move], by: str, *, for_all: bool = False,
     records = (
         {name: value for name, value in msgspec.to_builtins(step).items() if value is not None} for step in steps
     )
-    commit_grants(store, [*(Change(STEP, record) for record in records), *changes])
+    removed = [*filter(None, map(fleet.table.get, deleted))]
+    changes = [*(Change(STEP, record) for record in records), *changes]
+    commit_grants(store, changes, f"migrate {steps[0].step}", "forced" if forced else "", removed=removed)
     return steps
 
 
@@ -147,6 +154,12 @@ def read_steps(store: EntityStore) -> list[Step]:
         except msgspec.ValidationError as error:
             raise StoreError(f"the {STEP} {entity.entity_id} is damaged ({error}); correct or delete it") from None
     return sorted(steps, key=lambda step: (step.sequence, step.taken_at, step.agent_sub or ""))
+
+
+def read_log(store: EntityStore) -> list[tuple[Step, Author]]:
+    """The steps, each with the author that the history has for it."""
+    authors = authors_of_steps(store)
+    return [(step, authors.get(step.step_id) or Author(claimed_name=step.taken_by)) for step in read_steps(store)]
 
 
 def in_force(steps: Iterable[Step]) -> list[Step]:

@@ -1,0 +1,51 @@
+import shlex
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from daemon_runtime.admin.freeze import Freeze, freeze, known_agents, local_freezes
+from daemon_runtime.identity.claim import operator_name
+from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.sync.refresh import refresh
+from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store, writing_store
+
+app = new_app()
+
+Glob = Annotated[str, typer.Argument(metavar="[GLOB]", help="A subject or a glob, in quotes.")]
+
+
+def print_freezes(freezes: Sequence[Freeze]) -> None:
+    print_listing(
+        freezes,
+        ["agents", "since (UTC)", "by", "reason"],
+        lambda it: [it.agents, (it.frozen_at or "")[:19], it.frozen_by, it.reason],
+        if_none="Nobody is frozen.",
+    )
+
+
+def note_freezes(location: StoreLocation) -> None:
+    for it in local_freezes(location):
+        note(
+            f"warning: {it.agents} is frozen ({it.reason}); lift that with `grantgate unfreeze {shlex.quote(it.agents)}`"
+        )
+
+
+@app.command()
+def main(
+    glob: Glob = "*",
+    reason: Annotated[str, typer.Option(help="Why. It is required, and the agents are told.")] = "",
+    only_list: Annotated[bool, typer.Option("--list", help="Show the freezes, and change nothing.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Deny every call of the matching agents, on every host and in every mode, until `grantgate unfreeze`."""
+    if only_list:
+        with reading_store() as store:
+            refresh(store)
+        print_freezes(local_freezes(store.location))
+        return
+    with writing_store() as store:
+        frozen = freeze(store, glob, reason, operator_name())
+    print_freezes([frozen])
+    if frozen.agents != "*" and not known_agents(store.location, frozen):
+        note(f"warning: no agent with a grant matches `{frozen.agents}`; check its spelling, and put a glob in quotes")

@@ -1,0 +1,31 @@
+"""A whole policy in memory: as it once was, or as it would be."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from daemon_runtime.store.entity_table import EntityTable, holder_of
+from daemon_runtime.store.protocol import Entity
+
+
+class PolicyState(EntityTable):
+    """Answers the reads of gate/agents.py, so that it is read exactly as a gate would read it. It has no file."""
+
+    def __init__(self, entities: Iterable[Entity]) -> None:
+        self.by_id = {entity.entity_id: entity for entity in entities}
+        self._by_type: dict[str, list[Entity]] = defaultdict(list)
+        self._by_holder: dict[str, dict[str, list[Entity]]] = defaultdict(lambda: defaultdict(list))
+        for entity in self.by_id.values():
+            self._by_type[entity.entity_type].append(entity)
+            self._by_holder[entity.entity_type][holder_of(entity.entity_type, entity.snapshot)].append(entity)
+
+    def get(self, entity_id: str) -> Entity | None:
+        return self.by_id.get(entity_id)
+
+    def of_type(self, entity_type: str) -> list[Entity]:
+        return self._by_type[entity_type]
+
+    def held_by(self, entity_type: str, *holders: str) -> list[Entity]:
+        return [entity for holder in holders for entity in self._by_holder[entity_type].get(holder, ())]
+
+    def holders(self, *entity_types: str) -> list[str]:
+        return list(dict.fromkeys(holder for kind in entity_types for holder in self._by_holder[kind]))
