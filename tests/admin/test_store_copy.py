@@ -132,7 +132,8 @@ def test_a_second_run_catches_up_with_the_source(host, source, target):
     assert host.gate().authorize("bank", "send").allowed
     report = StoreCopy(source, target).run()
     with closing(Ledger.open(source.location)) as ledger:
-        assert written(report) == {ACL: 1, GRANT: 1, "budget": len(ledger.accounts()), "tool_call_observation": 3}
+        changed = {ACL: 1, GRANT: 1, "policy_change": 1}
+        assert written(report) == changed | {"budget": len(ledger.accounts()), "tool_call_observation": 3}
     assert report.differences == 0
     assert target.entities(GRANT) == source.entities(GRANT)
     assert target.entities(ACL) == []

@@ -145,6 +145,10 @@ class Operators:
         with self._changing(name, "operator add", reason) as execute:
             if not replace and execute("SELECT 1 FROM secrets WHERE name = ? AND kind = 'token'", (name,)):
                 raise InputError(f"{name} has a token already; to end it and set new rights, pass --replace")
+            rows = execute("SELECT * FROM operators WHERE name = ? AND revoked_at IS NULL", (name,))
+            if not replace and rows and set(held := _operator(rows[0]).admin_of) != set(globs):
+                rights = f"an admin of {' '.join(held)}" if held else "no admin"
+                raise InputError(f"{name} is {rights}; give the same rights, or pass --replace to change them")
             execute("DELETE FROM secrets WHERE name = ?", (name,))
             _put(execute, "REPLACE", name, globs)
             return _mint(execute, name, "token")

@@ -27,7 +27,7 @@ def print_freezes(freezes: Sequence[Freeze]) -> None:
 def note_freezes(location: StoreLocation) -> None:
     for it in local_freezes(location):
         note(
-            f"warning: {it.agents} is frozen ({it.reason}); lift that with `grantgate unfreeze {shlex.quote(it.agents)}`"
+            f"warning: {it.agents} is frozen ({it.reason}); lift it with `grantgate unfreeze {shlex.quote(it.agents)}`"
         )
 
 

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from contextvars import ContextVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
@@ -40,13 +41,16 @@ def acting_as(operator: str) -> Iterator[None]:
         _authenticated.reset(token)
 
 
-def current_author(home: Home, environ: Mapping[str, str]) -> Author:
-    user, host = operator_name({}), os.uname().nodename
-    if operator := _authenticated.get():
-        return Author(operator, user, host)
+def system_author(environ: Mapping[str, str]) -> Author:
     claimed = operator_name(environ) if environ.get(environment.OPERATOR, "").strip() else None
+    return Author(None, operator_name({}), os.uname().nodename, claimed)
+
+
+def current_author(home: Home, environ: Mapping[str, str]) -> Author:
+    if operator := _authenticated.get():
+        return replace(system_author({}), operator=operator)
     token = environ.get(_TOKEN, "").strip()
-    return Author(_holder_of(token, home) if token else None, user, host, claimed)
+    return replace(system_author(environ), operator=_holder_of(token, home) if token else None)
 
 
 def _holder_of(token: str, home: Home) -> str:

@@ -13,7 +13,7 @@ from daemon_runtime.base.exact_json import canonical
 from daemon_runtime.policy.capability import NEOTOMA_OPS, entries_of
 from daemon_runtime.policy.grant import FORMAT_KEY, identity_of, subject_of, thumbprint_of
 from daemon_runtime.store.entity_table import holder_of
-from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, PIN, REVOCATION, ROLE, SETTING
+from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, PIN, REVOCATION, ROLE, SETTING, Entity
 from daemon_runtime.store.schemas import our_schemas
 from daemon_runtime.store.sql_store import json_text
 
@@ -96,6 +96,13 @@ class Revision(Struct, frozen=True):
     @property
     def key(self) -> tuple[object, ...]:
         return key_of(self.entity_type, self.fields)
+
+
+def revisions_between(before: Sequence[Entity], after: Sequence[Entity]) -> list[Revision]:
+    old, new = ({it.entity_id: plain_fields(it.entity_type, it.snapshot) for it in side} for side in (before, after))
+    types = {entity.entity_id: entity.entity_type for entity in (*before, *after)}
+    revisions = (Revision(kind, old.get(entity_id), new.get(entity_id)) for entity_id, kind in types.items())
+    return [revision for revision in revisions if not is_same(revision.before, revision.after)]
 
 
 class HistoryEntry(Struct, frozen=True):

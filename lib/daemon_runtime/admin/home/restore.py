@@ -1,7 +1,7 @@
 """Restores a home from a backup, under running gates.
 
-The policy goes back to the backup's. Nothing else does: what was spent, revoked or recorded since stays so, and a
-file is taken from the backup only where the home has lost its own.
+The policy goes back to the backup's. Nothing else does: what was spent, revoked, frozen or recorded since stays so,
+and a file is taken from the backup only where the home has lost its own.
 """
 
 import filecmp
@@ -18,6 +18,9 @@ from zipfile import BadZipFile, ZipFile
 
 import msgspec
 
+from daemon_runtime.admin.acl import is_freeze
+from daemon_runtime.admin.history.author import system_author
+from daemon_runtime.admin.history.changes import HISTORY, STEP, revisions_between, to_stored
 from daemon_runtime.admin.home.backup import BACKUP_FORMAT, HEADER, BackupHeader, is_backed_up
 from daemon_runtime.admin.home.damage import give_up, is_rebuilt, is_sound, lost_databases, move_aside
 from daemon_runtime.admin.retention import ends_before
@@ -26,6 +29,7 @@ from daemon_runtime.audit.shipper import ship
 from daemon_runtime.base.durable_files import create_private, flush_folder, flush_to_disk
 from daemon_runtime.base.environment import EMBEDDED
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.database import connect
 from daemon_runtime.gate.live_policy import RECHECK_SECONDS
 from daemon_runtime.home import REFRESH_LOCK, SETUP_LOCK, SHIPPING_LOCK, Home, current_id, try_lock
@@ -35,7 +39,18 @@ from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.embedded import EmbeddedStore
 from daemon_runtime.store.entity_table import COPY_PREFIX, FORMAT_VERSION, STORE_FILE, EntityTable, is_raised_flag
 from daemon_runtime.store.location import FOLLOWS, followed, locate, location_of
-from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, PRUNED_BEFORE, REVOCATION, SETTING, setting_of
+from daemon_runtime.store.protocol import (
+    ACL,
+    ENFORCED_FLAG,
+    GRANT,
+    POLICY_TYPES,
+    PRUNED_BEFORE,
+    REVOCATION,
+    SETTING,
+    Entity,
+    setting_of,
+)
+from daemon_runtime.store.schemas import entity_id_for, our_schemas
 
 _RECORDS_AT_ONCE = 10_000
 
@@ -105,6 +120,8 @@ def _ids_of(user: str | None) -> tuple[int, int] | None:
 class _Restore:
     def __init__(self, home: Home, header: BackupHeader, scratch: Path) -> None:
         self._home, self._header, self._scratch = home, header, scratch
+        # Without a token, which a damaged home could not check.
+        self._author = system_author(os.environ)
         self._unpacked: dict[Path, Path] = {}
         self._manifest = home.manifest()
         self.result = Restored(header.made_at)
@@ -200,11 +217,20 @@ class _Restore:
                 # Without these, an agent that was enforced since would be permissive again, or a revoked key good.
                 kept = [*filter(is_raised_flag, table.of_type(ENFORCED_FLAG)), *table.of_type(REVOCATION)]
                 kept += [setting for setting in table.of_type(SETTING) if setting.snapshot.get("value")]
-                for name in ("entities", "observations", "schemas"):
+                kept += [*filter(is_freeze, table.of_type(ACL)), *table.of_type(HISTORY)]
+                before = _policy_of(table)
+                execute(
+                    "INSERT INTO main.observations SELECT * FROM backup.observations"
+                    " WHERE (entity_id, observed_at) NOT IN (SELECT entity_id, observed_at FROM main.observations)"
+                    " ORDER BY rowid",
+                    (),
+                )
+                for name in ("entities", "schemas"):
                     execute(f"DELETE FROM main.{name}", ())
                     execute(f"INSERT INTO main.{name} SELECT * FROM backup.{name} ORDER BY rowid", ())
                 for entity in kept:
                     table.put(entity)
+                self._record(table, before)
                 table.touch()
                 active = _active_grants(table)
             self.result.reactivated = sorted({active[grant_id] for grant_id in active.keys() - was_active.keys()})
@@ -218,6 +244,11 @@ class _Restore:
                     " WHERE rowid > ? AND rowid <= ? AND observed_at >= ?",
                     (start, start + _RECORDS_AT_ONCE, since),
                 )
+
+    def _record(self, table: EntityTable, before: list[Entity]) -> None:
+        reason, revisions = f"from the backup of {self._header.made_at}", revisions_between(before, _policy_of(table))
+        for fields in to_stored(revisions, format_time(time.time()), "home restore", reason, self._author):
+            table.put(Entity(entity_id_for(our_schemas()[HISTORY], fields), HISTORY, fields))
 
     def _restore_journals(self) -> None:
         """Each goes among those that wait to be shipped, and the shipper's notes say how much of it does."""
@@ -238,6 +269,10 @@ class _Restore:
             with suppress(FileExistsError):
                 self._place(name, Path(JOURNALS, name.name), replaces=live is not None)
             journal_path(self._home, name.stem, shipped=True).unlink(missing_ok=True)
+
+
+def _policy_of(table: EntityTable) -> list[Entity]:
+    return [entity for entity_type in (*POLICY_TYPES, STEP) for entity in table.of_type(entity_type)]
 
 
 def _active_grants(table: EntityTable) -> dict[str, str]:
