@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daemon_runtime.base.exact_json import canonical
-from daemon_runtime.base.redaction import MASK, is_sensitive, mask_command, mask_keys, redact_text, shorten, summarize
+from daemon_runtime.base.redaction import MASK, is_sensitive, mask_keys, redact_text, shorten, summarize
+from daemon_runtime.base.redaction.command_list import list_commands
 from tests.base.redaction_cases import FACTS, PASSWORD, SECRETS
 from tests.support.wire import eventually
 
@@ -91,7 +92,7 @@ def test_a_short_field_outlives_a_long_neighbour():
 @pytest.mark.parametrize("padding", [" " * 520, "\n" * 9000, " # " + "la " * 3000 + "\n"], ids=len)
 def test_padding_does_not_hide_the_end_of_a_command(padding):
     command = f"git status{padding}; cat .env"
-    for shown in json.loads(summary_of({"command": command}))["command"], mask_command(command).text:
+    for shown in json.loads(summary_of({"command": command}))["command"], *list_commands(command, [command]):
         assert shown.startswith("git status")
         assert shown.endswith("; cat .env")
 
@@ -133,7 +134,7 @@ def test_no_cut_shows_part_of_a_secret():
             f"{'a' * length} password={PASSWORD} {'b ' * 3000}",
             f"{'b ' * 3000}password={PASSWORD} {'a' * length}",
         ):
-            for shown in summary_of({"text": text}), shorten(text, 300), mask_command(text).text:
+            for shown in summary_of({"text": text}), shorten(text, 300), *list_commands(text, [text]):
                 assert PASSWORD[:2] not in shown
                 assert PASSWORD[-3:] not in shown
 
@@ -145,12 +146,6 @@ def test_what_is_too_deep_to_read_is_not_shown():
     assert PASSWORD not in summary_of(arguments)
 
 
-def test_one_command_is_masked():
-    command = mask_command(f"mysql -p{PASSWORD} shop")
-    assert (command.text, command.masked) == (f"mysql -p{MASK} shop", True)
-    assert not mask_command("rm -rf /srv/data").masked
-
-
 @given(
     st.lists(st.sampled_from(["password", "Cookie", " -u ", " -p", "mysql", "echo ", "token", *"=:'\" \\a1|İ"])).map(
         "".join
@@ -158,6 +153,10 @@ def test_one_command_is_masked():
 )
 def test_no_text_before_a_command_hides_it(text):
     assert redact_text(f"{text} ; rm -rf /srv/data ; echo {text}").count("rm -rf /srv/data") == 1
+
+
+def test_a_blank_between_two_operators_is_no_command():
+    assert redact_text("curl -u a; && b") == "curl -u a; && b"
 
 
 def test_a_name_is_sensitive_by_its_whole_words():

@@ -1,6 +1,5 @@
 """`GrantChecker` and `Gate`, as a user's own code calls them."""
 
-import hashlib
 import os
 import subprocess
 import sys
@@ -132,7 +131,6 @@ def test_the_record_of_a_call(host):
             "result": "allowed",
             "decision": "granted",
             "outcome": "ok",
-            "args_digest": hashlib.sha256('{"amount_sats":5,"api_key":"k","to":"é"}'.encode()).hexdigest(),
             "args_summary": '{"amount_sats":5,"api_key":"[redacted]","to":"é"}',
             "chain_seq": 1,
         }.items()

@@ -164,7 +164,7 @@ class Decider:
             call = replace(call, name=current_name(call.name))
             if call.name in COMMAND_TOOLS:
                 line = _command_line(call)
-                commands = tuple(command.text for command in line.commands)
+                commands = tuple(command.text for command in line.judged())
                 return replace(self._decide(route, call, line, trace), commands=commands)
         return self._decide(route, call, None, trace)
 

@@ -25,7 +25,7 @@ class Decision(Struct, frozen=True, gc=False):
     marks: tuple[str, ...] = ()
     """To be put on the run before the call is forwarded."""
     commands: tuple[str, ...] = ()
-    """For a shell, each command that was found."""
+    """For a shell, each command that was found, and then "" if the rest of the line cannot be known."""
 
     def denied(self, code: str, reason: str) -> "Decision":
         return Decision(False, code, reason, self.mode, self.grant_id, ignored=self.ignored, commands=self.commands)

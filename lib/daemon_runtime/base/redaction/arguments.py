@@ -57,7 +57,7 @@ class Masker:
 
     def __init__(self, first: Collection[str] = ()) -> None:
         self.first = first
-        self.masked = False
+        self.masked = self.unread = False
 
     def copy(self, value: Any, share: float, kind: str = "", depth: int = 0) -> Any:
         """Reads about `share` characters. Each item gets an equal part, so that none can use up another's."""
@@ -71,6 +71,7 @@ class Masker:
             return self.text(value, share, kind == FACT) if isinstance(value, str) else value
         if value and (share < 4 or depth == _MOST_DEPTH):
             self.masked |= kind in SENSITIVE
+            self.unread = True
             return CUT
         if isinstance(value, dict):
             return self._fields(value, share, kind, depth + 1)
@@ -86,6 +87,7 @@ class Masker:
             part = share / (min(len(self.first), len(keys)) if key in self.first else len(keys))
             fields[name] = self.copy(holder[key], part, _kind_in(holder, key, kind), depth)
         if len(keys) < len(holder):
+            self.unread = True
             fields[unused_key(fields, CUT)] = CUT
         return fields
 
@@ -93,6 +95,7 @@ class Masker:
         shown = holder[:_MOST_ITEMS]
         hidden, share = _secret_words(shown), share / (len(shown) or 1)
         self.masked |= bool(hidden)
+        self.unread |= len(shown) < len(holder)
         items = [self.copy(hidden.get(index, item), share, kind, depth) for index, item in enumerate(shown)]
         if len(shown) == 2 and type(shown[0]) is str and len(shown[0]) < 64 and kind_of(shown[0]) in SENSITIVE:
             items[1] = self.copy(items[1], share, LIKELY, depth)  # ["Authorization", ...], or only two names.
@@ -107,6 +110,7 @@ class Masker:
         parts = [(0, length)] if length <= most or share == inf else [(0, most // 3), (length - most // 6, length)]
         shown = [masked_part(text, start, end, is_fact) for start, end in parts]
         self.masked |= any(masked for _, masked in shown)
+        self.unread |= len(parts) > 1
         return CUT.join(part for part, _ in shown)
 
 

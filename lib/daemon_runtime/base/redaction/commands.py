@@ -1,6 +1,7 @@
 """Finds the secrets that only a command's program, or its other options, point out."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from daemon_runtime.base.redaction.labels import value_at
 from daemon_runtime.base.redaction.names import SECRET, pattern
@@ -33,7 +34,7 @@ def _options(text: str, start: int, end: int) -> Iterator[Span]:
     words = list(pattern(r"\S+").finditer(text, start, end))
     has_user = any(word[0] in _USER_OPTIONS[:4] for word in words)
     letters, joined = "", False
-    for word, following in zip(words, [*words[1:], None], strict=True):
+    for word, following in zip_longest(words, words[1:]):
         option, after = word[0], following.start() if following else end
         program = option.rpartition("/")[2].lstrip("\"'(")
         if option[0] != "-":

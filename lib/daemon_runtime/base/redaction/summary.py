@@ -25,6 +25,8 @@ class Redacted(Struct, frozen=True):
     text: str
     masked: bool
     """A secret was found, so a plain digest of the original would let a reader test guesses at it."""
+    unread: bool = False
+    """Some part was not searched, and may hold one."""
 
 
 def summarize(arguments: dict[str, Any], encoded: bytes, first: Collection[str] = ()) -> Redacted:
@@ -36,13 +38,7 @@ def summarize(arguments: dict[str, Any], encoded: bytes, first: Collection[str] 
         return Redacted(encoded.decode(), False)
     masker = Masker({part for name in first for part in (name, *name.split("."))})
     masked = masker.copy(arguments, inf if len(encoded) <= _READ_BYTES else _READ_BYTES)
-    return Redacted(canonical(_fit(masked, SUMMARY_BYTES, masker.first)).decode(), masker.masked)
-
-
-def mask_command(text: str, limit: int = 200) -> Redacted:
-    """One command, masked, in at most `limit` bytes of JSON. Of a longer one, the start and the end are kept."""
-    masker = Masker()
-    return Redacted(_fit(masker.text(text, inf), limit, ()), masker.masked)
+    return Redacted(canonical(fit(masked, SUMMARY_BYTES, masker.first)).decode(), masker.masked, masker.unread)
 
 
 def _is_harmless(arguments: dict[str, Any]) -> bool:
@@ -75,7 +71,8 @@ def _size(value: Any) -> int:
     return len(encode(value))
 
 
-def _fit(value: Any, room: int, first: Collection[str]) -> Any:
+def fit(value: Any, room: int, first: Collection[str]) -> Any:
+    """The value, shortened to `room` bytes of JSON."""
     if (size := _size(value)) <= room:
         return value
     if isinstance(value, str):
@@ -84,20 +81,20 @@ def _fit(value: Any, room: int, first: Collection[str]) -> Any:
         return CUT
     if isinstance(value, list):
         rooms = _share([(1, _size(item), False) for item in value], room)
-        items = [_fit(item, part, first) for item, part in zip(value, rooms, strict=False)]
+        items = [fit(item, part, first) for item, part in zip(value, rooms, strict=False)]
         return items if len(items) == len(value) else [*items, CUT]
     value = _with_short_keys(value)
     sizes = {key: _size(item) for key, item in value.items()}
     keys = sorted(value, key=lambda key: (key not in first, sizes[key] + len(key)))
     rooms = _share([(_size(key) + 2, sizes[key], key in first) for key in keys], room)
-    fields = {key: _fit(value[key], part, first) for key, part in zip(keys, rooms, strict=False)}
+    fields = {key: fit(value[key], part, first) for key, part in zip(keys, rooms, strict=False)}
     return fields if len(fields) == len(value) or fields.get(CUT) == CUT else fields | {unused_key(fields, CUT): CUT}
 
 
 def _with_short_keys(fields: dict[str, Any]) -> dict[str, Any]:
     shortened: dict[str, Any] = {}
     for key, value in fields.items():
-        shortened[unused_key(shortened, _fit(key, _LONGEST_KEY, ()) if len(key) > _LONGEST_KEY else key)] = value
+        shortened[unused_key(shortened, fit(key, _LONGEST_KEY, ()) if len(key) > _LONGEST_KEY else key)] = value
     return shortened
 
 

@@ -27,7 +27,7 @@ CREATE POLICY own ON records FOR SELECT USING (delivered_by = session_user::text
 CREATE OR REPLACE FUNCTION deliver(batch jsonb) RETURNS SETOF text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = grantgate, pg_temp AS $$
 DECLARE
-  ending CONSTANT text[] := '{outcome, latency_ms, consent, consent_by, consent_latency_ms}';
+  ending CONSTANT text[] := '{outcome, latency_ms, result_digest, result_bytes, consent, consent_by, consent_latency_ms}';
   by_operator CONSTANT boolean := is_operator();
   sent jsonb;
   held records;
