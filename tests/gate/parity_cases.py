@@ -13,6 +13,8 @@ class Case(NamedTuple):
     """Each is (tool, arguments, verdict), and then the arguments that the tool must get, if those differ."""
     replayed: bool = True
     """A replay asks what enforcing would break, so it passes over what stops an agent in every mode."""
+    subagent: str | None = None
+    """The type of the sub-agent that makes the calls."""
 
 
 def grant(*capabilities, **fields):
@@ -196,5 +198,42 @@ CASES = [
         "a type of sub-agent",
         [grant("builtin:Agent", subagents={"reviewer": ["builtin:Read"]})],
         [("builtin:Agent", {"subagent_type": "reviewer"}, ALLOW), ("builtin:Agent", {}, DENY)],
+    ),
+    Case(
+        "a sub-agent's tools",
+        [grant(on("*"), "builtin:*", subagents={"clerk": [CAP, on("list", consent="always"), "builtin:Read"]})],
+        [
+            *(pay(5, ALLOW), pay(101, DENY), WIPE, ("list", {}, ASK), run("git status", DENY)),
+            ("builtin:Read", {"file_path": "a"}, ALLOW),
+        ],
+        subagent="clerk",
+    ),
+    Case(
+        "a sub-agent never widens",
+        [grant(CAP, subagents={"clerk": [on("*")]})],
+        [pay(101, DENY), WIPE],
+        subagent="clerk",
+    ),
+    Case("an unnamed sub-agent", [grant(on("*"), subagents={"clerk": [on("*")]})], [WIPE], subagent="other"),
+    # Each interface keeps one run, and marks never come off, so each case has marks of its own.
+    Case(
+        "a deny after two marks",
+        [grant(on("*"), on("list", marks=["a"]), on("echo", marks=["b"]), deny=[on("wipe", after=["a", "b"])])],
+        [("wipe", {}, ALLOW), ("list", {}, ALLOW), ("wipe", {}, ALLOW), ("echo", {}, ALLOW), WIPE],
+    ),
+    Case(
+        "a denied call sets no mark",
+        [grant(CAP | {"marks": ["c"]}, on("echo", consent={"after": ["c"]}))],
+        [pay(101, DENY), ("echo", {}, ALLOW), pay(5, ALLOW), ("echo", {}, ASK)],
+    ),
+    Case(
+        "a built-in's mark",
+        [grant(on("builtin:Read", marks=["d"]), shell("git:*"), deny=[shell("git push:*", after=["d"])])],
+        [
+            run("git push", ALLOW),
+            ("builtin:Read", {"file_path": "a"}, ALLOW),
+            run("git push", DENY),
+            run("git log", ALLOW),
+        ],
     ),
 ]

@@ -53,6 +53,7 @@ class Interfaces:
             wire.initialize()
 
     def set_policy(self, items):
+        self.marks, self.ran = [], []
         with self.host.store() as store:
             for entity in (it for kind in (GRANT, ROLE, ACL, ENFORCED_FLAG) for it in store.entities(kind)):
                 store.delete(entity.entity_id)
@@ -66,17 +67,28 @@ class Interfaces:
         # An issuer would tie the grant to that issuer's keys, so spacing tells a second grant from the first.
         return Change(GRANT, {"match_sub": AGENT + " " * number, **item})
 
-    def verdicts(self, target, arguments, *, replayed):
+    def verdicts(self, target, arguments, case):
         """By interface; and what the tool got, by each interface that ran it."""
         call = parse_call(target if ":" in target else f"s:{target}", arguments)
         ticket = self.gate.authorize(
-            call.server, call.name, arguments, definition=DEFINITIONS.get(call.name), kind=call.kind
+            call.server,
+            call.name,
+            arguments,
+            definition=DEFINITIONS.get(call.name),
+            kind=call.kind,
+            subagent=case.subagent,
         )
-        [checked] = Explainer(self.host.env).explain(Caller(AGENT), [call])
+        [checked] = Explainer(self.host.env).explain(
+            Caller(AGENT, marks=tuple(self.marks), subagent=case.subagent), [call]
+        )
+        self.marks += checked.decision.marks if checked.verdict == ALLOW else ()
         verdicts = {"Gate": verdict_of(ticket.allowed, ticket.reason), "check": checked.verdict}
         forwarded = {"Gate": ticket.call.arguments} if ticket else {}
-        if replayed:
-            verdicts["replay"] = self._replay(ticket)
+        if case.replayed:
+            verdicts["replay"] = self._replay(ticket, case.subagent)
+        if case.subagent:
+            # The other interfaces learn whose call it is only within a dispatched run.
+            return verdicts, forwarded
         if call.kind == "builtin":
             event = {"tool_name": call.name, "tool_input": arguments, "cwd": str(self.folder), "session_id": "s"}
             verdicts["hook"] = of_hook(hook.HookGate(self.gate).answer(event))
@@ -92,17 +104,21 @@ class Interfaces:
             forwarded |= {} if got is None else {name: got}
         return verdicts, forwarded
 
-    def _replay(self, ticket):
+    def _replay(self, ticket, subagent):
         """The gate's own record, as if the call had run while the agent was permissive, in a future of its own."""
         [record] = [it for it in self.host.records(newest_first=True, limit=8) if it["call_id"] == ticket.call_id]
         at = "2999" + record["observed_at"][4:]
         ran = {"call_id": "ran-" + ticket.call_id, "observed_at": at, "result": "allowed", "mode": "permissive"}
         with self.host.store() as store:
-            store.deliver([record | ran | {"decision": "permissive"}])
+            record = {"subagent": subagent} | record | ran | {"decision": "permissive"}
+            store.deliver([*self.ran, record])
             with read_fleet(store) as fleet:
-                tally = Replay(fleet, [AGENT]).run(at).tallies[AGENT]
+                tally = Replay(fleet, [AGENT]).run("2999").tallies[AGENT]
             store.prune("3000")
-        assert (tally.calls, tally.undecided) == (1, 0)
+        assert (tally.calls, tally.undecided) == (len(self.ran) + 1, 0)
+        if ticket.allowed and ticket.decision.marks:
+            # Replay must work the marks out again.
+            self.ran.append({key: it for key, it in record.items() if key != "marks"})
         return DENY if tally.would_deny or tally.denied_already else ASK if tally.would_ask else ALLOW
 
 
@@ -125,6 +141,6 @@ def interfaces(tmp_path_factory):
 def test_one_verdict(interfaces, case):
     interfaces.set_policy(case.policy)
     for target, arguments, expected, *filled in case.calls:
-        verdicts, forwarded = interfaces.verdicts(target, arguments, replayed=case.replayed)
+        verdicts, forwarded = interfaces.verdicts(target, arguments, case)
         assert verdicts == dict.fromkeys(verdicts, expected), (target, arguments)
         assert forwarded == dict.fromkeys(forwarded, filled[0] if filled else arguments)

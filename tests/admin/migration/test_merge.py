@@ -14,6 +14,7 @@ TERMS = {
     "param_constraints": [{"max_n": 10}, {"allowed_to": ["a"]}, {}],
     "consent": ["always", "never"],
     "limits": [[{"calls": 5, "per": "1h"}], []],
+    "marks": [["m"], []],
     "expires_at": ["2001-01-01", "2999-01-01"],
 }
 LEARNED = [{}, {"param_constraints": {"max_n": 1000}}, {"param_constraints": {"allowed_to": ["a", "b"]}}]
@@ -62,4 +63,5 @@ def test_a_call_of_a_granted_tool_keeps_every_term():
                 assert before.allowed, case
                 assert after.asks >= before.asks, case
                 assert bool(after.bill) >= bool(before.bill), case
+                assert {*after.marks} >= {*before.marks}, case
     assert changes > 500

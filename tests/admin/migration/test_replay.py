@@ -9,7 +9,7 @@ from daemon_runtime.admin.migration.history import read_arguments
 from daemon_runtime.admin.migration.status import fleet_status
 from daemon_runtime.admin.migration.verdicts import UNDECIDED, Judge, decider_over
 from daemon_runtime.base.exact_json import canonical
-from daemon_runtime.base.redaction import summarize
+from daemon_runtime.base.redaction import CUT, summarize
 from daemon_runtime.policy.calls import Call, ToolInfo
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.protocol import ACL, KEY, PIN
@@ -190,3 +190,49 @@ def test_a_grant_that_names_only_a_key_counts_for_the_keys_subject(migrate, host
     before = migrate.grants()
     migrate.run("shadow", "--all")
     assert migrate.grants() == before
+
+
+LEAK = {"deny": [{"op": "tool:mail:send", "after": ["untrusted"]}], "enforcement": "shadow"}
+
+
+def test_marks_gather_for_each_run_in_the_order_of_its_calls(migrate, host):
+    host.grant({"op": "tool:mail:read", "marks": ["untrusted"]}, "tool:mail:send", **LEAK)
+    for run, tools in {"a": "send read send send", "b": "send", "c": "read send"}.items():
+        for tool in tools.split():
+            migrate.called(f"mail:{tool}", run_id=run, outcome="refused" if (run, tool) == ("c", "read") else "ok")
+    (breakage,) = migrate.status()["breakages"]
+    assert breakage["calls"] == 3
+    assert "after mail:read marked this run `untrusted`" in breakage["reason"]
+
+
+def test_a_sub_agents_call_is_held_to_its_own_entries(migrate, host):
+    subagents = {"clerk": ["tool:bank:find", send(allowed_memo=["a"])], "lead": ["tool:bank:*"]}
+    host.grant("tool:bank:*", subagents=subagents, enforcement="shadow")
+    for subagent in (None, "lead", "lead/clerk"):
+        migrate.called("bank:wipe", {"memo": LONG}, subagent=subagent)
+        migrate.called("bank:find", subagent=subagent)
+    migrate.called("bank:send", {"memo": LONG}, {"memo": LONG}, subagent="clerk")
+    assert verdicts(migrate) == [("undecided", 2), ("deny", 1)]
+
+
+def test_a_runs_only_marks_it_asks_and_keeps_its_own_budget(migrate, host):
+    host.grant("tool:mail:*", **LEAK)
+    read = {"op": "tool:mail:read", "marks": ["untrusted"], "consent": "always", "limits": [{"calls": 1, "per": "1h"}]}
+    only = json.dumps({"capabilities": [read, "tool:mail:send"]})
+    for run, shown in (("a", only), ("b", only), ("c", only[:20] + CUT)):
+        migrate.called("mail:read", run_id=run, only=shown, marks=["untrusted"])
+        migrate.called("mail:send", run_id=run, only=shown)
+    assert (verdicts(migrate), migrate.status()["would_ask"]) == ([("deny", 3)], 2)
+
+
+def test_enforcing_all_skips_and_names_agents_without_calls(migrate, host):
+    for sub in (AGENT, "wren", "jay"):
+        host.grant("tool:bank:send", sub=sub, enforcement="shadow")
+    migrate.called("bank:send")
+    migrate.called("bank:send", sub="jay", result="denied")
+    shown = migrate.run("enforce", "--all").stdout
+    assert "wren: skipped" in shown and "jay: skipped" in shown
+    assert [it["mode"] for it in migrate.json("status")] == ["enforced", "shadow", "shadow"]
+    assert [it["agent_sub"] for it in migrate.json("enforce", "--all", "--force")] == ["jay", "wren"]
+    migrate.run("enforce", "wren")
+    assert migrate.status("wren")["mode"] == "enforced"

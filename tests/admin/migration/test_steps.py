@@ -41,6 +41,7 @@ def test_nameless_calls_that_are_denied_already_do_not_hold_others_up(migrate, h
 
 def test_enforcing_all_is_all_or_none_and_includes_agents_without_a_grant(migrate, host):
     host.grant("tool:bank:send", enforcement="shadow")
+    migrate.called("bank:send")
     migrate.called("bank:send", sub=WREN)
     migrate.run("enforce", "--all", status=1)
     assert modes(migrate) == {AGENT: "shadow", WREN: "permissive"}
@@ -135,6 +136,7 @@ def test_an_agent_whose_grant_was_deleted_stays_enforced(migrate, host):
 def test_rolling_back_all(migrate, host):
     for sub in (AGENT, WREN, "stork"):
         host.grant("tool:a:b", sub=sub, enforcement="shadow")
+        migrate.called("a:b", sub=sub)
     migrate.run("enforce", "stork")
     migrate.run("enforce", "--all")
     migrate.run("rollback", "--all")

@@ -11,7 +11,7 @@ from daemon_runtime.admin.migration import rollback as undoing
 from daemon_runtime.admin.migration import stages
 from daemon_runtime.admin.migration.fleet import Fleet, read_fleet
 from daemon_runtime.admin.migration.plans import apply_plans
-from daemon_runtime.admin.migration.status import fleet_status
+from daemon_runtime.admin.migration.status import RECENT, fleet_status
 from daemon_runtime.admin.migration.steps import Step, in_force, read_steps
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import parse_moment
@@ -42,8 +42,6 @@ from grantgate.shell import (
 
 app = new_app("Take agents from permissive, through shadow, to enforced. Start with `status`.", group=True)
 
-_RECENT = "30d"
-
 Subject = Annotated[str | None, typer.Argument(metavar="[SUB]", help="The agent's subject.")]
 All = Annotated[bool, typer.Option("--all", help="Every agent that the step applies to.")]
 Since = Annotated[str, typer.Option(help="Go by the calls from this time on: an age such as 7d, or an ISO date.")]
@@ -69,7 +67,7 @@ def _fleet(writing: bool = True) -> Iterator[Fleet]:
 
 
 @app.command()
-def status(subject: Subject = None, since: Since = _RECENT, as_json: JsonFlag = False) -> None:
+def status(subject: Subject = None, since: Since = RECENT, as_json: JsonFlag = False) -> None:
     """Show each agent's mode, calls, what would be denied, what it never uses, and its next step."""
     with reading_store() as store, progress_bar() as on_progress:
         agents = fleet_status(store, _moment(since), None if subject is None else [subject.strip()], on_progress)
@@ -144,7 +142,7 @@ def derive(
 def learn(
     subject: Subject = None,
     everyone: All = False,
-    since: Since = _RECENT,
+    since: Since = RECENT,
     tools_only: Annotated[bool, typer.Option("--tools-only", help="Suggest no caps, value lists or rules.")] = False,
     tighten: Tighten = False,
     apply: Apply = False,
@@ -175,7 +173,7 @@ def _refuse(text: str) -> typer.Exit:
 
 
 @app.command()
-def shadow(subject: Subject = None, everyone: All = False, since: Since = _RECENT, as_json: JsonFlag = False) -> None:
+def shadow(subject: Subject = None, everyone: All = False, since: Since = RECENT, as_json: JsonFlag = False) -> None:
     """Record what the grant would deny, and deny nothing. --all takes every permissive agent."""
     name = _one_or_all(subject, everyone)
     with _fleet() as fleet, progress_bar() as on_progress:
@@ -187,11 +185,14 @@ def shadow(subject: Subject = None, everyone: All = False, since: Since = _RECEN
 def enforce(
     subject: Subject = None,
     everyone: All = False,
-    since: Since = _RECENT,
+    since: Since = RECENT,
     force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Replay recent calls against the grant, and enforce it if none would break. Exits 1 if it refuses."""
+    """Replay recent calls against the grant, and enforce it if none would break. Exits 1 if it refuses.
+
+    --all skips agents that have no recent call; name such an agent to enforce it.
+    """
     name = _one_or_all(subject, everyone)
     with _fleet() as fleet, progress_bar() as on_progress:
         result = stages.enforce(fleet, name, _moment(since), operator_name(), force=force, on_progress=on_progress)
@@ -199,13 +200,20 @@ def enforce(
     breakages = [breakage for tally in tallies for breakage in tally.breakages.values()]
     emit(breakages)
     print_breakages(breakages)
+    emit([{"agent_sub": agent, "skipped": "no recent call"} for agent in result.idle])
+    for agent in result.idle:
+        say(f"{agent}: skipped, since no recent call of its own ran")
+    if result.idle:
+        note("Let the skipped agents run first, or enforce one without evidence: `grantgate migrate enforce SUB`.")
     denied, undecided = sum(it.would_deny for it in tallies), sum(it.undecided for it in tallies)
     if result.breaks and not result.steps:
         raise _refuse(
             f"nothing was enforced, since {denied:,} of the recent calls would be denied and {undecided:,} cannot be"
             " decided from their records; mend the grant, give a later --since, or add --force"
         )
-    print_steps(result.steps, f"{name or 'Every agent'} is enforced already.")
+    print_steps(
+        result.steps, "No agent was enforced." if result.idle else f"{name or 'Every agent'} is enforced already."
+    )
     if result.steps:
         replayed = sum(tally.calls - tally.denied for tally in tallies)
         note(f"Calls replayed: {replayed:,}. `grantgate migrate rollback` undoes this step.")
@@ -227,7 +235,7 @@ def rollback(subject: Subject = None, everyone: All = False, force: Force = Fals
 
 
 @app.command()
-def finish(since: Since = _RECENT, force: Force = False, as_json: JsonFlag = False) -> None:
+def finish(since: Since = RECENT, force: Force = False, as_json: JsonFlag = False) -> None:
     """End the permissive fallback: from now on an agent without a grant can call nothing. Exits 1 if it refuses."""
     with _fleet() as fleet, progress_bar() as on_progress:
         waiting, steps = stages.finish(fleet, _moment(since), operator_name(), force=force, on_progress=on_progress)

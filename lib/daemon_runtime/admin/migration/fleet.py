@@ -65,9 +65,10 @@ class Fleet:
         return holdings_of([it.grant for it in self.editable(agent)], [], self.roles)
 
     def has_denies(self, agent: str) -> bool:
-        """They bind a permissive agent, and shadow only rehearses them."""
+        """Or `subagents`. Both bind a permissive agent, and shadow only rehearses them."""
         held = holdings_of([it.grant for it in self.grants(agent)], [], self.roles)
-        return held.denies_files or any(it.capability.expires_at > self.now for it in held.denials.entries)
+        denies = any(it.capability.expires_at > self.now for it in held.denials.entries)
+        return denies or held.denies_files or bool(held.subagents)
 
     def decider(self, identity: Identity, mode: Mode = "enforced") -> Decider:
         """Decides by the policy of now, as if the agent were in that mode."""

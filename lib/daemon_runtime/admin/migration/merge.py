@@ -104,7 +104,7 @@ class GrantMerge:
             if it.kind == wildcard.kind and it.op != wildcard.op and wildcard.server in ("*", it.server):
                 if other.ended or self._spellings.get(loose(it.op), it.op) != it.op:
                     return f"a new entry would change what {other} restricts"
-                if not wildcard.is_bare:
+                if not wildcard.is_bare or wildcard.marks:
                     return f"{it.op} inherits its terms"
         return ""
 

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.history import OnProgress, read_batches
+from daemon_runtime.admin.migration.history import OnProgress, hides, read_arguments, read_batches
 from daemon_runtime.admin.migration.verdicts import UNDECIDED, Judge
 from daemon_runtime.base.settings import DEFAULT_MAX_AGE
 from daemon_runtime.base.timestamps import format_time, parse_time
@@ -26,6 +26,8 @@ _DENIED_ALREADY = ("acl_deny", "tool_changed")
 _TERMS = ("tool_capabilities", "roles", *POLICY_FIELDS)
 _MOST_BREAKAGES = 200
 _MOST_JUDGES = 100_000
+_MOST_NARROWED_RUNS = 1000
+_MOST_MARKED_RUNS = 100_000
 
 
 class Breakage(Struct):
@@ -71,6 +73,8 @@ class Replay:
         self._skipped = set(skipped)
         self._deciders: dict[object, Decider] = {}
         self._judges: dict[object, tuple[str | None, Tally, Judge, str] | None] = {}
+        self._narrowed: dict[object, tuple[Decider, dict[str, Judge]]] = {}
+        self._marks: dict[tuple[str | None, object], dict[str, str]] = {}
         self._spending = Rehearsal()
         self._unchanged_since: dict[str | None, str] = {}
 
@@ -101,17 +105,25 @@ class Replay:
             tally.last_call = record["observed_at"]
             if get("result") != "allowed" or get("outcome") == "refused":
                 tally.denied += 1
+                # The gate marks a run before the client has its say.
+                if judge.follows_marks and get("result") == "allowed":
+                    self._mark(agent, record, judge, self._decide_in_run(agent, record, judge).marks)
                 continue
             if not judge.used:
                 judge.used = True
                 self.used.update((entry.grant_id, entry.capability.op) for entry in judge.entries)
-            decision = judge.constant or judge.decide_record(record)
+            if judge.follows_marks or "only" in record:
+                decision = self._decide_in_run(agent, record, judge)
+            else:
+                decision = judge.constant or judge.decide_record(record)
             if decision.bill and get("decision") != "continued":
                 decision = self._spend(agent, record, decision)
             if (mode := get("mode")) != "permissive":
                 tally.in_shadow += mode == "shadow"
                 if decision.code == UNDECIDED or (decision.allowed and get("decision") == "shadow_deny"):
                     decision = self._as_witnessed(agent, record, decision)
+            if decision.marks:
+                self._mark(agent, record, judge, decision.marks)
             if decision.allowed:
                 tally.would_ask += decision.asks
             elif decision.code in _DENIED_ALREADY or (
@@ -132,6 +144,35 @@ class Replay:
             self._deciders[identity] = self._fleet.decider(identity)
         call = self._fleet.call_to(*target)
         return agent, self.tallies[agent], Judge(self._deciders[identity], call), call.op
+
+    def _decide_in_run(self, agent: str | None, record: Record, judge: Judge) -> Decision:
+        """With the marks that the run has by now, and under its `--only`."""
+        marks, only = self._marks.get((agent, record.get("run_id"))), record.get("only")
+        if not isinstance(only, str):
+            return judge.constant or judge.decide_record(record, marks)
+        if not hides(only) and read_arguments(record)[1]:
+            return self._narrowed_judge(record, judge).decide_record(record, marks)
+        # The record shows too little to weigh `--only` again. It binds in every mode, so the call satisfied it.
+        decision = judge.decide_record(record, marks)
+        return replace(decision, marks=(*decision.marks, *record.get("marks", ()))) if decision.allowed else decision
+
+    def _narrowed_judge(self, record: Record, judge: Judge) -> Judge:
+        identity = replace(judge.identity, only=record["only"], run_id=record.get("run_id") or "")
+        if identity not in self._narrowed:
+            if len(self._narrowed) >= _MOST_NARROWED_RUNS:
+                del self._narrowed[next(iter(self._narrowed))]
+            self._narrowed[identity] = self._fleet.decider(identity), {}
+        decider, judges = self._narrowed[identity]
+        return judges.get(judge.call.op) or judges.setdefault(judge.call.op, Judge(decider, judge.call))
+
+    def _mark(self, agent: str | None, record: Record, judge: Judge, names: Collection[str]) -> None:
+        if not names or not (judge.follows_marks or "only" in record):
+            return
+        # Put back last, so that the run which was marked longest ago is the one to go.
+        run = agent, record.get("run_id")
+        self._marks[run] = dict.fromkeys(names, judge.call.label) | self._marks.pop(run, {})
+        if len(self._marks) > _MOST_MARKED_RUNS:
+            del self._marks[next(iter(self._marks))]
 
     def _spend(self, agent: str | None, record: Record, decision: Decision) -> Decision:
         assert decision.bill is not None

@@ -20,6 +20,8 @@ class Enforcement(Struct, frozen=True):
     breaks: bool
     steps: list[Step]
     """Empty if it was refused, or had nothing to do."""
+    idle: list[str] = []
+    """Left as they are, since no recent call of theirs ran, and so nothing shows that their grants fit."""
 
 
 class Dependant(Struct, frozen=True):
@@ -52,20 +54,23 @@ def shadow(fleet: Fleet, name: str | None, since: str, by: str, on_progress: OnP
 def enforce(
     fleet: Fleet, name: str | None, since: str, by: str, *, force: bool = False, on_progress: OnProgress | None = None
 ) -> Enforcement:
-    """One agent, or with None all that are not enforced yet. All or none."""
+    """One agent, or with None all that have run of late and are not enforced yet. All or none."""
+    idle: list[str] = []
     anonymous: Sequence[str | None] = [None] if fleet.admits_anonymous else []
     if name is None:
         replay = Replay(fleet, skipped=[it for it, mode in fleet.modes.items() if mode == "enforced"])
         known = {*fleet.modes, *filter(None, replay.run(since, on_progress).tallies)}
         agents = [it for it in sorted(known) if fleet.mode(it) != "enforced" and _movable(fleet, it)]
+        idle = [it for it in agents if replay.tallies[it].calls == replay.tallies[it].denied]
+        agents = sorted({*agents} - {*idle})
     elif agents := _named(fleet, name, "enforced"):
         replay = Replay(fleet, [*agents, *anonymous]).run(since, on_progress)
     if not agents:
-        return Enforcement({}, False, [])
+        return Enforcement({}, False, [], idle)
     tallies = {it: replay.tallies[it] for it in [*agents, *anonymous] if it or it in replay.tallies}
     breaks = any(tally.would_deny or tally.undecided for tally in tallies.values())
     moves = [move_agent(fleet, "enforce", agent, "enforced") for agent in agents] if force or not breaks else []
-    return Enforcement(tallies, breaks, take(fleet, moves, by, for_all=name is None, forced=breaks))
+    return Enforcement(tallies, breaks, take(fleet, moves, by, for_all=name is None, forced=breaks), idle)
 
 
 def dependants(fleet: Fleet, since: str, on_progress: OnProgress | None = None) -> list[Dependant]:

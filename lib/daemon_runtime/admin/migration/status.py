@@ -12,6 +12,9 @@ from daemon_runtime.admin.migration.replay import Breakage, Replay, Tally
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import EntityStore
 
+# The period whose calls count, unless another is given.
+RECENT = "30d"
+
 NextStep = Literal["identify", "derive", "learn", "shadow", "observe", "review", "enforce", "finish", "none"]
 
 

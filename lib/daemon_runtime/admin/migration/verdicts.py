@@ -29,6 +29,7 @@ from daemon_runtime.store.protocol import Record
 
 UNDECIDED = "undecided"
 COMMAND = Field("command")
+_WHATEVER_THE_ARGUMENTS = ("not_granted", "subagent")
 # No constraint holds for this, and none clearly fails.
 _UNREADABLE = [[{"": None}]]
 # Stands in for hidden conditions: an entry that is left with none would yield to its siblings' caps.
@@ -53,15 +54,25 @@ class Judge:
         self._decider, self.call = decider, replace(call, workspace=UNRECORDED)
         self._route = route = decider.route(call.kind, call.server, call.name)
         self.entries = route.all_entries
-        self.used = False
-        capabilities = [entry.capability for entry in (*self.entries, *route.denials)]
+        self.identity, self.used = decider.policy.identity, False
+        narrower = [it.route(call.kind, call.server, call.name) for it in decider.narrowing.all_deciders]
+        self.follows_marks = decider.reads_marks
+        speaking = (entry for it in (route, *narrower) for entry in (*it.all_entries, *it.denials, *it.marking))
+        capabilities = [entry.capability for entry in speaking]
         self._fields = [field for capability in capabilities for field in _fields_of(capability)]
         self._relaxed: dict[frozenset[str], Decider] = {}
-        looks = self._fields or call.kind in ("builtin", "network") or any(it.has_conditions for it in capabilities)
+        looks = (
+            self._fields
+            or call.kind in ("builtin", "network")
+            or decider.narrowing.applies
+            or any(
+                it.has_conditions or it.marks or it.after or (it.consent and it.consent.after) for it in capabilities
+            )
+        )
         self.constant = (
             None if looks and (route.settled is None or route.settled.allowed) else self._for_any_arguments()
         )
-        """The decision, where arguments play no part in it."""
+        """The decision, where neither the arguments nor the run play a part in it."""
 
     def _for_any_arguments(self) -> Decision:
         decision = self._decider.decide(self.call)
@@ -69,8 +80,11 @@ class Judge:
             return decision.denied(UNDECIDED, "the record hides part of its name")
         return decision
 
-    def decide_record(self, record: Record) -> Decision:
+    def decide_record(self, record: Record, marks: Mapping[str, str] | None = None) -> Decision:
+        """`marks` are those that the record's run had by then."""
         arguments, complete = read_arguments(record)
+        subagent = record.get("subagent")
+        self.call.marks, self.call.subagents = marks, tuple(str(subagent).split("/")) if subagent else ()
         if self.call.kind != "builtin":
             return self.decide(arguments, complete)
         folder = record.get("folder")
@@ -93,14 +107,16 @@ class Judge:
         at_worst = self._decider.decide(
             replace(call, arguments=arguments | {it.root: _UNREADABLE for it in hidden.values()})
         )
-        if at_worst.allowed:
+        if at_worst.allowed or at_worst.code in _WHATEVER_THE_ARGUMENTS:
             return at_worst
         if not (at_best := self._assuming_terms_hold(frozenset(hidden)).decide(call)).allowed:
             return at_best
         if COMMAND.name in hidden and (denial := self._denial_of_visible_part(arguments)):
             return denial
         names = ", ".join(f"`{name}`" for name in sorted(hidden))
-        return at_worst.denied(UNDECIDED, f"the record hides {names}, which the grant checks")
+        undecided = at_worst.denied(UNDECIDED, f"the record hides {names}, which the grant checks")
+        # It may well run, and would then mark its run.
+        return replace(undecided, marks=at_best.marks)
 
     def _denial_of_visible_part(self, arguments: dict[str, Any]) -> Decision | None:
         commands = visible_commands(str(arguments.get(COMMAND.name, "")))
