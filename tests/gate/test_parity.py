@@ -86,13 +86,14 @@ class Interfaces:
         forwarded = {"Gate": ticket.call.arguments} if ticket else {}
         if case.replayed:
             verdicts["replay"] = self._replay(ticket, case.subagent)
-        if case.subagent:
-            # The other interfaces learn whose call it is only within a dispatched run.
-            return verdicts, forwarded
         if call.kind == "builtin":
             event = {"tool_name": call.name, "tool_input": arguments, "cwd": str(self.folder), "session_id": "s"}
+            event |= {"agent_id": case.name, "agent_type": case.subagent} if case.subagent else {}
             verdicts["hook"] = of_hook(hook.HookGate(self.gate).answer(event))
             verdicts["gateway"] = of_hook(self.remote.request("POST", "/hook", json=event).json())
+            return verdicts, forwarded
+        if case.subagent:
+            # A server's call is known as a sub-agent's only within a dispatched run.
             return verdicts, forwarded
         answers = {
             "proxy": self.proxy.call(call.name, arguments),

@@ -165,7 +165,10 @@ def test_a_fleet_goes_from_permissive_to_enforced(host):
     assert {record["decision"] for record in host.records() if record["mode"] == "shadow"} == {"granted"}
     assert status("next_step") == {agent.sub: "enforce" if agent.normal else "observe" for agent in PANEL}
 
-    host.run("migrate", "enforce", "--all")
+    skipped = [it["agent_sub"] for it in host.json("migrate", "enforce", "--all") if "skipped" in it]
+    assert skipped == [agent.sub for agent in PANEL if not agent.normal]
+    for sub in skipped:
+        host.run("migrate", "enforce", sub)
     host.run("migrate", "finish")
     assert status("mode") == {agent.sub: "enforced" for agent in PANEL}
     assert denied_work() == []
