@@ -88,9 +88,15 @@ class Interfaces:
             verdicts["replay"] = self._replay(ticket, case.subagent)
         if call.kind == "builtin":
             event = {"tool_name": call.name, "tool_input": arguments, "cwd": str(self.folder), "session_id": "s"}
-            event |= {"agent_id": case.name, "agent_type": case.subagent} if case.subagent else {}
-            verdicts["hook"] = of_hook(hook.HookGate(self.gate).answer(event))
-            verdicts["gateway"] = of_hook(self.remote.request("POST", "/hook", json=event).json())
+            hooks = {
+                "hook": hook.HookGate(self.gate).answer,
+                "gateway": lambda event: self.remote.request("POST", "/hook", json=event).json(),
+            }
+            for name, answer in hooks.items():
+                if case.subagent:
+                    answer(event | {"tool_name": "Agent", "tool_input": {"subagent_type": case.subagent}})
+                caller = {"agent_id": ticket.call_id, "agent_type": case.subagent} if case.subagent else {}
+                verdicts[name] = of_hook(answer(event | caller))
             return verdicts, forwarded
         if case.subagent:
             # A server's call is known as a sub-agent's only within a dispatched run.

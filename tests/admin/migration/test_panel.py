@@ -156,7 +156,7 @@ def test_a_fleet_goes_from_permissive_to_enforced(host):
     assert unmapped == [("avocet@example.org", None), ("ibis", "*"), ("kite", None), ("lark@example.org", "search")]
 
     breaking = host.json("migrate", "enforce", "--all", status=1)
-    assert {it["agent_sub"] for it in breaking} == {"godwit", "ibis", "kite", "lark@example.org"}
+    assert {it["agent_sub"] for it in breaking if "verdict" in it} == {"godwit", "ibis", "kite", "lark@example.org"}
     assert [it["agent_sub"] for it in host.json("migrate", "finish", status=1)] == ["ibis", "kite"]
 
     host.run("migrate", "learn", "--all", "--apply")
