@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import psutil
+
 from daemon_runtime import run_agent_async
 from daemon_runtime.admin.grants.registry import apply_grants
 from tests.benchmarks._measure import report, timed
@@ -14,6 +16,7 @@ from tests.support.host import AGENT, SDK_SERVER, Host
 from tests.support.peers import npm_program
 from tests.support.scripted_api import claude, use
 
+MORE_SERVERS = 8
 ROUNDS, AT_ONCE, AGENTS, BUILT_IN_CALLS = 7, 20, 10_000, 50
 
 
@@ -39,7 +42,22 @@ def _compare(bench, label, goal=""):
     report(f"bare claude, {label}", alone * 1000, "ms")
     report("  added by grantgate dispatch", (by_command / alone - 1) * 100, "%", goal)
     report("  added by run_agent", (by_library / alone - 1) * 100, "%", goal)
-    return by_library - alone
+    return alone, by_library - alone
+
+
+def _megabytes(bench, count):
+    """The proportional set size of all that we add to a run, which leaves out `claude` and the servers."""
+    sizes = []
+
+    def measure():
+        lines = {it: " ".join(it.cmdline()) for it in psutil.Process().children(recursive=True)}
+        ours = (it for it, line in lines.items() if it.name() != "claude" and "scripted_server" not in line)
+        sizes.extend(it.memory_full_info().pss for it in ours)
+        return "done"
+
+    bench.servers(**{f"s{number}": bench.scripted(f"s{number}") for number in range(count)})
+    bench.run([use(f"mcp__s{number}__echo") for number in range(count)], measure)
+    return sum(sizes) / 1e6
 
 
 async def _many(bench):
@@ -66,7 +84,12 @@ def run(folder):
         names = ("bank", "files", "everything")
         bench.servers(**{name: bench.scripted(name) for name in names})
         bench.api.turns[:] = [*(use(f"mcp__{name}__echo") for name in names), read]
-        _compare(bench, "three servers that start at once")
+        _compare(bench, "three servers that start at once", "under 40")
+
+        alone, with_more = _megabytes(bench, 1), _megabytes(bench, 1 + MORE_SERVERS)
+        report("  memory for each further server", (with_more - alone) / MORE_SERVERS, "MB", "under 5")
+        bench.servers(**{name: bench.scripted(name) for name in names})
+        bench.api.turns[:] = [*(use(f"mcp__{name}__echo") for name in names), read]
 
         started = time.perf_counter()
         results = asyncio.run(_many(bench))
@@ -76,6 +99,9 @@ def run(folder):
         report("  finished with complete records", complete, "runs", str(AT_ONCE))
 
         bench.servers()
-        bench.api.turns[:] = [read] * BUILT_IN_CALLS
-        added = _compare(bench, f"{BUILT_IN_CALLS} built-in calls")
-        report("  added to each built-in call", added / BUILT_IN_CALLS * 1000, "ms")
+        bench.api.turns[:] = [read]
+        alone_once, added_once = _compare(bench, "one built-in call")
+        bench.api.turns[:] = [read] * (1 + BUILT_IN_CALLS)
+        alone, added = _compare(bench, f"{1 + BUILT_IN_CALLS} built-in calls")
+        report("  added to each built-in call", (added - added_once) / BUILT_IN_CALLS * 1000, "ms")
+        report("    of claude's own time for it", (added - added_once) / (alone - alone_once) * 100, "%", "under 50")

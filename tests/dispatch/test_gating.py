@@ -238,7 +238,7 @@ def test_a_built_in_is_denied_when_its_hook_fails(bench):
         Path(shlex.split(command)[3]).write_text("raise SystemExit(1)")
         return use("Read", file_path=str(notes))
 
-    result = bench.run(without_hook)
+    result = bench.run(without_hook, no_sandbox=True)
 
     assert "the invoice" not in bench.api.results()[0].text
     assert decisions(result.denied) == [("builtin:Read", "client_refused")]
@@ -251,3 +251,14 @@ def test_the_built_ins_on_offer_follow_roles_old_names_and_denies(bench):
     bench.api.requests.clear()
     bench.host.grant("builtin:*", deny=["builtin:Write"])
     assert bench.run().ok and "Bash" in bench.api.tools() and "Write" not in bench.api.tools()
+
+
+def test_a_client_that_cannot_reach_the_sandboxes_hook_runs_nothing(bench):
+    bench.host.grant("builtin:Read", files={"read": [real := os.path.realpath(claude())]})
+    program = f"""at = sys.argv.index("--settings") + 1
+sys.argv[at] = open(sys.argv[at]).read().replace('/hook"', '/gone"')
+os.execv({real!r}, sys.argv)"""
+
+    result = bench.run(use("Read", file_path=str(bench.write("notes.txt", "x"))), claude=bench.stand_in(program))
+
+    assert decisions(result.denied) == [("builtin:Read", "client_refused")] and bench.api.results()[0].is_error

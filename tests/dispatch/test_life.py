@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 
 from daemon_runtime import GrantgateError, Refused, run_agent_async
@@ -210,3 +211,23 @@ def test_bad_input_is_one_error_before_anything_starts(bench, options, entry, wo
     with pytest.raises(GrantgateError, match=words):
         bench.run(**{"claude": bench.stand_in(MARKS_START)} | options)
     assert not (bench.work / "started").exists() and not list(bench.host.home.path.glob("runs/*"))
+
+
+def test_a_freeze_ends_the_run_and_refuses_the_next(bench, background):
+    bench.host.grant("builtin:Bash")
+    running = background(bench.run, LINGER)
+    pids = lingering(bench)
+    bench.host.run("freeze", "--reason", "an incident")
+    assert "frozen" in running.result(PATIENCE).problems[0] and all(map(is_gone, pids))
+    with pytest.raises(Refused, match="an incident"):
+        bench.run()
+
+
+def test_proxies_start_again_after_their_fork_server_has_died(bench):
+    bench.host.grant("tool:bank:echo")
+    for _ in range(2):
+        assert decisions(bench.run(use("mcp__bank__echo")).allowed) == [("bank:echo", "granted")]
+        (server,) = (it for it in psutil.Process().children() if "fork_server" in " ".join(it.cmdline()))
+        eventually(lambda: not server.children())  # noqa: B023
+        server.kill()
+        eventually(lambda: is_gone(server.pid))  # noqa: B023

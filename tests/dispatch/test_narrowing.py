@@ -58,6 +58,8 @@ def check_subagents(bench, records):
         3: "denied",
         4: "allowed",
     }
+    assert [sends[amount].get("subagent") for amount in (1, 2, 4)] == ["reviewer", "payer", None]
+    assert "reviewer" in sends[3]["subagent"] and "payer" in sends[3]["subagent"]
     assert any("`stranger`" in it["reason"] for it in records)
 
 
@@ -123,6 +125,7 @@ def test_only_narrows_the_tools_the_terms_and_the_sandbox(bench):
     assert bench.api.tools() == ["Bash", "mcp__bank__send"] and not bench.was_started("mail")
     assert bench.calls_run() == ["send"] and [it["tool_name"] for it in result["denied"]] == ["send"]
     assert (bench.work / "out/made").exists() and not (bench.work / "made").exists()
+    assert all(it.get("only") for it in result["allowed"] + result["denied"])
 
 
 @pytest.mark.parametrize(

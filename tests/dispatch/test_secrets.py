@@ -49,14 +49,14 @@ def test_secrets_reach_only_their_servers(bench, no_sandbox):
         return use("Bash", command="env")
 
     def after_the_crash():
-        eventually(lambda: "--server-name=bank" not in command_lines())
+        eventually(lambda: "=bank" not in command_lines())
         return use("mcp__mail__env")
 
     # The client starts the bank's proxy again, and that needs its secrets again.
     bench.run(look_around, use("mcp__bank__exit"), after_the_crash, use("mcp__bank__env"), no_sandbox=no_sandbox)
 
     shell, _, mail, bank = (result.text for result in bench.api.results())
-    assert "SHARED=for everyone" in shell and "--server-name=bank" in seen["lines"]
+    assert "SHARED=for everyone" in shell and "=bank" in seen["lines"]
     for secret in (STORE_TOKEN, BANK_KEY, MAIL_KEY):
         assert secret not in shell and secret not in seen["lines"]
     assert seen["files"] == [bench.config.name]

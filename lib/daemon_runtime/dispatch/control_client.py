@@ -1,26 +1,30 @@
 """Puts one question to a run's control socket. As a script it is all of ours that runs inside a sandbox:
 
-    SOCKET hook                         the run's PreToolUse hook
+    SOCKET hook                         the PreToolUse hook of a run that has no sandbox
     SOCKET attach NAME                  lends its standard streams to a server's proxy, which runs outside
     SOCKET client ARGUMENT...           the same for `claude`, where an SDK starts this in its place
     SOCKET listen TOKEN PORTS COMMAND...  hands over listeners on this loopback, and becomes COMMAND
 
-It starts once for each built-in call, so it imports next to nothing: `socket` alone would double its time.
+It may start once for each built-in call, so it imports next to nothing: `socket` alone would double its time.
 """
 
 import _socket
 import sys
 
 
+def _send(connection: _socket.socket, path: str, topic: str, body: bytes, descriptors: tuple[int, ...]) -> None:
+    rights = b"".join(number.to_bytes(4, sys.byteorder) for number in descriptors)
+    connection.connect(path)
+    header = f"{topic} {len(body)}\n".encode()
+    connection.sendmsg([header], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)] if rights else [])
+    connection.sendall(body)
+
+
 def ask(path: str, topic: str, body: bytes, descriptors: tuple[int, ...] = ()) -> bytes:
     """The reply, which is empty if there is none. Raises OSError if the dispatcher is gone."""
     connection = _socket.socket(_socket.AF_UNIX)
-    rights = b"".join(number.to_bytes(4, sys.byteorder) for number in descriptors)
     try:
-        connection.connect(path)
-        header = f"{topic} {len(body)}\n".encode()
-        connection.sendmsg([header], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)] if rights else [])
-        connection.sendall(body)
+        _send(connection, path, topic, body, descriptors)
         return b"".join(iter(lambda: connection.recv(1 << 16), b""))
     finally:
         connection.close()
@@ -58,11 +62,21 @@ def _listen(path: str, token: str, ports: str, *command: str) -> None:
         sys.exit(126)
 
 
+def _attach(path: str, name: str) -> None:
+    import posix
+
+    connection, session = _socket.socket(_socket.AF_UNIX), posix.environ.get(b"CLAUDE_CODE_SESSION_ID", b"")
+    _send(connection, path, "attach", name.encode() + b"\0" + session, (0, 1))
+    posix.dup2(connection.fileno(), 0)
+    # A shell waits in far less memory.
+    posix.execv("/bin/sh", ["sh", "-c", 'read status; exit "${status:-2}"', f"grantgate-attach={name}"])
+
+
 def _main(path: str, topic: str, *words: str) -> None:
     if topic == "hook":
         sys.stdout.buffer.write(_answer(path, topic, sys.stdin.buffer.read()))
     elif topic == "attach":
-        sys.exit(int(_answer(path, topic, words[0].encode(), (0, 1))))
+        _attach(path, *words)
     elif topic == "client":
         import json
         import os

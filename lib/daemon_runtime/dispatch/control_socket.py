@@ -76,9 +76,11 @@ TopicHandler = Callable[[ControlRequest], object]
 
 
 class ControlSocket:
-    def __init__(self, path: Path, handlers: Mapping[str, TopicHandler]) -> None:
-        self._handlers, self.path = handlers, str(path)
-        self._listener = socket.create_server(self.path, family=socket.AF_UNIX, backlog=128)
+    def __init__(self, address: Path | socket.socket, handlers: Mapping[str, TopicHandler]) -> None:
+        """`address` is a path to listen at, or a socket that already listens."""
+        if isinstance(address, Path):
+            address = socket.create_server(str(address), family=socket.AF_UNIX, backlog=128)
+        self._handlers, self._listener, self.path = handlers, address, address.getsockname()
         # Closing one end wakes every thread that polls the other.
         self._closed, self._open = socket.socketpair()
         self._threads: list[threading.Thread] = []
@@ -113,19 +115,11 @@ class ControlSocket:
             except (OSError, ValueError, KeyError):
                 return
             else:
-                self._reply(connection, handler, ControlRequest(body, descriptors, connection, self._closed))
+                with suppress(OSError):
+                    connection.sendall(_reply(handler, ControlRequest(body, descriptors, connection, self._closed)))
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)
-
-    def _reply(self, connection: socket.socket, handler: TopicHandler, request: ControlRequest) -> None:
-        try:
-            reply = handler(request)
-        except Exception:
-            log.exception("the control socket could not answer")
-            return
-        with suppress(OSError):
-            connection.sendall(b"" if reply is None else json.dumps(reply).encode() + b"\n")
 
     def close(self) -> None:
         self._open.close()
@@ -135,6 +129,44 @@ class ControlSocket:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
         self._closed.close()
+
+
+class HttpControlSocket(ControlSocket):
+    """Takes the topic as the path of a POST. A hook that asks so need not start a process for each call."""
+
+    def _serve(self, connection: socket.socket) -> None:
+        import h11
+
+        http, topic, pieces, size = h11.Connection(h11.SERVER), "", list[bytes](), 0
+        with connection, suppress(OSError, KeyError, h11.ProtocolError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while not isinstance(event := http.next_event(), h11.ConnectionClosed):
+                if event is h11.NEED_DATA:
+                    if self._closed.fileno() in _readable(connection, self._closed):
+                        return
+                    http.receive_data(connection.recv(1 << 16))
+                elif isinstance(event, h11.Request):
+                    topic, pieces, size = event.target.decode().lstrip("/"), [], 0
+                elif isinstance(event, h11.Data) and size <= MOST_EVENT_BYTES:
+                    pieces.append(bytes(event.data))
+                    size += len(event.data)
+                elif isinstance(event, h11.EndOfMessage):
+                    request = ControlRequest(b"".join(pieces), [], connection, self._closed)
+                    if not (body := _reply(self._handlers[topic], request)):
+                        return
+                    headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
+                    events = (h11.Response(status_code=200, headers=headers), h11.Data(body), h11.EndOfMessage())
+                    connection.sendall(b"".join(http.send(it) or b"" for it in events))
+                    http.start_next_cycle()
+
+
+def _reply(handler: TopicHandler, request: ControlRequest) -> bytes:
+    try:
+        reply = handler(request)
+    except Exception:
+        log.exception("the control socket could not answer")
+        return b""
+    return b"" if reply is None else json.dumps(reply).encode() + b"\n"
 
 
 def _readable(*watched: socket.socket, milliseconds: int | None = None) -> list[int]:

@@ -16,6 +16,7 @@ from daemon_runtime.dispatch.control_socket import ControlRequest
 from daemon_runtime.dispatch.gated_run import DAY_SECONDS, MARGIN_SECONDS, GatedRun
 from daemon_runtime.dispatch.project import MENTION, PREFIX, Project
 from daemon_runtime.dispatch.sandbox.claude_files import add_claude_files, config_folder
+from daemon_runtime.dispatch.sandbox.sandbox import CONTROL_URL
 from daemon_runtime.dispatch.variables import client_settings
 from daemon_runtime.gate.gate import Outcome
 from daemon_runtime.gate.guard_files import deny_rules
@@ -92,6 +93,9 @@ class Launch:
     def _settings(self) -> dict[str, Any]:
         run, seconds = self.run, self._with_consent(MARGIN_SECONDS * 1000) // 1000
         gate = {"type": "command", "command": f"{shlex.join([*run.client, 'hook'])} || exit 2", "timeout": seconds}
+        if run.sandbox:
+            # Elsewhere a loopback port would be open to other users, or go by way of a company's proxy.
+            gate = {"type": "http", "url": f"{CONTROL_URL}/hook", "timeout": seconds}
         mark = {"type": "command", "command": f": > {shlex.quote(str(self._hooks_mark))}"}
         # Our servers' tools meet their proxies instead, and most runs need not show them to the hook.
         matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes and not run.policy.hooks_servers else "*"
@@ -147,10 +151,6 @@ class Launch:
         arguments = event["tool_input"] if isinstance(event.get("tool_input"), dict) else {}
         if name.startswith(MCP_PREFIX):
             event = hook.refused(event, "ungated", f"{name} has no proxy; add its server to the MCP config")
-        elif run.sandbox and not run.sandbox.is_running:
-            event = hook.refused(
-                event, "ungated", "this client is outside its sandbox; leave `cli_path` as it is given"
-            )
         elif reason := run.protected.touched_by(event):
             event = hook.refused(event, "protected", reason)
         elif name == "Skill" and run.policy.enforced and MENTION.search(str(arguments.get("args", ""))):

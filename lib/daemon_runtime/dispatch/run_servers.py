@@ -1,7 +1,7 @@
 """The servers of one run. Each has a proxy, and both run outside the agent's sandbox."""
 
 import os
-import subprocess
+import re
 import sys
 import tempfile
 import threading
@@ -18,6 +18,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.backend import LocalBackend
 from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket
 from daemon_runtime.dispatch.egress import Egress
+from daemon_runtime.dispatch.fork_server import ForkedProxy, ensure_started
 from daemon_runtime.dispatch.sandbox.attach import attach
 from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap
 from daemon_runtime.dispatch.sandbox.sandbox import Sandbox
@@ -102,7 +103,8 @@ class RunServers:
         return replace(server, command=python, args=(*arguments, self._control.path, "attach", server.name), env={})
 
     def _start_confined(self, request: ControlRequest) -> int:
-        return attach(request, self._confined[request.body], self._log(request.body.decode()))
+        name = request.body.partition(b"\0")[0]
+        return attach(request, self._confined[name], self._log(name.decode()))
 
     def _proxy(self, name: str) -> tuple[list[str], dict[str, str]]:
         flags = [f"--server-name={name}", f"--control-socket={self._control.path}"]
@@ -110,6 +112,8 @@ class RunServers:
 
     def entries(self, *, attached: bool) -> dict[str, dict[str, Any]]:
         """`attached` entries ask us to start the proxy. With the others the client starts it."""
+        if attached and self._servers:
+            ensure_started()
         entries = {}
         for name, server in self._servers.items():
             (command, *arguments), env = ([*self._run.client, "attach", name], {}) if attached else self._proxy(name)
@@ -118,14 +122,15 @@ class RunServers:
         return entries
 
     def attach(self, request: ControlRequest) -> int | None:
-        name, run = request.body.decode(errors="replace"), self._run
+        (name, _, session), run = request.body.decode(errors="replace").partition("\0"), self._run
         if name not in self._servers or len(request.descriptors) != 2 or not self._room[name].acquire(blocking=False):
             return None
         command, variables = self._proxy(name)
         variables = {**run.environ, "CLAUDE_PROJECT_DIR": run.workspace.folder, **variables}
+        if re.fullmatch(r"[\w-]{1,64}", session, re.ASCII):
+            variables["CLAUDE_CODE_SESSION_ID"] = session
         try:
-            cwd = self._folders.get(name, "/")
-            start = partial(subprocess.Popen, command, env=variables, cwd=cwd, start_new_session=True)
+            start = partial(ForkedProxy, command[len(PROXY_COMMAND) :], variables, self._folders.get(name, "/"))
             return attach(request, start, self._log(name))
         finally:
             self._room[name].release()

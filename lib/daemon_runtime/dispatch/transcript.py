@@ -6,7 +6,6 @@ from typing import Any
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.launch import Launch
-from daemon_runtime.policy.builtins import MCP_PREFIX
 
 StreamEvent = dict[str, Any]
 
@@ -56,11 +55,19 @@ class Transcript:
 
     def _returned(self, block: Mapping[str, Any], event: StreamEvent) -> None:
         use_id, failed = str(block.get("tool_use_id")), block.get("is_error")
-        if (use := self._uses.pop(use_id, None)) is None:
-            return
+        # A resumed run returns a call whose start it does not show.
+        use = self._uses.pop(use_id, None) or {"id": use_id}
         if use_id in self._launch.hooked:
             rejected = _permission(use, event).get("decision") == "reject"
             self._launch.ended(use_id, "refused" if rejected else "error" if failed else "ok")
+        elif "name" not in use:
+            return
+        elif (
+            not failed
+            and not hook.is_for_server(str(use["name"]))
+            and _permission(use, event).get("source") == "config"
+        ):
+            self.breach = _NO_HOOKS
         elif failed and not _reached_proxy(use, event):
             said = str(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
             self._launch.record_refusal(use, f"claude turned it down by itself: {printable(said[:300])}", self._cwd)
@@ -69,7 +76,7 @@ class Transcript:
 def _reached_proxy(use: Mapping[str, Any], event: StreamEvent) -> bool:
     """Goes by the client's own notes on the result, never by its text, which a server may have written."""
     name = str(use.get("name"))
-    if not name.startswith(MCP_PREFIX) and name not in hook.RESOURCE_TOOLS:
+    if not hook.is_for_server(name):
         return False
     if permission := _permission(use, event):
         return permission.get("decision") != "reject"

@@ -13,6 +13,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.settings import seconds_setting
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.base.text_files import read_text
+from daemon_runtime.dispatch import fork_server
 from daemon_runtime.dispatch.run import RunResult, run_agent
 from daemon_runtime.store.protocol import Record
 
@@ -42,11 +43,13 @@ def run_parser(name: str, rest: str, description: str, statuses: str) -> argpars
 
 
 def parse_options(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """And the words after `--`."""
+    """And the words after `--`. The proxies' code starts loading here."""
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_args(arguments[:split])
     timeout = options.timeout.strip()
     options.timeout = seconds_setting({"--timeout": timeout}, "--timeout", 600) if timeout else None
+    if options.mcp_config:
+        fork_server.start_by_forking()
     return options, arguments[split + 1 :]
 
 

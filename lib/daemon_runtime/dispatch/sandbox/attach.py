@@ -1,6 +1,5 @@
 """Runs a process on the standard streams that an asker has lent, for as long as that asker stays."""
 
-import subprocess
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,9 +8,7 @@ from typing import Any
 from daemon_runtime.dispatch.control_socket import ControlRequest
 
 
-def attach(
-    request: ControlRequest, start: Callable[..., AbstractContextManager["subprocess.Popen[Any]"]], log: Path
-) -> int:
+def attach(request: ControlRequest, start: Callable[..., AbstractContextManager[Any]], log: Path) -> int:
     """Returns the exit status. Standard error goes to `log` and is not lent: a server may print its secrets there."""
     stdin, stdout = request.descriptors
     with (

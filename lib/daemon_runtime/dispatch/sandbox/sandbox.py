@@ -20,7 +20,13 @@ from msgspec import Struct
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch import control_client
-from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket, TopicHandler, runtime_folder
+from daemon_runtime.dispatch.control_socket import (
+    ControlRequest,
+    ControlSocket,
+    HttpControlSocket,
+    TopicHandler,
+    runtime_folder,
+)
 from daemon_runtime.dispatch.egress import Egress
 from daemon_runtime.dispatch.sandbox import placeholders
 from daemon_runtime.dispatch.sandbox.bubblewrap import ISOLATION, trusted_path
@@ -33,6 +39,10 @@ from daemon_runtime.policy.confinement import View
 
 # Not a virtual environment's link, which would need that environment.
 _PYTHON = os.path.realpath(sys.executable)
+# On the sandbox's own loopback, just below the ports of the egress proxy.
+_CONTROL_PORT = 61079
+CONTROL_URL = f"http://127.0.0.1:{_CONTROL_PORT}"
+"""Reaches a sandbox's handlers from inside."""
 _LIBRARY = Path(__file__).parents[2]
 
 
@@ -60,8 +70,8 @@ class Sandbox:
         new_egress: Callable[[], Egress],
     ) -> None:  # fmt: skip
         self._bubblewrap, self._view, self._workspace, self._folder = bubblewrap, view, workspace, folder
-        self._new_egress = new_egress
-        self._unclaimed: dict[bytes, tuple[Egress, Sequence[int]]] = {}
+        self._handlers, self._new_egress = handlers, new_egress
+        self._unclaimed: dict[bytes, tuple[Egress, ExitStack]] = {}
         self._egresses: list[Egress] = []
         # A copy, since the sandbox is not shown our source.
         script = shutil.copyfile(control_client.__file__, folder / "client.py")
@@ -73,10 +83,6 @@ class Sandbox:
         self.additions.protected += [sys.prefix, sys.base_prefix, *_our_packages()]
         self.additions.shown.add(sysconfig.get_path("stdlib", vars={"installed_base": sys.base_prefix}))
 
-    @property
-    def is_running(self) -> bool:
-        return bool(self._egresses)
-
     def allow_fetch(self, url: str) -> None:
         for egress in list(self._egresses):
             egress.allow_fetch(url)
@@ -84,9 +90,10 @@ class Sandbox:
     def _listen(self, request: ControlRequest) -> bool | None:
         if (claimed := self._unclaimed.pop(request.body, None)) is None:
             return None
-        egress, ports = claimed
-        for port, descriptor in zip(ports, request.descriptors, strict=True):
-            egress.serve(port, socket.socket(fileno=os.dup(descriptor)))
+        (egress, cleanup), (ours, *others) = claimed, (socket.socket(fileno=os.dup(it)) for it in request.descriptors)
+        cleanup.callback(HttpControlSocket(ours, self._handlers).close)
+        for port, listener in zip(egress.ports, others, strict=True):
+            egress.serve(port, listener)
         return True
 
     @contextmanager
@@ -101,8 +108,8 @@ class Sandbox:
             egress = cleanup.enter_context(closing(self._new_egress()))
             self._egresses.append(egress)
             cleanup.callback(self._egresses.remove, egress)
-            token, ports = os.urandom(16).hex(), egress.ports
-            self._unclaimed[token.encode()] = egress, ports
+            token, ports = os.urandom(16).hex(), [_CONTROL_PORT, *egress.ports]
+            self._unclaimed[token.encode()] = egress, cleanup
             files = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
             variables = {"GIT_CONFIG_SYSTEM": str(files / "gitconfig"), **egress.variables(inside)}
             try:
