@@ -17,6 +17,8 @@ OPERATOR_TOKEN = "GRANTGATE_OPERATOR_TOKEN"
 CONSENT_TIMEOUT = "GRANTGATE_CONSENT_TIMEOUT"
 POLICY_MAX_AGE = "GRANTGATE_POLICY_MAX_AGE"
 ALLOW_HTTP = "GRANTGATE_ALLOW_PLAIN_HTTP"
+# No other home spends this one's budgets, so Neotoma need not be told of them.
+SINGLE_HOME = "GRANTGATE_SINGLE_HOME"
 # Set by the dispatcher, to the run's id, for `claude` and all that it starts.
 DISPATCHED = "GRANTGATE_DISPATCHED"
 # Set by the dispatcher for one proxy alone: what it shows to be handed its server's entry.
@@ -37,8 +39,12 @@ _POSTGRES_CREDENTIALS = ("PGPASSWORD", "PGPASSFILE")
 # All that changes whose policy a gate enforces, or where it finds it.
 SETTINGS = (
     *IDENTITY, HOME, STORE, NEOTOMA_URL, NEOTOMA_TOKEN, ALLOW_HTTP, CONSENT_TIMEOUT, POLICY_MAX_AGE,
-    *_POSTGRES_CREDENTIALS,
+    SINGLE_HOME, *_POSTGRES_CREDENTIALS,
 )  # fmt: skip
+
+
+def is_on(environ: Mapping[str, str], name: str) -> bool:
+    return environ.get(name, "").strip().lower() in ("1", "true", "yes", "on")
 
 
 def store_credentials(environ: Mapping[str, str]) -> dict[str, str]:

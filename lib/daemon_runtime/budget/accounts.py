@@ -17,6 +17,8 @@ from daemon_runtime.store.schemas import name_digest
 # The units in one account that lie within a limit's window.
 Spent = Callable[[str, Limit], int]
 
+SHARED_LOCK = "shared budgets"
+
 _account = lru_cache(maxsize=4096)(name_digest)
 
 
@@ -35,7 +37,7 @@ class Spender(Struct, frozen=True):
 
     @property
     def lock(self) -> str:
-        return "shared budgets" if self.shares else self.subject
+        return SHARED_LOCK if self.shares else self.subject
 
     def account(self, limit: Limit, op: str, measure: str, *outside: str, own: bool = False) -> str:
         """Names neither the grant nor the size nor the window, so that changing those resets nothing."""
@@ -57,10 +59,10 @@ def used(spender: Spender, limit: Limit, spent: Spent) -> int:
     return max(total - spent(spender.outside_account(limit), limit), 0)
 
 
-def first_passed(spender: Spender, bill: Bill, spent: Spent, *, approved: bool = False) -> Charge | None:
+def first_passed(bill: Bill, use_of: Callable[[Limit], int], *, approved: bool = False) -> Charge | None:
     """A limit that denies comes before one that asks. For an `approved` call, those that ask do not count."""
     charges = sorted((it for it in bill.charges if not (approved and it.limit.asks)), key=lambda it: it.limit.asks)
-    return next((it for it in charges if used(spender, it.limit, spent) + it.units > it.limit.most), None)
+    return next((it for it in charges if use_of(it.limit) + it.units > it.limit.most), None)
 
 
 def postings(spender: Spender, bill: Bill) -> dict[str, int]:

@@ -5,13 +5,15 @@ held. Totals are integers of `limits` units, kept as text because they outgrow S
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import cache, partial
 from math import ceil
 
 from msgspec import Struct
 
+from daemon_runtime.base import environment
 from daemon_runtime.base.timestamps import format_duration, format_time
-from daemon_runtime.budget.accounts import Spender, Spent, first_passed, postings, used
+from daemon_runtime.budget.accounts import Spender, first_passed, postings, used
 from daemon_runtime.database import Database, Execute, LocalDatabase
 from daemon_runtime.policy.limits import LONGEST_WINDOW, Bill, Charge, Limit, from_units
 from daemon_runtime.store.backends import open_shared
@@ -22,6 +24,13 @@ TABLES = SPENDING
 # Rows outlive their window, so that a grant applied again with a longer one still counts them.
 _KEPT_SECONDS = 35 * 86400
 _COPIED_ROWS = 500
+
+# The units of a limit that are in use at a time, by homes that do not share this database.
+Elsewhere = Callable[[Limit, float], int]
+
+
+def _nowhere(limit: Limit, now: float) -> int:
+    return 0
 
 
 class Shortfall(Struct, frozen=True):
@@ -35,7 +44,7 @@ class Reservation(Struct, frozen=True):
     refusal: Shortfall | None = None
 
 
-class _Account:
+class Account:
     def __init__(self, execute: Execute, name: str) -> None:
         self._execute, self.name = execute, name
         rows = execute(
@@ -64,20 +73,22 @@ class _Account:
 class _Accounts:
     """Each is read once."""
 
-    def __init__(self, execute: Execute, spender: Spender) -> None:
-        self._spender = spender
-        self.named = cache(partial(_Account, execute))
+    def __init__(self, execute: Execute, spender: Spender, elsewhere: Elsewhere) -> None:
+        self._spender, self._elsewhere = spender, elsewhere
+        self.named = cache(partial(Account, execute))
 
-    def spent_at(self, now: float) -> Spent:
-        return lambda name, limit: self.named(name).spent_after(-1.0 if limit.window is None else now - limit.window)
+    def used(self, limit: Limit, now: float) -> int:
+        since = -1.0 if limit.window is None else now - limit.window
+        here = used(self._spender, limit, lambda name, _: self.named(name).spent_after(since))
+        return here + self._elsewhere(limit, now)
 
-    def refusal(self, bill: Bill, now: float, approved: bool = False) -> Shortfall | None:
-        charge = first_passed(self._spender, bill, self.spent_at(now), approved=approved)
+    def refusal(self, bill: Bill, now: float, approved: bool) -> Shortfall | None:
+        charge = first_passed(bill, lambda limit: self.used(limit, now), approved=approved)
         return Shortfall(charge.limit, self._explain(charge, now)) if charge else None
 
     def _explain(self, charge: Charge, now: float) -> str:
         limit = charge.limit
-        left = max(limit.most - used(self._spender, limit, self.spent_at(now)), 0)
+        left = max(limit.most - self.used(limit, now), 0)
         problem = f"the limit of {limit} would be passed; {from_units(left):f} left"
         if limit.asks:
             return problem
@@ -87,7 +98,7 @@ class _Accounts:
             return f"{problem}, and no more in this run"
 
         def fits(seconds: int) -> bool:
-            return used(self._spender, limit, self.spent_at(now + seconds)) + charge.units <= limit.most
+            return self.used(limit, now + seconds) + charge.units <= limit.most
 
         wait = bisect_left(range(ceil(limit.window) + 1), True, key=fits)
         return f"{problem}, and enough for this call in {format_duration(wait)}, at {format_time(now + wait + 1)[:19]}Z"
@@ -99,12 +110,22 @@ class Ledger:
 
     @classmethod
     def open(cls, location: StoreLocation) -> "Ledger":
-        return cls(open_shared(location) or LocalDatabase(location.home, "budgets.db", TABLES))
+        database = open_shared(location) or LocalDatabase(location.home, "budgets.db", TABLES)
+        if location.is_neotoma and not environment.is_on(location.environ, environment.SINGLE_HOME):
+            from daemon_runtime.budget.tallied import TalliedLedger
+
+            return TalliedLedger(database, location)
+        return cls(database)
 
     def reserve(self, spender: Spender, bill: Bill, now: float, *, approved: bool = False) -> Reservation:
         """All of the charges or none. An `approved` call may pass a limit that asks."""
+        return self._reserve(spender, bill, now, approved)
+
+    def _reserve(
+        self, spender: Spender, bill: Bill, now: float, approved: bool, elsewhere: Elsewhere = _nowhere
+    ) -> Reservation:
         with self._database.transaction(spender.lock) as execute:
-            accounts = _Accounts(execute, spender)
+            accounts = _Accounts(execute, spender, elsewhere)
             if refusal := accounts.refusal(bill, now, approved):
                 return Reservation(refusal=refusal)
             limits = (*(charge.limit for charge in bill.charges), *bill.others)
@@ -114,7 +135,16 @@ class Ledger:
 
     def refusal(self, spender: Spender, bill: Bill, now: float) -> Shortfall | None:
         """Why `reserve` would refuse now, if it would."""
-        return _Accounts(self._database.query, spender).refusal(bill, now)
+        is_timed = any(charge.limit.window for charge in bill.charges)
+        return self._refusal(spender, bill, now, False, self._elsewhere(spender, now) if is_timed else _nowhere)
+
+    def _refusal(
+        self, spender: Spender, bill: Bill, now: float, approved: bool, elsewhere: Elsewhere = _nowhere
+    ) -> Shortfall | None:
+        return _Accounts(self._database.query, spender, elsewhere).refusal(bill, now, approved)
+
+    def _elsewhere(self, spender: Spender, now: float) -> Elsewhere:
+        return _nowhere
 
     def release(self, spender: Spender, reservation: Reservation) -> None:
         """Only for a call that is known not to have been forwarded."""
@@ -129,14 +159,14 @@ class Ledger:
 
     def used(self, spender: Spender, limit: Limit, now: float) -> int:
         """In units."""
-        return used(spender, limit, _Accounts(self._database.query, spender).spent_at(now))
+        return _Accounts(self._database.query, spender, self._elsewhere(spender, now)).used(limit, now)
 
     def accounts(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT DISTINCT account FROM spending ORDER BY account")]
 
     def catch_up(self, other: "Ledger", account: str) -> int | None:
         """Adds the rows that only `other` has, and says how many. None where each has spending that the other lacks."""
-        ours, theirs = _Account(self._database.query, account), _Account(other._database.query, account)
+        ours, theirs = Account(self._database.query, account), Account(other._database.query, account)
         sql = "SELECT account, seq, spent_at, total_before, amount FROM spending WHERE account = ? AND seq"
         shared = (account, min(ours.last_seq, theirs.last_seq))
         if self._database.query(f"{sql} = ?", shared) != other._database.query(f"{sql} = ?", shared):

@@ -35,7 +35,7 @@ class Rehearsal:
         # Only accounts that have been read are kept, and another tier will need to know what fell outside it.
         for limit in bill.others:
             used(spender, limit, spent)
-        if (passed := first_passed(spender, bill, spent)) and not passed.limit.asks:
+        if (passed := first_passed(bill, partial(used, spender, spent=spent))) and not passed.limit.asks:
             return passed.limit
         for account, units in postings(spender, bill).items():
             for window in self._windows.get(account, {}).values():

@@ -20,7 +20,7 @@ def check_transport(url: str, headers: Mapping[str, str], environ: Mapping[str, 
     if parts.scheme != "http" or is_loopback(parts.hostname or ""):
         return
     has_key = any(len(part) >= _SHORTEST_KEY for part in parts.path.split("/"))
-    is_allowed = environ.get(environment.ALLOW_HTTP, "").strip().lower() in ("1", "true", "yes")
+    is_allowed = environment.is_on(environ, environment.ALLOW_HTTP)
     if (headers or "@" in parts.netloc or parts.query or has_key) and not is_allowed:
         raise InputError(
             f"credentials would go to {parts.hostname} in plain text;"

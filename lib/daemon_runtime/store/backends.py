@@ -36,10 +36,7 @@ def _plugin(group: str, location: StoreLocation) -> Any:
     found = next(iter(entry_points(group=group, name=location.scheme)), None)
     if found is None:
         return None
-    if not location.has_credentials:
-        names = f"{environment.NEOTOMA_URL} and {environment.NEOTOMA_TOKEN}"
-        needed = names if location.is_neotoma else environment.STORE
-        raise StoreError(f"this home follows {location.url} and this process has no credentials for it; set {needed}")
+    location.require_credentials()
     try:
         return found.load()
     except ImportError as error:

@@ -42,6 +42,12 @@ class StoreLocation(Struct, frozen=True):
     def has_credentials(self) -> bool:
         return self.secret_url is not None
 
+    def require_credentials(self) -> None:
+        if not self.has_credentials:
+            names = f"{environment.NEOTOMA_URL} and {environment.NEOTOMA_TOKEN}"
+            needed = names if self.is_neotoma else environment.STORE
+            raise StoreError(f"this home follows {self.url} and this process has no credentials for it; set {needed}")
+
     def remember(self) -> None:
         """Makes this the store of every process in the home that names none."""
         if followed(self.home) != self.url:

@@ -10,6 +10,7 @@ from daemon_runtime.base.timestamps import format_time
 
 _OPS = {"store", "store_structured", "create_relationship", "correct", "retrieve"}
 _COMPARISONS = {"eq": operator.eq, "gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
+_COMPARISONS["in"] = lambda value, values: value in values
 _GRANT_TEXT = ("label", "status", "match_sub", "match_iss", "match_thumbprint", "notes")
 _GRANT = {
     "fields": {"capabilities": {"type": "array", "required": True}}

@@ -14,6 +14,7 @@ from daemon_runtime.store.contract import StoreContract
 from daemon_runtime.store.protocol import ACL, GRANT, POLICY_TYPES
 from daemon_runtime.store.schemas import check_schemas
 from tests.store.grant_commands import GrantCommands
+from tests.store.neotoma.shared_budgets import SharedBudgets
 from tests.support.peers import GRANTGATE
 from tests.support.wire import denial_of, text_of
 
@@ -30,7 +31,7 @@ def store(host):
         yield store
 
 
-class TestRealNeotoma(StoreContract, GrantCommands):
+class TestRealNeotoma(StoreContract, GrantCommands, SharedBudgets):
     pass
 
 

@@ -88,7 +88,7 @@ class Client:
         if not (self._token.isascii() and self._token.isprintable()):
             raise InputError(f"{environment.NEOTOMA_TOKEN} holds a line break or a foreign letter; copy it again")
         is_secure = location.scheme == "https"
-        allowed = location.environ.get(environment.ALLOW_HTTP, "").strip().lower() in ("1", "true", "yes")
+        allowed = environment.is_on(location.environ, environment.ALLOW_HTTP)
         if not (is_secure or allowed or is_loopback(urlsplit(self.url).hostname or "")):
             raise InputError(
                 f"the token would go to {self.url} in plain text;"

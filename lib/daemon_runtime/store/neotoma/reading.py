@@ -11,6 +11,7 @@ from daemon_runtime.store.neotoma.client import Client
 from daemon_runtime.store.neotoma.replies import ObservationReply, Observations, Page, Row
 
 PAGE = 500
+MOST_OFFSET = 2000
 # So many of the latest changes are asked for, in place of a long listing.
 _LATEST = 100
 # A long listing is read whole this often even so: a deletion and a restoration together leave its count as it was.

@@ -5,11 +5,10 @@ from itertools import islice
 
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.neotoma.client import Client
-from daemon_runtime.store.neotoma.reading import PAGE, query
+from daemon_runtime.store.neotoma.reading import MOST_OFFSET, PAGE, query
 from daemon_runtime.store.neotoma.replies import Row
 from daemon_runtime.store.protocol import RECORD, RecordQuery, position
 
-_MOST_OFFSET = 2000
 # Lets a short listing end within its first page, though that page's last instant is read again.
 _SPARE_ROWS = 10
 
@@ -65,7 +64,7 @@ def _is_past_end(wanted: RecordQuery, time: str) -> bool:
 
 def _rows_at(client: Client, wanted: RecordQuery, time: str) -> list[Row]:
     rows: list[Row] = []
-    for offset in range(0, _MOST_OFFSET + 1, PAGE):
+    for offset in range(0, MOST_OFFSET + 1, PAGE):
         rows += (page := _fetch(client, wanted, "eq", time, offset=offset))
         if len(page) < PAGE:
             return rows
