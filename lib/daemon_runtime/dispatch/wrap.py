@@ -1,69 +1,54 @@
 """Puts every server of a config behind a proxy, for any MCP client."""
 
+import logging
 import os
-import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.terminal import printable
 from daemon_runtime.dispatch.admission import admit, identity_variables
-from daemon_runtime.dispatch.run_servers import PROXY_COMMAND
+from daemon_runtime.dispatch.backend import PROXY_COMMAND
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, operator_name
-from daemon_runtime.mcp.config import SERVERS, HttpServer, Server, StdioServer, read_document, servers_of
+from daemon_runtime.mcp.config import Config, ConfigSource
+from daemon_runtime.mcp.config.syntax import KeyPath, parse
+from daemon_runtime.mcp.config.wrapping import wrapped
 from daemon_runtime.policy.subject import checked_subject
+
+log = logging.getLogger(__name__)
 
 
 def wrap_config(
-    path: str | Path, subject: str, *, grant_id: str | None = None, environ: Mapping[str, str] = os.environ
+    path: ConfigSource, subject: str, *, grant_id: str | None = None, environ: Mapping[str, str] = os.environ
 ) -> dict[str, Any]:
     """The config at `path`, gated for `subject`. `${VAR}` stays as written, and no value of one is copied in."""
-    subject, document = checked_subject(subject), read_document(path)
-    servers = servers_of(document, path)
-    policy = admit(subject, grant_id, servers, environ)
+    return dict(parse(wrap_text(path, subject, grant_id=grant_id, environ=environ), "the wrapped config").document)
+
+
+def wrap_text(
+    path: ConfigSource, subject: str, *, grant_id: str | None = None, environ: Mapping[str, str] = os.environ
+) -> str:
+    """The same in the file's own format, with all else in it as it was."""
+    subject, config = checked_subject(subject), Config(path)
+    policy = admit(subject, grant_id, [*config.servers, *config.ungated], environ)
     literals = identity_variables(Claim(subject=subject, operator=operator_name(environ), grant_id=policy.grant_id))
     literals[environment.HOME] = str(Home.from_environment(environ).path)
     if environ.get(environment.STORE, "").strip().lower() == environment.EMBEDDED:
         literals[environment.STORE] = environment.EMBEDDED
-    return document | {SERVERS: {server.alias or name: _entry(server, literals) for name, server in servers.items()}}
-
-
-def _entry(server: Server, literals: Mapping[str, str]) -> dict[str, Any]:
-    if server.client_options.get("sandbox", False) is not False:
-        remedy = "use `grantgate run`, or leave the key out"
-        raise InputError(f"server `{server.name}` asks for a `sandbox`, which a wrapped config cannot give; {remedy}")
-    flags, env = _remote(server) if isinstance(server, HttpServer) else _local(server)
-    python, *arguments = PROXY_COMMAND
-    name = [f"--server-name={server.name}"] if server.name.startswith("-") else ["--server-name", server.name]
-    return {
-        "type": "stdio",
-        "command": python,
-        "args": [*arguments, *name, *flags],
-        "env": {**env, **server.proxy_env, **literals},
-        **server.client_options,
-    }
-
-
-def _remote(server: HttpServer) -> tuple[list[str], dict[str, str]]:
-    """What may be a secret goes by a variable, since anyone can read a command line."""
-    flags, env = ["--url", server.url], {}
-    if re.search(r"[?@]|\$\{", server.url):
-        flags, env = ["--url-env", "GRANTGATE_URL"], {"GRANTGATE_URL": server.url}
-    for number, (header, value) in enumerate(server.headers.items(), 1):
-        flags += ["--header-env", f"{header}=GRANTGATE_HEADER_{number}"]
-        env[f"GRANTGATE_HEADER_{number}"] = value
-    return flags, env
-
-
-def _local(server: StdioServer) -> tuple[list[str], dict[str, str]]:
-    flags, env = [], {}
-    for name, value in server.env.items():
-        if name in environment.IDENTITY:
-            continue
-        # A variable that would steer the proxy itself reaches the server under cover of another name.
-        carrier = f"GRANTGATE_SERVER_{name}" if name in environment.SETTINGS else name
-        flags += ["--pass-env", name if carrier == name else f"{name}={carrier}"]
-        env[carrier] = value
-    return [*flags, "--", server.command, *server.args], env
+    for name in policy.servers:
+        if name in config.ungated:
+            raise config.ungated[name]
+    edits: dict[KeyPath, Mapping[str, Any] | None] = {}
+    # Those that are switched off too, so that switching one on opens no way around the gate.
+    for listed, server, _ in config.entries:
+        if isinstance(server, InputError):
+            log.warning("grantgate: left out of the wrapped config: %s", printable(str(server)))
+            edits[listed.path] = None
+        elif "sandbox" in server.client_options and listed.origin.client != "vscode":
+            remedy = "only `dispatch` and `run` confine a server, so use one of them or remove the key"
+            raise InputError(f"{config.name}: server `{server.name}` asks for a `sandbox`; {remedy}")
+        else:
+            edits[listed.path] = wrapped(server, listed.entry, PROXY_COMMAND, literals)
+    return config.text.edited(edits)

@@ -1,9 +1,8 @@
-import json
 from typing import Annotated
 
 import typer
 
-from daemon_runtime.dispatch.wrap import wrap_config
+from daemon_runtime.dispatch.wrap import wrap_text
 from grantgate.shell import new_app
 
 app = new_app()
@@ -16,4 +15,4 @@ def wrap(
     grant_id: Annotated[str | None, typer.Option(metavar="ID", help="Count only this one of its grants.")] = None,
 ) -> None:
     """Print the config with every server behind a proxy, for any MCP client. Built-in tools are not covered."""
-    print(json.dumps(wrap_config(file, agent, grant_id=grant_id), indent=2))
+    print(wrap_text(file, agent, grant_id=grant_id).rstrip("\n"))
