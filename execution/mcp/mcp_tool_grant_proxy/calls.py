@@ -32,6 +32,7 @@ class Calls:
         self._awaiting_list: dict[Id, Exchange] = {}
         self.awaiting_person: dict[Id, Exchange] = {}
         self._continuations = results.Continuations()
+        self.pin_watch = results.PinWatch(gate)
 
     @property
     def awaits_list(self) -> bool:
@@ -46,6 +47,10 @@ class Calls:
                 self._await_list(exchange)
                 return
         self._begin(exchange, decider)
+
+    def refuse(self, exchange: Exchange, code: str, reason: str) -> None:
+        assert exchange.call is not None
+        self._advance(exchange, self._gate.refuse(exchange.call, code, reason))
 
     def _begin(self, exchange: Exchange, decider: Decider) -> None:
         assert exchange.call is not None
@@ -63,7 +68,8 @@ class Calls:
             exchange.forwarded = True
             self._to_server(line)
         else:
-            denial = results.denial(ticket.call, params, ticket.decision, ticket.call_id)
+            decision = self.pin_watch.explained(ticket.decision, ticket.call, self._catalog.tools.definition)
+            denial = results.denial(ticket.call, params, decision, ticket.call_id)
             self._exchanges.end(exchange, messages.reply(exchange.id, denial))
 
     def _await_list(self, exchange: Exchange) -> None:
@@ -101,7 +107,7 @@ class Calls:
             exchange.ticket.call.tool = tool or ToolInfo()
             exchange.recheck_due = time.monotonic() + RECHECK_SECONDS
         elif tool is None and results.needs_schema(self._gate.decider(), call):
-            self._advance(exchange, self._gate.refuse(call, "no_schema", results.NO_SCHEMA))
+            self.refuse(exchange, "no_schema", results.NO_SCHEMA)
         else:
             call.tool = tool
             self._begin(exchange, self._gate.decider())

@@ -19,7 +19,10 @@ from mcp_tool_grant_proxy.server_process import STOP_SIGNALS, ServerProcess
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
     from daemon_runtime.gate.gate import Gate
-    from mcp_tool_grant_proxy.relay import Upstream
+    from mcp_tool_grant_proxy.relay import Relay, Upstream
+
+_FOR_COMMANDS = ("pass_env", "cwd", "env_file")
+_FOR_URLS = ("header_env", "optional_header_env", "bearer_env", "headers_helper_env", "transport", "oauth", "oauth_env")
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -34,27 +37,40 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--server-name", required=True, metavar="NAME", help="the <server> of tool:<server>:<tool>")
     add("--pass-env", action="append", default=[], metavar="NAME[=VARIABLE]",
         help="give the server this variable, even if it is a store credential")  # fmt: skip
-    add("--url", help="a Streamable HTTP server, in place of a command")
+    add("--cwd", metavar="FOLDER", help="start the server there")
+    add("--env-file", metavar="FILE", help="give the server the NAME=VALUE lines of this file")
+    add("--disable-tool", action="append", default=[], metavar="TOOL", help="hide and deny it, whatever the grant")
+    add("--only-tool", action="append", metavar="TOOL", help="the same for every tool but these")
+    add("--url", help="a remote server, in place of a command")
     add("--url-env", metavar="VARIABLE", help="the same, for a URL that holds a secret")
     add("--header-env", action="append", default=[], metavar="HEADER=VARIABLE",
         help="send this header, with the value of that variable")  # fmt: skip
+    add("--optional-header-env", action="append", default=[], metavar="HEADER=VARIABLE",
+        help="the same, but only if the variable is set")  # fmt: skip
+    add("--bearer-env", metavar="VARIABLE", help="send this variable as a bearer token")
+    add("--headers-helper-env", metavar="VARIABLE", help="holds a shell command that prints headers as JSON")
+    add("--transport", choices=["http", "sse"], help="sse: do not try Streamable HTTP first")
+    add("--oauth", action="append", default=[], metavar="KEY=VALUE", help="a key of an entry's `oauth`")
+    add("--oauth-env", action="append", default=[], metavar="KEY=VARIABLE", help="the same, for a secret")
+    add("--login-config", metavar="FILE", help="the config to name when the server needs `grantgate login`")
     add("--control-socket", help=argparse.SUPPRESS)  # a dispatcher's socket, which hands the server over
     add("command", nargs=argparse.REMAINDER, help="the server's command, after --")
     options = parser.parse_args(arguments)
     options.command = options.command[options.command[:1] == ["--"] :]
     if sum(map(bool, (options.command, options.url, options.url_env, options.control_socket))) != 1:
         parser.error("give the server's command after --, or its --url, and only one of them")
-    if options.header_env if options.command else options.pass_env:
-        parser.error("--pass-env goes with a command, and --header-env with a URL")
+    for name in _FOR_URLS if options.command else _FOR_COMMANDS:
+        if getattr(options, name):
+            parser.error(f"--{name.replace('_', '-')} goes with a {'URL' if options.command else 'command'}")
     return options
 
 
 def _target(options: argparse.Namespace) -> target.Target:
     if options.control_socket:
         return target.handed_over(options.control_socket)
-    if options.command:
-        return target.local(options.command, options.pass_env)
-    return target.remote(options.url or None, options.url_env, options.header_env)
+    behind = target.local(options) if options.command else target.remote(options)
+    behind.disabled_tools, behind.only_tools = options.disable_tool, options.only_tool
+    return behind
 
 
 def _start(name: str, behind: target.Target) -> "Upstream":
@@ -62,11 +78,11 @@ def _start(name: str, behind: target.Target) -> "Upstream":
         from mcp_tool_grant_proxy.remote import RemoteServer
 
         _adopt(behind)
-        return RemoteServer(behind.url, behind.given)
+        return RemoteServer(behind.url, behind.given, behind.access)
     environ = behind.server_environ(name)
     if "PATH" in environ:
         os.putenv("PATH", environ["PATH"])  # where the command is looked for
-    server = ServerProcess(behind.command, environ)
+    server = ServerProcess(behind.command, environ, behind.cwd)
     _adopt(behind)
     return server
 
@@ -92,6 +108,20 @@ def _gate(name: str, behind: target.Target) -> "Gate":
     return Gate(claim=Claim.from_environment(proof, of_client=True), location=location, guard=guard)
 
 
+def _relay(gate: "Gate", name: str, server: "Upstream", behind: target.Target) -> "Relay":
+    from daemon_runtime.gate.gate import own_workspace
+    from daemon_runtime.mcp.roots import Roots
+    from daemon_runtime.mcp.tool_filter import ToolFilter
+    from daemon_runtime.policy.calls import Workspace
+    from mcp_tool_grant_proxy.relay import Relay
+
+    workspace = own_workspace(os.environ)
+    if workspace and behind.folder:
+        workspace = Workspace(behind.folder, workspace.home)
+    tools = ToolFilter(tuple(behind.disabled_tools), None if behind.only_tools is None else tuple(behind.only_tools))
+    return Relay(gate, name, server, tools, Roots(workspace, behind.command, behind.cwd))
+
+
 def _run(options: argparse.Namespace) -> int:
     name = options.server_name
     check_server_name(name)
@@ -100,10 +130,8 @@ def _run(options: argparse.Namespace) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     server = _start(name, behind)
     try:
-        from mcp_tool_grant_proxy.relay import Relay
-
         with _gate(name, behind) as gate:
-            return Relay(gate, name, server).run()
+            return _relay(gate, name, server, behind).run()
     finally:
         server.stop()
 

@@ -14,6 +14,8 @@ from typing import Protocol
 
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.gate.gate import Gate
+from daemon_runtime.mcp.roots import Roots
+from daemon_runtime.mcp.tool_filter import ToolFilter
 from mcp_tool_grant_proxy.framing import MOST_BYTES, LineSplitter, Oversize
 from mcp_tool_grant_proxy.server_process import STOP_SIGNALS
 from mcp_tool_grant_proxy.session import Session
@@ -113,14 +115,14 @@ class _Inlet:
 
 
 class Relay:
-    def __init__(self, gate: Gate, server_name: str, server: Upstream) -> None:
+    def __init__(self, gate: Gate, server_name: str, server: Upstream, tools: ToolFilter, roots: Roots) -> None:
         self._server, self._server_name = server, server_name
         self._stale = True
         self._signal = 0
         self._heard_at = 0.0
         self._to_client, self._to_server = _Outlet(1, self._rethink), _Outlet(server.write_fd, self._rethink)
         self._session = Session(
-            gate, server_name, self._to_client.send, self._to_server.send, self._log, server.proxy_key
+            gate, server_name, self._to_client.send, self._to_server.send, self._log, server.proxy_key, tools, roots
         )
         self._from_client = _Inlet(0, self._session.from_client, self._client_ended)
         self._from_server = _Inlet(server.read_fd, self._session.from_server, self._rethink)

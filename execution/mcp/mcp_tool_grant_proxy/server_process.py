@@ -28,11 +28,16 @@ def _passing_key(command: Sequence[str]) -> list[str] | None:
 
 
 class ServerProcess:
-    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str], cwd: str | None = None) -> None:
         self.proxy_key: str | None = None
         if passing := _passing_key(command):
             self.proxy_key = os.urandom(32).hex()
             command, environ = passing, {**environ, PROXY_KEY: self.proxy_key}
+        if cwd:
+            if not os.path.isdir(cwd):
+                raise InputError(f"the server's folder {cwd} does not exist; correct its `cwd`")
+            # posix_spawn cannot change folder, and the gateway has threads, so we cannot either.
+            command = ["/bin/sh", "-c", 'cd -- "$0" && exec "$@"', os.path.abspath(cwd), *command]
         its_input, self.write_fd = os.pipe()
         self.read_fd, its_output = os.pipe()
         pipe = os.fstat(its_input)

@@ -13,6 +13,9 @@ from daemon_runtime.base.redaction import shorten
 from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome
 from daemon_runtime.mcp import requests, tasks
 from daemon_runtime.mcp.results import CRASHED, DENIED, filtered
+from daemon_runtime.mcp.roots import Roots, is_about_roots
+from daemon_runtime.mcp.tool_filter import SWITCHED_OFF, ToolFilter
+from daemon_runtime.mcp.tool_pages import named_tools
 from daemon_runtime.policy.decider import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.calls import Calls
@@ -38,11 +41,14 @@ class Session:
         to_server: Send,
         log: Callable[[str], None],
         proxy_key: str | None = None,
+        tools: ToolFilter | None = None,
+        roots: Roots | None = None,
     ) -> None:
         if proxy_key:
             to_server = partial(self._send_stamped, to_server, proxy_key)
         self._gate, self._server = gate, server
         self._to_client, self._to_server, self._log = to_client, to_server, log
+        self._tool_filter, self._roots = tools or None, roots or Roots()
         self._catalog = Catalog()
         self._exchanges = Exchanges(to_client)
         self._list_changes = ListChanges(server)
@@ -141,6 +147,7 @@ class Session:
     def _client_response(self, message: Message) -> None:
         if "method" in message or not message.keys() & {"result", "error"}:
             raise Unreadable(messages.INVALID_REQUEST, "send `method` as a string")
+        self._roots.narrow_answer(message.get("result"), self._decider())
         self._to_server(messages.line_of(message))
 
     def _client_request(self, message: Message, method: str, size: int, batch: BatchAnswer | None) -> None:
@@ -174,11 +181,14 @@ class Session:
         decider = self._decider()
         if type(params) is dict:
             if decider.mode == "enforced":
-                requests.withhold_roots(params)
+                self._roots.narrow_request(params, decider)
             if type(meta := params.get("_meta")) is dict:
                 self._tasks.withhold_related(meta)
-        if exchange.call:
-            self._calls.start(exchange, decider)
+        if call := exchange.call:
+            if self._tool_filter is not None and call.kind == "tool" and not self._tool_filter.offers(call.name):
+                self._calls.refuse(exchange, "switched_off", SWITCHED_OFF)
+            else:
+                self._calls.start(exchange, decider)
         elif reason := requests.refusal(decider, self._server, method, params):
             self._exchanges.end(exchange, messages.error(id, DENIED, reason))
         elif reason := self._tasks.refusal(method, params):
@@ -204,7 +214,7 @@ class Session:
         if method == "notifications/initialized":
             self._list_changes.initialized()
         decider = self._decider()
-        if requests.is_about_roots(method) and decider.mode == "enforced":
+        if is_about_roots(method) and self._roots.are_withheld(decider):
             return
         # Some servers run a request that has no id.
         if method.startswith("notifications/") or (decider.opens(self._server) and not method.startswith("tasks/")):
@@ -278,7 +288,10 @@ class Session:
             page = messages.read_object(message.result)
             if method == "tools/list":
                 self._catalog.tools.learn_page(page, time.monotonic())
-            amended = filtered(method, page, self._decider(), self._server)
+                self._calls.pin_watch.listed(self._decider(), self._server, page)
+                if (switched := self._tool_filter) is not None:
+                    amended = page = page | {"tools": [it for it in named_tools(page) if switched.offers(it["name"])]}
+            amended = filtered(method, page, self._decider(), self._server) or amended
         elif message.result and method == tasks.LIST:
             amended = self._tasks.filtered(messages.read_object(message.result))
         elif message.result and method in requests.OPENINGS:
@@ -295,7 +308,7 @@ class Session:
         if method == "notifications/progress":
             self._exchanges.relay_progress(messages.read_object(message.params), line)
             return
-        if method == "roots/list" and self._decider().mode == "enforced":
+        if method == "roots/list" and self._roots.are_withheld(self._decider()):
             self._to_server(messages.error(message.id, messages.METHOD_NOT_FOUND, "an enforced agent offers no roots"))
             return
         if method == "notifications/resources/updated":

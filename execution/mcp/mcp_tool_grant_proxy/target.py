@@ -7,6 +7,12 @@ from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.mcp.environment import server_environment
 
+TYPE_CHECKING = False  # spares the import of `typing`
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from daemon_runtime.mcp.remote.access import Access
+
 
 class Target:
     """A command with its variables, or a URL with its headers."""
@@ -16,6 +22,12 @@ class Target:
         self.given = given
         """Its own variables, or its headers."""
         self.withheld: Sequence[str] = ()
+        self.cwd: str | None = None
+        self.access: Access | None = None
+        self.disabled_tools: Sequence[str] = ()
+        self.only_tools: Sequence[str] | None = None
+        self.folder: str | None = None
+        """Where the agent works, if not where we do."""
         self.identity: Mapping[str, str] = {}
         """From a dispatcher, for the server and the gate."""
         self.token = ""
@@ -41,16 +53,34 @@ def _required(variable: str, flag: str) -> str:
     return os.environ[variable]
 
 
-def local(command: Sequence[str], pass_env: Sequence[str]) -> Target:
-    carriers = _pairs(pass_env)
-    target = Target(command, None, {name: os.environ[it] for name, it in carriers.items() if it in os.environ})
-    target.withheld = list(carriers.values())
+def local(options: "Namespace") -> Target:
+    carriers, given = _pairs(options.pass_env), {}
+    if options.env_file:
+        from daemon_runtime.mcp.env_file import read_env_file
+
+        given = read_env_file(os.path.expanduser(options.env_file))
+        given = {name: value for name, value in given.items() if name not in environment.IDENTITY}
+    given |= {name: os.environ[it] for name, it in carriers.items() if it in os.environ}
+    target = Target(options.command, None, given)
+    target.withheld, target.cwd = list(carriers.values()), options.cwd and os.path.expanduser(options.cwd)
     return target
 
 
-def remote(url: str | None, url_env: str, header_env: Sequence[str]) -> Target:
-    headers = {name: _required(variable, "--header-env") for name, variable in _pairs(header_env).items()}
-    return Target((), _required(url_env, "--url-env") if url is None else url, headers)
+def remote(options: "Namespace") -> Target:
+    from daemon_runtime.mcp.remote.access import Access, read_oauth
+
+    headers = {name: _required(it, "--header-env") for name, it in _pairs(options.header_env).items()}
+    optional = {name: os.environ.get(it, "") for name, it in _pairs(options.optional_header_env).items()}
+    headers |= {name: value for name, value in optional.items() if value.strip()}
+    if options.bearer_env:
+        headers["Authorization"] = f"Bearer {_required(options.bearer_env, '--bearer-env')}"
+    settings = dict(setting.partition("=")[::2] for setting in options.oauth)
+    settings |= {key: _required(it, "--oauth-env") for key, it in _pairs(options.oauth_env).items()}
+    helper = _required(options.headers_helper_env, "--headers-helper-env") if options.headers_helper_env else ""
+    target = Target((), options.url or _required(options.url_env, "--url-env"), headers)
+    is_sse = options.transport == "sse"
+    target.access = Access(is_sse, helper, read_oauth(settings), options.server_name, options.login_config or "")
+    return target
 
 
 def handed_over(control_socket: str) -> Target:
@@ -65,4 +95,12 @@ def handed_over(control_socket: str) -> Target:
         raise InputError("this proxy's dispatcher is gone, or does not know it; dispatch the agent again") from None
     target = Target(entry.get("command", ()), entry.get("url"), entry["headers" if "url" in entry else "env"])
     target.identity, target.token, target.gate_environ = entry["identity"], entry["token"], entry["environ"]
+    target.cwd, target.withheld, target.folder = entry.get("cwd"), entry.get("unset", ()), entry.get("folder")
+    target.disabled_tools, target.only_tools = entry["tools"]["disabled"], entry["tools"]["only"]
+    if "url" in entry:
+        import msgspec
+
+        from daemon_runtime.mcp.remote.access import Access
+
+        target.access = msgspec.convert(entry["access"], Access)
     return target

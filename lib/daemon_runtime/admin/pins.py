@@ -11,8 +11,10 @@ from msgspec import Struct
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.findings import Finding
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.mcp.pin_changes import seen_changes
 from daemon_runtime.policy.calls import ToolInfo, pinned_part
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
@@ -97,6 +99,17 @@ def local_pins(location: StoreLocation) -> dict[str, Pin]:
     """By server, as the home last saw them."""
     with closing(EntityTable(location)) as table:
         return {pin.server: pin for pin in map(Pin.from_entity, table.of_type(PIN))}
+
+
+def examine_pins(location: StoreLocation) -> Iterator[Finding]:
+    """The changes that this home's proxies have met, and that nobody has approved since."""
+    if not (changes := list(seen_changes(location.home))):
+        return
+    pinned = local_pins(location)
+    for it in changes:
+        if it.server in pinned and pinned[it.server].digests.get(it.tool) == it.pinned:
+            detail = f"{it.server}:{it.tool} was denied, since its {it.summary}"
+            yield Finding("pins", "warn", f"{detail}; review it with `grantgate pin --mcp-config FILE`")
 
 
 def list_pins(store: EntityStore) -> dict[str, Pin]:

@@ -58,7 +58,8 @@ class RunServers:
             self._stack = self._stack.pop_all()
 
     def _prepared(self, server: Server) -> Server:
-        run, server = self._run, server.expanded({**self._backend.environ, **self._identity})
+        run, has_own_folder = self._run, isinstance(server, StdioServer) and bool(server.cwd)
+        server = server.in_folder(run.workspace.folder).expanded({**self._backend.environ, **self._identity})
         confinement, folder = server_confinement(server, run.workspace), run.workspace.folder
         if isinstance(server, HttpServer):
             if not server.url.lower().startswith(("http://", "https://")):
@@ -67,14 +68,22 @@ class RunServers:
                     f"the `url` of server `{server.name}` does not start with http:// or https://; {remedy}"
                 )
             check_transport(server.url, server.headers, self._backend.environ)
+            # Like a server, its `headersHelper` runs outside the sandbox.
+            named = [it.strip("'\"") for it in server.access.headers_helper.split()]
+            scripts = [it for it in named if os.path.isfile(os.path.join(folder, it))]
+            if run.sandbox:
+                run.sandbox.additions.protected += (os.path.normpath(os.path.join(folder, it)) for it in scripts)
+            self._folders[server.name] = "/" if all(map(os.path.isabs, scripts)) else folder
             return server
+        if confinement and has_own_folder and server.cwd != folder:
+            raise InputError(f"server `{server.name}` has a `cwd`, which its `sandbox` cannot give it; remove one")
         if run.sandbox and run.view.write:
-            if isinstance(cwd := server.client_options.get("cwd"), str):
-                folder = os.path.join(folder, cwd)
-                server = replace(server, command=program_of(server, folder, run.environ))
+            start = replace(run.workspace, folder=server.cwd or folder)
+            if has_own_folder:
+                server = replace(server, command=program_of(server, start.folder, run.environ))
             else:
-                folder, server = "/", away_from(server, run.workspace, run.view, run.environ)
-            run.sandbox.additions.protected += code_of(server, run.workspace)
+                folder, server = "/", replace(away_from(server, start, run.view, run.environ), cwd=None)
+            run.sandbox.additions.protected += code_of(server, start)
         self._folders[server.name] = folder
         return self._confine(server, *confinement) if confinement else server
 
@@ -160,9 +169,7 @@ class RunServers:
             "identity": self._identity,
             "token": self._backend.claim.token or "",
         }
-        if isinstance(server := self._servers[name], HttpServer):
-            return shared | {"url": server.url, "headers": server.headers}
-        return shared | {"command": [server.command, *server.args], "env": server.env}
+        return shared | {"folder": self._run.workspace.folder} | self._servers[name].for_proxy()
 
     def close(self) -> None:
         self._stack.close()

@@ -9,7 +9,7 @@ from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.dispatch.admission import admit, identity_variables
-from daemon_runtime.dispatch.backend import PROXY_COMMAND
+from daemon_runtime.dispatch.run_servers import PROXY_COMMAND
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.mcp.config import Config, ConfigSource
@@ -46,9 +46,11 @@ def wrap_text(
         if isinstance(server, InputError):
             log.warning("grantgate: left out of the wrapped config: %s", printable(str(server)))
             edits[listed.path] = None
-        elif "sandbox" in server.client_options and listed.origin.client != "vscode":
-            remedy = "only `dispatch` and `run` confine a server, so use one of them or remove the key"
-            raise InputError(f"{config.name}: server `{server.name}` asks for a `sandbox`; {remedy}")
+        elif server.client_options.get("sandbox", False) is not False:
+            remedy = "use `grantgate run`, or leave the key out"
+            raise InputError(
+                f"server `{server.name}` asks for a `sandbox`, which a wrapped config cannot give; {remedy}"
+            )
         else:
             edits[listed.path] = wrapped(server, listed.entry, PROXY_COMMAND, literals)
     return config.text.edited(edits)

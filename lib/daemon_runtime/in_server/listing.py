@@ -30,6 +30,9 @@ class OwnTools:
     def __init__(self) -> None:
         self._by_version: defaultdict[str, ToolCache] = defaultdict(lambda: ToolCache(_FRESH_SECONDS))
 
+    def definition(self, version: str, name: str) -> Message | None:
+        return self._by_version[version].definition(name)
+
     async def tool(self, name: str, ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> ToolInfo | None:
         """None if the server fails to list its tools."""
 

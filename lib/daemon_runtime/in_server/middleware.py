@@ -6,6 +6,7 @@ A call that came from our proxy is checked again, but it is the proxy that asks,
 import atexit
 import logging
 import os
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -21,7 +22,7 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 
 from daemon_runtime.base.errors import GrantgateError, InputError
-from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome, Ticket
+from daemon_runtime.gate.gate import POLL_SECONDS, Gate, Outcome, Ticket, own_workspace
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.in_server.listing import OwnTools, as_message
 from daemon_runtime.in_server.proxy_stream import FromProxy, watch_for_proxy
@@ -31,13 +32,12 @@ from daemon_runtime.mcp.requests import (
     LISTS,
     Message,
     checked_params,
-    is_about_roots,
     member,
     read_call,
     refusal,
-    withhold_roots,
 )
 from daemon_runtime.mcp.results import DENIED, NOT_CACHEABLE, Continuations
+from daemon_runtime.mcp.roots import Roots, is_about_roots
 from daemon_runtime.mcp.stamps import terms_of
 from daemon_runtime.mcp.tool_pages import RECHECK_SECONDS
 from daemon_runtime.policy.calls import Call, ToolInfo
@@ -92,6 +92,14 @@ class _Middleware:
     def _tasks(self) -> tasks.Tasks:
         return tasks.Tasks(self._gate, self._name)
 
+    @cached_property
+    def _pin_watch(self) -> results.PinWatch:
+        return results.PinWatch(self._gate)
+
+    def _roots(self, ctx: Context) -> Roots:
+        """Over HTTP the client's paths may be another machine's."""
+        return Roots(own_workspace(os.environ) if ctx.request is None else None, sys.argv)
+
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         proxy = ctx.request if isinstance(ctx.request, FromProxy) else None
         if proxy:
@@ -107,14 +115,17 @@ class _Middleware:
             return await (self._recheck(proxy, call, ctx, call_next) if proxy else self._run(call, ctx, call_next))
         if proxy and self._is_for_many:
             return await call_next(ctx)
-        self._withhold(ctx, is_proxied=bool(proxy))
+        if not proxy:  # Which has done this, and alone knows where the agent works.
+            self._withhold(ctx)
         if ctx.request_id is None and ctx.method.startswith("notifications/"):
-            return None if is_about_roots(ctx.method) and self._is_enforced() else await call_next(ctx)
+            is_withheld = is_about_roots(ctx.method) and self._roots(ctx).are_withheld(self._gate.decider())
+            return None if is_withheld else await call_next(ctx)
         if reason := refusal(self._gate.decider(), server, ctx.method, ctx.params):
             raise MCPError(DENIED, f"grantgate: {reason}")
         # The proxy sees the tasks that its calls start, and we do not note those.
         result = await (call_next(ctx) if proxy else self._with_own_tasks(ctx, call_next))
         if ctx.method in LISTS:
+            self._pin_watch.listed(self._gate.decider(), server, as_message(result))
             return results.filtered(ctx.method, as_message(result), self._gate.decider(), server) or result
         return result
 
@@ -128,22 +139,22 @@ class _Middleware:
             self._tasks.note(as_message(result), None)
         return result
 
-    def _is_enforced(self) -> bool:
-        return self._gate.decider().mode == "enforced"
-
-    def _withhold(self, ctx: Context, *, is_proxied: bool = False) -> None:
-        """Takes out an enforced agent's roots, and others' tasks. In place, since the SDK reads the request again."""
-        if type(ctx.params) is dict and self._is_enforced():
-            withhold_roots(ctx.params)
-        for meta in () if is_proxied else (member(ctx.params, "_meta"), ctx.meta):
+    def _withhold(self, ctx: Context) -> None:
+        """Takes out others' tasks, and roots beyond the agent's files. In place: the SDK reads the request again."""
+        if type(ctx.params) is dict:
+            self._roots(ctx).narrow_request(ctx.params, self._gate.decider())
+        for meta in (member(ctx.params, "_meta"), ctx.meta):
             if type(meta) is dict:
                 self._tasks.withhold_related(cast(Message, meta))
         send = ctx.session.send_request
 
         async def send_request(request: Any, *arguments: Any, **options: Any) -> Any:
-            if is_about_roots(request.method) and self._is_enforced():
+            if not is_about_roots(request.method) or (decider := self._gate.decider()).mode != "enforced":
+                return await send(request, *arguments, **options)
+            if (roots := self._roots(ctx)).are_withheld(decider):
                 raise MCPError(METHOD_NOT_FOUND, "grantgate: an enforced agent offers no roots")
-            return await send(request, *arguments, **options)
+            offered = await send(request, *arguments, **options)
+            return offered.model_validate({"roots": roots.inside(as_message(offered).get("roots"), decider)})
 
         ctx.session.send_request = send_request  # type: ignore[method-assign]
 
@@ -161,12 +172,11 @@ class _Middleware:
 
     async def _recheck(self, proxy: FromProxy, call: Call, ctx: Context, call_next: CallNext) -> HandlerResult:
         if not self._is_for_many:
-            self._withhold(ctx, is_proxied=True)
             is_described, decider = await self._describe(call, ctx, call_next), self._gate.decider()
             if not is_described and results.needs_schema(decider, call):
-                return _denial(call, ctx, decider.deny("no_schema", results.NO_SCHEMA), None)
+                return self._denial(call, ctx, decider.deny("no_schema", results.NO_SCHEMA), None)
             if not (decision := decider.decide(call)).allowed:
-                return _denial(call, ctx, decision, None)
+                return self._denial(call, ctx, decision, None)
             if (decision.asks or decision.bill) and proxy.terms not in (None, terms_of(decision)):
                 return await self._run(call, ctx, call_next)
         assert ctx.request_id is not None
@@ -176,7 +186,7 @@ class _Middleware:
         gate, params = self._gate, cast(Message, ctx.params)
         ticket = await self._admit(call, ctx, call_next)
         if not ticket.allowed:
-            return _denial(call, ctx, ticket.decision, ticket.call_id)
+            return self._denial(call, ctx, ticket.decision, ticket.call_id)
         outcome: Outcome = "error"
         try:
             checked = replace(ctx, params=checked_params(params, ticket.call))
@@ -220,6 +230,13 @@ class _Middleware:
             results.record_crash(gate, call, ticket, has_run=False)
             raise MCPError(INTERNAL_ERROR, f"grantgate: {results.CRASHED}") from error
 
+    def _denial(self, call: Call, ctx: Context, decision: Decision, call_id: str | None) -> HandlerResult:
+        decision = self._pin_watch.explained(decision, call, partial(self._own_tools.definition, ctx.protocol_version))
+        denial = results.denial(call, cast(Message, ctx.params), decision, call_id)
+        if "error" in denial:
+            raise MCPError(**denial["error"])
+        return cast(Message, denial["result"])
+
     async def _confirm(self, ticket: Ticket) -> bool:
         """Other requests flow meanwhile, and a cancellation withdraws the prompt."""
         if ticket.question is None:
@@ -240,10 +257,3 @@ async def _call(ctx: Context, call_next: CallNext, ask: Ask) -> HandlerResult:
     finally:
         asking.clear()
         _asking.reset(token)
-
-
-def _denial(call: Call, ctx: Context, decision: Decision, call_id: str | None) -> HandlerResult:
-    denial = results.denial(call, cast(Message, ctx.params), decision, call_id)
-    if "error" in denial:
-        raise MCPError(**denial["error"])
-    return cast(Message, denial["result"])

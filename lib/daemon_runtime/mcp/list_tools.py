@@ -2,26 +2,32 @@
 
 import asyncio
 import logging
+import os
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import IO, Any
 
 import anyio
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, METHOD_NOT_FOUND, ErrorData, ListToolsRequest, PaginatedRequestParams
 from msgspec.structs import replace
 from pydantic import RootModel, ValidationError
 
-from daemon_runtime.base.errors import GrantgateError
+from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.redaction import shorten
-from daemon_runtime.mcp.config import HttpServer, Server
+from daemon_runtime.base.terminal import printable
+from daemon_runtime.mcp.config import HttpServer, Server, StdioServer
 from daemon_runtime.mcp.environment import server_environment
 from daemon_runtime.mcp.plain_http import check_transport
-from daemon_runtime.mcp.requests import Message
+from daemon_runtime.mcp.remote.access import NOT_STREAMABLE
+from daemon_runtime.mcp.remote.credentials import Credentials, NoCredentials, is_challenge
+from daemon_runtime.mcp.requests import Message, member
 from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolPages
 from daemon_runtime.store.token import is_loopback
 
@@ -29,9 +35,10 @@ Definitions = list[Message]
 
 _AT_ONCE = 16
 _LONGEST_CAUSE = 200
-# The SDK's own models would add defaults and drop what they do not know.
+_MOST_EVENT_BYTES = 64 << 20
 _AS_SENT = RootModel[dict[str, Any]]
 
+log = logging.getLogger(__name__)
 # Without a handler, Python prints the SDK's traceback for each stray line on a server's output.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
@@ -42,16 +49,22 @@ def list_tools(
     timeout: float = LISTING_SECONDS,
     *,
     only: Iterable[str] | None = None,
+    others: Iterable[Server] = (),
 ) -> dict[str, Definitions | GrantgateError]:
-    """Each server's definitions as it sent them, or why it sent none.
+    """Each server's definitions as it sent them, less those that its entry switches off, or why it sent none.
 
-    `servers` is the whole config as `read_config` gives it, also with `only`: no server may inherit another's secrets.
+    `servers` is the whole config, also with `only`, and `others` are the entries that do not start: no server may
+    inherit another's secrets. An entry that gives its server longer than `timeout` is waited for.
     """
-    names = list(servers if only is None else only)
+    names, config = list(servers if only is None else only), [*servers.values(), *others]
 
     async def ask(server: Server, turns: asyncio.Semaphore) -> Definitions | GrantgateError:
+        try:
+            ready = _ready(server, config, environ)
+        except GrantgateError as error:
+            return error
         async with turns:
-            return await _tools_or_error(_ready(server, servers, environ), environ, timeout)
+            return await _tools_or_error(ready, environ, max(timeout, server.start_seconds))
 
     async def ask_all() -> list[Definitions | GrantgateError]:
         turns = asyncio.Semaphore(_AT_ONCE)
@@ -60,62 +73,128 @@ def list_tools(
     return dict(zip(names, asyncio.run(ask_all()), strict=True))
 
 
-def _ready(server: Server, config: Mapping[str, Server], environ: Mapping[str, str]) -> Server:
+def _ready(server: Server, config: Iterable[Server], environ: Mapping[str, str]) -> Server:
     """Expanded, and with all the variables that its process gets."""
     server = server.expanded(environ)
     if isinstance(server, HttpServer):
         return server
-    return replace(server, env=server_environment(server.env, environ, config.values()))
+    if server.cwd and not os.path.isdir(server.cwd):
+        raise InputError(f"the folder {server.cwd} of server `{server.name}` does not exist; correct its `cwd`")
+    env = server_environment(server.env, environ, config)
+    return replace(server, env={name: value for name, value in env.items() if name not in server.unset})
 
 
 async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: float) -> Definitions | GrantgateError:
-    tools = None
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    tools, auth = None, None
+    with tempfile.TemporaryFile("w+", errors="replace") as said:
         try:
             with anyio.fail_after(timeout):
-                async with _connect(server, environ, log) as client:
-                    tools = await _read_pages(client)
+                if isinstance(server, HttpServer):
+                    auth = _ServerAuth(server, environ)
+                async with AsyncExitStack() as stack:
+                    tools = await _read_pages(server, auth, said, stack)
         except Exception as error:
             # A server that fails to stop has still answered.
             if tools is None:
-                cause = _cause(error, timeout) + _last_words(log)
+                if auth and auth.refusal:
+                    return auth.refusal
+                cause = _cause(error, timeout) + _last_words(said)
+                cause = auth.credentials.scrubbed(cause.encode(errors="replace")).decode() if auth else cause
                 remedy = "check its entry in the config"
                 return GrantgateError(f"cannot list the tools of `{server.name}` ({cause}); {remedy}")
+    tools = [tool for tool in tools if server.tools.offers(tool["name"])]
+    for tool in tools:
+        if member(tool, "inputSchema", "type") != "object":
+            label = printable(shorten(f"{server.name}:{tool['name']}", _LONGEST_CAUSE))
+            log.warning("grantgate: %s has no `inputSchema` of type object, so clients may refuse it", label)
     return tools
+
+
+class _ServerAuth(httpx2.Auth):
+    """A listing changes nothing, so it is asked for again with renewed credentials."""
+
+    def __init__(self, server: HttpServer, environ: Mapping[str, str]) -> None:
+        check_transport(server.url, server.headers, environ)
+        self.credentials = Credentials(server.url, server.headers, server.access, environ)
+        self.refusal: NoCredentials | None = None
+        """Kept here, since the SDK puts an error of its own in place of the cause."""
+        self.last_status = 0
+        self._url = httpx2.URL(server.url.strip())
+
+    async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
+        if self._url.userinfo:
+            request = next(httpx2.BasicAuth(self._url.username, self._url.password).auth_flow(request))
+        try:
+            request.headers.update(proof := await self.credentials.headers())
+            response = yield request
+            if response.status_code == 401 and (renewed := await self.credentials.headers(proof)) != proof:
+                request.headers.update(renewed)
+                response = yield request
+        except NoCredentials as error:
+            self.refusal = error
+            raise
+        self.last_status, challenge = response.status_code, response.headers.get("www-authenticate", "")
+        if is_challenge(response.status_code, challenge):
+            self.refusal = NoCredentials(self.credentials.refusal(f"HTTP {response.status_code}", challenge))
 
 
 async def _decline(*_: object, **__: object) -> ErrorData:
     return ErrorData(code=METHOD_NOT_FOUND, message="this client only lists tools")
 
 
-def _client(transport: Any) -> Client:
-    """It declares every capability, since a server may list some tools only to a client that has one."""
-    return Client(transport, sampling_callback=_decline, elicitation_callback=_decline, list_roots_callback=_decline)
+async def _read_pages(server: Server, auth: _ServerAuth | None, said: Any, stack: AsyncExitStack) -> Definitions:
+    pages: list[Message] = []
 
+    async def keep_page(message: Any, call_next: Any) -> Any:
+        """As it was sent. The SDK would add defaults, and refuse a whole page for one faulty tool."""
+        result = await call_next(message)
+        if message.method != "tools/list":
+            return result
+        pages.append(result)
+        return result | {"tools": []}
 
-@asynccontextmanager
-async def _connect(server: Server, environ: Mapping[str, str], log: Any) -> AsyncIterator[Client]:
-    if isinstance(server, HttpServer):
-        check_transport(server.url, server.headers, environ)
-        # HTTP_PROXY would take what is meant for this machine onto the network.
-        is_local = is_loopback(httpx2.URL(server.url).host)
-        async with (
-            httpx2.AsyncClient(headers=dict(server.headers), timeout=None, trust_env=not is_local) as http,
-            _client(streamable_http_client(server.url, http_client=http, max_sse_event_size=64 << 20)) as client,
-        ):
-            yield client
-    else:
-        launch = StdioServerParameters(command=server.command, args=list(server.args), env=dict(server.env))
-        async with _client(stdio_client(launch, log)) as client:
-            yield client
+    async def connect(transport: Any, **options: Any) -> Client:
+        """It declares every capability, since a server may list some tools only to a client that has one."""
+        callbacks: dict[str, Any] = {f"{it}_callback": _decline for it in ("sampling", "elicitation", "list_roots")}
+        return await stack.enter_async_context(Client(transport, middleware=[keep_page], **callbacks, **options))
 
-
-async def _read_pages(client: Client) -> Definitions:
     async def ask(cursor: Message) -> Message:
         request = ListToolsRequest(params=PaginatedRequestParams(**cursor) if cursor else None)
-        return (await client.session.send_request(request, _AS_SENT)).root
+        await client.session.send_request(request, _AS_SENT)
+        return pages.pop()
 
+    if isinstance(server, StdioServer):
+        launch = StdioServerParameters(
+            command=server.command, args=list(server.args), env=dict(server.env), cwd=server.cwd
+        )
+        client = await connect(stdio_client(launch, said))
+    else:
+        assert auth is not None
+        client = await _connect_remote(server, auth, connect, stack)
     return await ToolPages().read(ask)
+
+
+async def _connect_remote(
+    server: HttpServer, auth: _ServerAuth, connect: Callable[..., Awaitable[Client]], stack: AsyncExitStack
+) -> Client:
+    url = server.url.strip()
+
+    def new_http(*_: Any, **__: Any) -> httpx2.AsyncClient:
+        # HTTP_PROXY would take what is meant for this machine onto the network.
+        is_local = is_loopback(httpx2.URL(url).host)
+        return httpx2.AsyncClient(headers=dict(server.headers), auth=auth, timeout=None, trust_env=not is_local)
+
+    older = partial(sse_client, url, httpx_client_factory=new_http, max_sse_event_size=_MOST_EVENT_BYTES)
+    if server.access.sse:
+        return await connect(older(), mode="legacy")
+    http = await stack.enter_async_context(new_http())
+    try:
+        return await connect(streamable_http_client(url, http_client=http, max_sse_event_size=_MOST_EVENT_BYTES))
+    except Exception:
+        if auth.last_status in NOT_STREAMABLE:
+            with suppress(Exception):
+                return await connect(older(), mode="legacy")
+        raise
 
 
 def _cause(error: BaseException, timeout: float) -> str:
@@ -131,7 +210,7 @@ def _cause(error: BaseException, timeout: float) -> str:
     return shorten(getattr(error, "strerror", None) or str(error) or type(error).__name__, _LONGEST_CAUSE)
 
 
-def _last_words(log: IO[str]) -> str:
-    log.seek(max(0, log.seek(0, 2) - 4096))
-    lines = log.read().strip().splitlines()
+def _last_words(said: IO[str]) -> str:
+    said.seek(max(0, said.seek(0, 2) - 4096))
+    lines = said.read().strip().splitlines()
     return f", and last said: {shorten(lines[-1], _LONGEST_CAUSE)}" if lines else ""

@@ -101,18 +101,3 @@ def _targets(method: str, params: Any) -> list[tuple[Kind, Any]] | None:
         uris = member(params, "notifications", "resourceSubscriptions") or []
         return [("resource", uri) for uri in (uris if type(uris) is list else [None])]
     return None
-
-
-def withhold_roots(params: Message) -> None:
-    """Some servers swap the folders that they were started on for the client's roots."""
-    for capabilities in (params.get("capabilities"), member(params, "_meta", META_PREFIX + "clientCapabilities")):
-        if type(capabilities) is dict:
-            capabilities.pop("roots", None)
-    if type(answers := params.get("inputResponses")) is dict:
-        for answer in answers.values():
-            if member(answer, "roots"):
-                answer["roots"] = []
-
-
-def is_about_roots(method: str | None) -> bool:
-    return method in ("roots/list", "notifications/roots/list_changed")

@@ -1,14 +1,23 @@
 """What the client gets back: denials and filtered lists; and what a server's result says of its call."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.gate.gate import Gate, Outcome, Ticket
 from daemon_runtime.mcp.requests import LISTS, Message, member
+from daemon_runtime.mcp.tool_pages import named_tools
 from daemon_runtime.policy.calls import Call, ToolInfo
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.decision import Decision
+
+if TYPE_CHECKING:
+    from daemon_runtime.mcp.pin_changes import PinChanges
 
 # The JSON-RPC error for a denied request that is no tool call. It lies outside the range that MCP reserves.
 DENIED = 4030
@@ -52,6 +61,35 @@ def record_crash(gate: Gate, call: Call, ticket: Ticket | None, has_run: bool) -
 
 def is_pinned(decider: Decider, call: Call) -> bool:
     return decider.route(call.kind, call.server, call.name).pin is not None
+
+
+class PinWatch:
+    """Finds out how a tool has changed, where it meets one that no longer fits its pin."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    @cached_property
+    def _changes(self) -> "PinChanges":
+        from daemon_runtime.mcp.pin_changes import PinChanges
+
+        return PinChanges(self._gate.location)
+
+    def _explain(self, decider: Decider, server: str, definition: Message) -> str:
+        pin = decider.route("tool", server, definition["name"]).pin
+        return self._changes.explain(server, definition, pin) if pin else ""
+
+    def listed(self, decider: Decider, server: str, page: Message) -> None:
+        """A changed tool is hidden, so there may never be a denial that tells of it."""
+        for definition in named_tools(page):
+            self._explain(decider, server, definition)
+
+    def explained(self, decision: Decision, call: Call, definition_of: Callable[[str], Message | None]) -> Decision:
+        if decision.code != "tool_changed" or (definition := definition_of(call.name)) is None:
+            return decision
+        change = self._explain(self._gate.decider(), call.server, definition)
+        problem, _, remedy = decision.reason.rpartition("; ")
+        return replace(decision, reason=f"{problem}: {change}; {remedy}") if change else decision
 
 
 def filtered(method: str, result: Message, decider: Decider, server: str) -> Message | None:

@@ -67,20 +67,24 @@ class ToolCache:
 
     def __init__(self, most_seconds: float) -> None:
         self._most_seconds = most_seconds
-        # By name: until when it is fresh, and its definition, which is read when a call first needs it.
-        self._tools: dict[str, tuple[float, Message | ToolInfo]] = {}
+        # By name: until when it is fresh, its definition, and what that says, which is read when a call first needs it.
+        self._tools: dict[str, tuple[float, Message, ToolInfo | None]] = {}
         self._whole_until = -inf
 
     def get(self, name: str, now: float) -> ToolInfo | None:
         """None if the server has to be asked. What was learned at `now` counts, also with a `ttlMs` of 0."""
         if name not in self._tools:
             return ToolInfo() if now <= self._whole_until else None
-        until, tool = self._tools[name]
+        until, definition, tool = self._tools[name]
         if now > until:
             return None
-        if not isinstance(tool, ToolInfo):
-            self._tools[name] = until, (tool := ToolInfo.from_definition(tool))
+        if tool is None:
+            self._tools[name] = until, definition, (tool := ToolInfo.from_definition(definition))
         return tool
+
+    def definition(self, name: str) -> Message | None:
+        """The last that was heard, fresh or not."""
+        return self._tools[name][1] if name in self._tools else None
 
     def learn_page(self, page: Message, now: float) -> None:
         if len(self._tools) > MOST_TOOLS:
@@ -93,7 +97,7 @@ class ToolCache:
         self._keep(pages.definitions, now + seconds)
 
     def _keep(self, definitions: list[Message], until: float) -> None:
-        self._tools |= {definition["name"]: (until, definition) for definition in definitions}
+        self._tools |= {definition["name"]: (until, definition, None) for definition in definitions}
 
     def forget(self) -> None:
         self._tools, self._whole_until = {}, -inf

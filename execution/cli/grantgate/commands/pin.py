@@ -10,7 +10,8 @@ from daemon_runtime.admin import pins
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.identity.claim import operator_name
-from daemon_runtime.mcp.config import read_config
+from daemon_runtime.mcp.config import Config
+from daemon_runtime.mcp.pin_changes import forget_changes
 from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_table, reading_store, say, writing_store
 
 app = new_app()
@@ -76,6 +77,9 @@ def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_r
         )
         new = [it for it in reviews if not dry_run and (it.pin is None or (approved and it.changes))]
         pins.store_pins(store, new, operator_name())
+        for it in reviews:
+            if not dry_run and not it.changes:
+                forget_changes(store.location.home, it.server)
     actions = {it.server: "unchanged" if it.pin and not it.changes else "not pinned" for it in reviews}
     actions |= {it.server: "pinned" for it in new}
     emit(
@@ -98,14 +102,17 @@ def _review(
 ) -> tuple[list[pins.Review], list[GrantgateError]]:
     from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
-    servers = read_config(config)
+    read = Config(config)
+    names = [*read.servers, *read.ungated]
     for name in only:
-        if name not in servers:
-            raise InputError(f"{config} has no server `{name}`{suggestion(name, servers)}; correct --server")
-    if not servers:
-        raise InputError(f"{config} has no servers; add one under `mcpServers`")
-    reviews, failures = [], []
-    for name, listed in list_tools(servers, os.environ, only=only or None).items():
+        if name not in names:
+            raise InputError(f"{config} has no server `{name}` switched on{suggestion(name, names)}; correct --server")
+    if not names:
+        raise InputError(f"{config} has no server that is switched on; add one")
+    reviews: list[pins.Review] = []
+    failures: list[GrantgateError] = [fault for name, fault in read.ungated.items() if name in (only or names)]
+    asked = [name for name in only or names if name in read.servers]
+    for name, listed in list_tools(read.servers, os.environ, only=asked, others=read.secret_holders()).items():
         try:
             if isinstance(listed, GrantgateError):
                 raise listed

@@ -1,6 +1,7 @@
 """Turns each line for a server into an HTTP request, and what comes back into lines. Every request gets an answer."""
 
 import asyncio
+import re
 from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
@@ -8,14 +9,17 @@ from contextlib import aclosing, suppress
 import httpx2
 
 from daemon_runtime.base import exact_json
-from daemon_runtime.mcp.requests import LISTEN, protocol_meta
+from daemon_runtime.mcp.remote.access import NOT_STREAMABLE
+from daemon_runtime.mcp.requests import LISTEN, LISTS, OPENINGS, protocol_meta
 from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ListingFailed, ToolPages, named_tools
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.framing import MOST_BYTES
-from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadable
+from mcp_tool_grant_proxy.messages import Envelope, Id, Message
 from mcp_tool_grant_proxy.remote import headers
-from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Lost, RemoteFailure, TooLarge, read_body
+from mcp_tool_grant_proxy.remote.answers import AnswerLine, as_answer, parse
+from mcp_tool_grant_proxy.remote.endpoint import Endpoint, Lost, RemoteFailure, TooLarge, Unauthorized, read_body
 from mcp_tool_grant_proxy.remote.headers import EVENTS, SESSION, VERSION
+from mcp_tool_grant_proxy.remote.older_transport import EventStream
 
 # Each takes a connection. Further requests wait their turn.
 MOST_IN_FLIGHT = 128
@@ -27,9 +31,11 @@ _MOST_IDLE_RESUMPTIONS = 3
 _LONGEST_PAUSE_SECONDS = 30.0
 _INITIALIZED = "notifications/initialized"
 _TOOLS_CHANGED = "notifications/tools/list_changed"
+# They change nothing, so they may be sent again with a new token.
+_REPEATABLE = frozenset([*OPENINGS, *LISTS, LISTEN, "ping"])
+_ABOUT_SESSION = re.compile(r"(?i)session|not (yet )?initiali[sz]ed")
 
 BridgeTask = asyncio.Task[None]
-AnswerLine = tuple[Envelope, bytes]
 
 
 class _Position:
@@ -41,7 +47,7 @@ class _Position:
 
 class Bridge:
     def __init__(self, endpoint: Endpoint, emit: Callable[[bytes], Awaitable[None]]) -> None:
-        self._endpoint, self._emit = endpoint, emit
+        self._endpoint, self._write = endpoint, emit
         self._tasks: set[BridgeTask] = set()
         self._requests: dict[Id, tuple[BridgeTask, Message]] = {}
         # What later messages must not overtake: the opening, and notifications.
@@ -54,14 +60,20 @@ class Bridge:
         self._session: dict[str, str] = {}
         self._opening: Message = {}
         self._expired, self._reopening = False, asyncio.Lock()
+        self._is_in_doubt = False
         self._listener: BridgeTask | None = None
+        self._is_sse = endpoint.access.sse
+        self._stream: EventStream | None = None
+
+    async def _emit(self, line: bytes) -> None:
+        await self._write(self._endpoint.credentials.scrubbed(line))
 
     async def take(self, line: bytes) -> None:
         """`line` is a message that the session has checked and written."""
         message = exact_json.decode(line)
         method, barrier = message.get("method"), self._barrier
         if method is not None and "id" in message:
-            self._stateless = headers.is_stateless(message)
+            self._stateless = headers.is_stateless(message) and not self._is_sse
             task = self._spawn(self._request(message, line, barrier))
             self._requests[message["id"]] = task, message
             if method == "initialize":
@@ -88,15 +100,22 @@ class Bridge:
         if barrier:
             await asyncio.wait([barrier])
         try:
-            async with asyncio.timeout(_NOTICE_SECONDS), self._endpoint.send("POST", self._session, line) as response:
-                await read_body(response)
+            async with asyncio.timeout(_NOTICE_SECONDS):
+                await self._post(line, repeatable=method is None or method.startswith("notifications/"))
         except (RemoteFailure, TimeoutError) as failure:
             # The session logs what is not JSON-RPC.
             await self._emit(f"a notification or response was not taken: {str(failure) or 'timed out'}\n".encode())
-        if method == _INITIALIZED:
+        if method == _INITIALIZED and not self._is_sse:
             if self._listener:
                 self._listener.cancel()
             self._listener = self._spawn(self._listen(self._session))
+
+    async def _post(self, line: bytes, repeatable: bool) -> None:
+        if self._stream:
+            await self._stream.post(line, repeatable)
+        elif not self._is_sse:
+            async with self._endpoint.send("POST", self._session, line, repeatable=repeatable) as response:
+                await read_body(response)
 
     async def _request(self, message: Message, line: bytes, barrier: BridgeTask | None) -> None:
         id = message["id"]
@@ -104,14 +123,16 @@ class Bridge:
             if barrier and not barrier.done():
                 await asyncio.wait([barrier])
             async with self._turns:
-                if headers.is_stateless(message):
+                if headers.is_stateless(message) and not self._is_sse:
                     answer = await self._ask_stateless(message, line)
                 elif message["method"] == "initialize":
                     answer = await self._open(message)
                 else:
-                    answer = await self._ask_in_session(id, line)
+                    answer = await self._ask_in_session(message, line)
         except RemoteFailure as failure:
             answer = messages.reply(id, {"error": failure.error})
+            if isinstance(failure, Unauthorized):
+                await self._emit(" ".join(str(failure).split()).encode() + b"\n")
         except Exception as error:
             # Its text may quote a credential.
             lost = Lost(f"an unexpected {type(error).__name__} stopped the exchange with the server")
@@ -125,7 +146,7 @@ class Bridge:
             await self._learn_mirrors(params, sent.get(VERSION, ""))
             sent |= headers.mirror_headers(params, self._mirrors.get(params["name"], []))
         try:
-            answer, line = await self._ask(message["id"], line, sent)
+            answer, line = await self._ask(message["id"], message["method"], line, sent)
         except RemoteFailure as failure:
             if failure.error["code"] == headers.HEADER_MISMATCH:
                 self._mirrors.clear()
@@ -139,7 +160,7 @@ class Bridge:
 
         async def ask(cursor: Message) -> Message:
             line = messages.request(id := messages.own_id(), "tools/list", protocol_meta(params) | cursor)
-            answer, _ = await self._ask(id, line, {VERSION: version, headers.METHOD: "tools/list"})
+            answer, _ = await self._ask(id, "tools/list", line, {VERSION: version, headers.METHOD: "tools/list"})
             return messages.read_object(answer.result)
 
         if (name := params["name"]) not in self._mirrors:
@@ -152,37 +173,71 @@ class Bridge:
         session: dict[str, str] = {}
         try:
             async with asyncio.timeout(_OPENING_SECONDS):
-                answer, line = await self._ask(message["id"], messages.line_of(message), session, opens=True)
+                answer, line = await self._ask_to_open(message, session)
         except TimeoutError:
             raise RemoteFailure(
                 f"the server did not answer `initialize` in {_OPENING_SECONDS:.0f} s; see its log"
             ) from None
         if type(version := messages.read_object(answer.result).get("protocolVersion")) is str:
             session[VERSION] = headers.header_value(version)
-            self._opening, self._expired = message, False
+            self._opening, self._expired, self._is_in_doubt = message, False, False
         return line
 
-    async def _ask_in_session(self, id: Id, line: bytes) -> bytes:
+    async def _ask_to_open(self, message: Message, session: dict[str, str]) -> AnswerLine:
+        id, line = message["id"], messages.line_of(message)
+        if self._stream:
+            self._stream.close()
+            self._stream = None
+        try:
+            return await self._ask(id, "initialize", line, session)
+        except RemoteFailure as failure:
+            if self._is_sse or self._opening or failure.status not in NOT_STREAMABLE:
+                raise
+            stream = EventStream(self._endpoint, self._emit)
+            try:
+                await stream.opened()
+            except RemoteFailure as second:
+                raise (second if isinstance(second, Unauthorized) else failure) from None
+        self._is_sse, self._stream = True, stream
+        return await self._ask(id, "initialize", line, session)
+
+    async def _ask_in_session(self, message: Message, line: bytes) -> bytes:
         async with self._reopening:
-            if self._expired:
+            if self._opening and (self._expired or await self._is_forgotten()):
+                self._expired = True
                 await self._reopen()
         session = self._session
         try:
-            return (await self._ask(id, line, session))[1]
+            answer, line = await self._ask(message["id"], message["method"], line, session)
         except RemoteFailure as failure:
-            if not self._has_expired(session, failure):
+            if session is not self._session or not (SESSION in session or self._is_sse):
                 raise
-            raise RemoteFailure(
-                "the server had ended its session, and did not run this request; send it again"
-            ) from None
+            # The specification says 404, but servers say it with any status.
+            is_gone = failure.status == 404 or bool(_ABOUT_SESSION.search(failure.said))
+            self._is_in_doubt = self._is_in_doubt or failure.status >= 400
+            self._expired = self._expired or is_gone
+            if not is_gone or failure.status >= 500 or isinstance(failure, Unauthorized):
+                raise
+            text = "the server had ended its session, and did not run this request; send it again"
+            raise RemoteFailure(text) from None
+        self._is_in_doubt = self._is_in_doubt or _is_about_session(answer)
+        return line
 
-    def _has_expired(self, session: Mapping[str, str], failure: RemoteFailure) -> bool:
-        # The specification says 404. The reference server, and the many modelled on it, say 400.
-        is_unknown = failure.status == 400 and "session id" in failure.error["message"].lower()
-        if SESSION not in session or not (failure.status == 404 or is_unknown):
+    async def _is_forgotten(self) -> bool:
+        """After a failure that may have had another cause, a ping decides. A new session would lose its state."""
+        if self._stream and self._stream.is_over:
+            return True
+        if not self._is_in_doubt:
             return False
-        self._expired = self._expired or session is self._session
-        return True
+        self._is_in_doubt, id = False, messages.own_id()
+        try:
+            async with asyncio.timeout(_NOTICE_SECONDS):
+                answer, _ = await self._ask(id, "ping", messages.request(id, "ping", {}), self._session)
+        except RemoteFailure as failure:
+            return failure.status >= 400 and failure.status != 429
+        except TimeoutError:
+            return False
+        return _is_about_session(answer)
 
     async def _reopen(self) -> None:
         """A stdio client opens only once, so its opening is said again for it."""
@@ -193,12 +248,16 @@ class Bridge:
         # It may be another version of the server.
         await self._emit(messages.notification(_TOOLS_CHANGED))
 
-    async def _ask(self, id: Id, line: bytes, sent: dict[str, str], opens: bool = False) -> AnswerLine:
-        """Posts a request, once. Returns its answer, and passes on all that comes before that."""
+    async def _ask(self, id: Id, method: str, line: bytes, sent: dict[str, str]) -> AnswerLine:
+        """Posts a request. Returns its answer, and passes on all that comes before that."""
+        if self._is_sse:
+            if self._stream is None or (self._stream.is_over and not self._opening):
+                self._stream = EventStream(self._endpoint, self._emit)
+            return await self._stream.ask(id, line, method in _REPEATABLE)
         position = _Position()
         try:
-            async with self._endpoint.send("POST", sent, line) as response:
-                if opens:
+            async with self._endpoint.send("POST", sent, line, repeatable=method in _REPEATABLE) as response:
+                if method == "initialize":
                     if (session_id := response.headers.get(SESSION, "")).isascii() and session_id:
                         sent[SESSION] = session_id
                     self._session = sent
@@ -241,7 +300,7 @@ class Bridge:
     async def _relay(self, response: httpx2.Response, position: _Position, id: Id | None) -> AnswerLine | None:
         async with aclosing(_messages(response, position)) as found:
             async for message, line in found:
-                if id is not None and (answer := _as_answer(message, line, id)):
+                if id is not None and (answer := as_answer(message, line, id)):
                     # Only a connection that was read to its end serves another request.
                     with suppress(httpx2.HTTPError, TooLarge, RemoteFailure, TimeoutError):
                         async with asyncio.timeout(_LINGER_SECONDS):
@@ -261,6 +320,8 @@ class Bridge:
     async def close(self, seconds: float) -> None:
         for task in self._tasks:
             task.cancel()
+        if self._stream:
+            self._stream.close()
         with suppress(RemoteFailure, TimeoutError):
             async with asyncio.timeout(seconds):
                 if SESSION in self._session and not self._expired:
@@ -269,22 +330,17 @@ class Bridge:
         await self._endpoint.close()
 
 
+def _is_about_session(answer: Envelope) -> bool:
+    return bool(answer.error and _ABOUT_SESSION.search(str(messages.read_object(answer.error).get("message"))))
+
+
 def _mirrors_of(tools: list[Message]) -> dict[str, list[headers.Mirror]]:
     return {tool["name"]: headers.mirrors(tool.get("inputSchema")) for tool in tools}
 
 
-def _as_answer(message: Envelope, line: bytes, id: Id) -> AnswerLine | None:
-    if message.method is not None or message.vervain is not None:
-        return None
-    if message.id is None and message.error:
-        return message, messages.reply(id, {"error": messages.read_object(message.error)})
-    is_answer = message.id == id and message.jsonrpc == "2.0" and (message.result or message.error)
-    return (message, line) if is_answer else None
-
-
 async def _messages(response: httpx2.Response, position: _Position) -> AsyncGenerator[tuple[Envelope, bytes], None]:
     if headers.media_type(response.headers.get("content-type", "")) != EVENTS:
-        for found in _parse((await read_body(response)).removeprefix(BOM_UTF8)):
+        for found in parse((await read_body(response)).removeprefix(BOM_UTF8)):
             yield found
         return
     response.encoding = "utf-8-sig"
@@ -292,19 +348,5 @@ async def _messages(response: httpx2.Response, position: _Position) -> AsyncGene
         position.last_id = event.id.encode() or position.last_id
         if event.retry is not None:
             position.retry_seconds = min(max(event.retry, 0), _LONGEST_PAUSE_SECONDS * 1000) / 1000
-        for found in _parse(event.data.encode()) if event.event == "message" else ():
+        for found in parse(event.data.encode()) if event.event == "message" else ():
             yield found
-
-
-def _parse(data: bytes) -> list[tuple[Envelope, bytes]]:
-    # In valid JSON a line break can only be white space.
-    line = data.replace(b"\n", b" ") + b"\n"
-    try:
-        message = messages.read_server_line(line)
-    except Junk:
-        return []
-    except Unreadable as unreadable:
-        raise RemoteFailure(str(unreadable), messages.LOST) from None
-    if isinstance(message, Envelope):
-        return [(message, line)]
-    return [found for part in map(bytes, message) if part.startswith(b"{") for found in _parse(part)]

@@ -1,10 +1,10 @@
-"""One URL and its credentials. Nothing is ever sent twice, or to another origin, and no error holds a credential."""
+"""One URL and its credentials. No call is sent twice, nothing goes to another origin, and no error holds a credential."""
 
 import os
 import re
 import ssl
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -13,11 +13,13 @@ import httpx2
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.mcp.plain_http import check_transport
+from daemon_runtime.mcp.remote.access import Access
+from daemon_runtime.mcp.remote.credentials import HEADER_NAME, Credentials, NoCredentials, is_challenge, is_header_value
 from daemon_runtime.store.token import is_loopback
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.framing import MOST_BYTES
 from mcp_tool_grant_proxy.messages import Message
-from mcp_tool_grant_proxy.remote.headers import EVENTS, JSON, TOKEN
+from mcp_tool_grant_proxy.remote.headers import EVENTS, JSON
 
 _CONNECT_SECONDS = 10.0
 # Node and uvicorn close an idle connection after 5 s, and a call that crosses that would be lost.
@@ -27,10 +29,9 @@ _MOST_ERROR_BYTES = 64 << 10
 # Shorter values, such as `true` or `Bearer`, would match by chance.
 _SHORTEST_SECRET = 8
 _REMEDIES = {
-    401: "check the credentials in its `headers`",
-    403: "check the credentials in its `headers`",
+    403: "check that its credentials allow this",
     404: "check its URL",
-    405: "check that its URL speaks Streamable HTTP, and not the older SSE transport",
+    405: "check its URL",
     413: "send less at once",
 }
 
@@ -45,7 +46,13 @@ class RemoteFailure(Exception):
     def __init__(self, text: str, code: int = messages.INTERNAL_ERROR, status: int = 0) -> None:
         super().__init__(text)
         self.status = status
+        self.said = ""
+        """The start of the server's own words, to be searched and never shown."""
         self.error: Message = {"code": code, "message": f"grantgate: {text}"}
+
+
+class Unauthorized(RemoteFailure):
+    """Only a person can mend it, so it is also logged."""
 
 
 class Lost(RemoteFailure):
@@ -83,7 +90,13 @@ async def read_body(response: httpx2.Response, most_bytes: int = MOST_BYTES) -> 
 
 
 class Endpoint:
-    def __init__(self, url: str, headers: Mapping[str, str], environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        environ: Mapping[str, str] = os.environ,
+        access: Access | None = None,
+    ) -> None:
         try:
             self._url = httpx2.URL(url.strip())
         except (httpx2.InvalidURL, ValueError):
@@ -92,11 +105,13 @@ class Endpoint:
         if self._url.scheme not in ("http", "https") or not is_named:
             raise InputError("the server's address is not an HTTP URL; write it as https://HOST/PATH")
         for name, value in headers.items():
-            if not TOKEN.fullmatch(name):
+            if not HEADER_NAME.fullmatch(name):
                 raise InputError("a header's name holds a space or another odd character; write it as `X-Api-Key`")
-            if not (value.isascii() and value.strip().isprintable()):
+            if not is_header_value(value):
                 raise InputError(f"the header {name} holds a line break or is not ASCII; mend its value")
         check_transport(str(self._url), headers, environ)
+        self.access = access or Access()
+        self.credentials = Credentials(url, headers, self.access, environ)
         self._name = f"the server at {self._url.netloc.decode()}"
         given = [*headers.values(), *self._url.params.values(), *self._url.path.split("/"), self._url.password]
         self._secrets = [word for value in given for word in value.split() if len(word) >= _SHORTEST_SECRET]
@@ -116,19 +131,37 @@ class Endpoint:
             raise InputError("cannot set up HTTP; check SSL_CERT_FILE, HTTPS_PROXY and ALL_PROXY") from None
 
     @asynccontextmanager
-    async def send(self, method: str, headers: Mapping[str, Any], body: bytes = b"") -> AsyncIterator[httpx2.Response]:
-        """Yields a successful response, with its body unread. Raises RemoteFailure, also while the body is read."""
+    async def send(
+        self, method: str, headers: Mapping[str, Any], body: bytes = b"", *, repeatable: bool = False,
+        to: httpx2.URL | None = None,
+    ) -> AsyncIterator[httpx2.Response]:  # fmt: skip
+        """Yields a successful response, with its body unread. Raises RemoteFailure, also while the body is read.
+
+        A server may answer 401 after it has acted, so only a `repeatable` message is sent again with a new token.
+        """
         if body:
             headers = {**headers, "content-type": JSON}
         try:
-            for _ in range(_MOST_REDIRECTS + 1):
-                async with self._client.stream(method, self._url, headers=headers, content=body) as response:
+            proof, is_renewed = await self.credentials.headers(), False
+            for _ in range(_MOST_REDIRECTS + 2):
+                sent = {**proof, **headers}
+                async with self._client.stream(method, to or self._url, headers=sent, content=body) as response:
                     if response.is_success:
                         yield response
                         return
-                    if not self._follow(response):
-                        raise await self._refusal(response)
+                    if moved := self._moved(response):
+                        self._url, to = (self._url, moved) if to else (moved, None)
+                        continue
+                    failure = await self._refusal(response)
+                if failure.status != 401 or is_renewed or (renewed := await self.credentials.headers(proof)) == proof:
+                    raise failure
+                if body and not repeatable:
+                    text = f"{self._name} refused this request's credentials, which are now renewed; send it again"
+                    raise RemoteFailure(text, status=401)
+                proof, is_renewed = renewed, True
             raise RemoteFailure(f"{self._name} redirects without end; check its URL")
+        except NoCredentials as error:
+            raise Unauthorized(str(error)) from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             raise RemoteFailure(
                 f"cannot reach {self._name} ({_cause(error)}); check its URL, and that it runs"
@@ -138,33 +171,45 @@ class Endpoint:
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
             raise Lost(f"the connection to {self._name} broke ({_cause(error)})") from None
 
-    def _follow(self, response: httpx2.Response) -> bool:
+    def _is_own(self, url: httpx2.URL) -> bool:
+        return (url.scheme, url.netloc) == (self._url.scheme, self._url.netloc)
+
+    def beside(self, address: str) -> httpx2.URL:
+        """An address that the server has named, which gets its credentials too."""
+        if not self._is_own(url := self._url.join(address.strip())):
+            raise RemoteFailure(f"{self._name} wants its messages sent to another origin; give the final URL")
+        return self._url.copy_with(raw_path=url.raw_path)
+
+    def _moved(self, response: httpx2.Response) -> httpx2.URL | None:
         """Servers commonly move /mcp to /mcp/. These two statuses say that the request was not acted on."""
-        if response.status_code not in (307, 308) or response.next_request is None:
-            return False
-        target = response.next_request.url
-        if (target.scheme, target.netloc) != (self._url.scheme, self._url.netloc):
-            return False
-        self._url = self._url.copy_with(raw_path=target.raw_path)
-        return True
+        target = response.next_request.url if response.status_code in (307, 308) and response.next_request else None
+        return self._url.copy_with(raw_path=target.raw_path) if target and self._is_own(target) else None
 
     async def _refusal(self, response: httpx2.Response) -> RemoteFailure:
         status = response.status_code
         said = f"{self._name} answered HTTP {status}"
         if response.is_redirect:
             return RemoteFailure(f"{said}, a redirect that is not followed; give the final URL", status=status)
-        remedy = _REMEDIES.get(status, "try again later, or see its log")
-        failure = Lost(said, status) if status >= 500 else RemoteFailure(f"{said}; {remedy}", status=status)
-        try:
-            error = messages.member(exact_json.decode(await read_body(response, _MOST_ERROR_BYTES)), "error")
-            if type(messages.member(error, "code")) is int and type(error.get("message")) is str:
+        body, error = b"", None
+        with suppress(TooLarge, *exact_json.DECODE_ERRORS):
+            body = await read_body(response, _MOST_ERROR_BYTES)
+            given = messages.member(exact_json.decode(body), "error")
+            if type(messages.member(given, "code")) is int and type(given.get("message")) is str:
                 # Servers like to quote the token that they refuse.
-                text = exact_json.encode(error)
+                text = self.credentials.scrubbed(exact_json.encode(given))
                 for secret in self._secrets:
                     text = text.replace(exact_json.encode(secret)[1:-1], b"[redacted]")
-                failure.error = exact_json.decode(text)
-        except (TooLarge, *exact_json.DECODE_ERRORS):
-            pass
+                error = exact_json.decode(text)
+        challenge = response.headers.get("www-authenticate", "")
+        failure: RemoteFailure
+        if is_challenge(status, challenge):
+            cause = f"HTTP {status}: {error['message'][:200]}" if error else f"HTTP {status}"
+            failure = Unauthorized(self.credentials.refusal(cause, challenge), status=status)
+        else:
+            remedy = _REMEDIES.get(status, "try again later, or see its log")
+            failure = Lost(said, status) if status >= 500 else RemoteFailure(f"{said}; {remedy}", status=status)
+            failure.error = error or failure.error
+        failure.said = body[:1024].decode(errors="replace")
         return failure
 
     async def close(self) -> None:

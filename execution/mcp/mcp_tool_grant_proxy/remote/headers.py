@@ -1,10 +1,10 @@
 """The headers of Streamable HTTP, as the bridge writes them and the gateway checks them."""
 
-import re
 from base64 import b64decode, b64encode
 from decimal import Decimal
 from typing import Any
 
+from daemon_runtime.mcp.remote.credentials import HEADER_NAME
 from daemon_runtime.mcp.requests import CALLS
 from mcp_tool_grant_proxy.messages import META_PREFIX, Message, member
 
@@ -17,7 +17,6 @@ EVENTS = "text/event-stream"
 HEADER_MISMATCH = -32020
 
 VERSION_KEY = META_PREFIX + "protocolVersion"
-TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 # Where an argument is, and the header that repeats it.
 Mirror = tuple[tuple[str, ...], str]
@@ -63,7 +62,7 @@ def routing_headers(message: Message) -> dict[str, str]:
 def mirrors(schema: Any, path: tuple[str, ...] = ()) -> list[Mirror]:
     """The arguments that a schema wants repeated in headers, so that a load balancer can route by them."""
     name, properties = member(schema, "x-mcp-header"), member(schema, "properties")
-    found = [(path, f"mcp-param-{name.lower()}")] if path and type(name) is str and TOKEN.fullmatch(name) else []
+    found = [(path, f"mcp-param-{name.lower()}")] if path and type(name) is str and HEADER_NAME.fullmatch(name) else []
     for key, inner in properties.items() if type(properties) is dict else ():
         found += mirrors(inner, (*path, key))
     return found

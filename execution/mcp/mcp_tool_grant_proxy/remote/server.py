@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 
+from daemon_runtime.mcp.remote.access import Access
 from mcp_tool_grant_proxy.framing import LineSplitter
 from mcp_tool_grant_proxy.remote.bridge import Bridge
 from mcp_tool_grant_proxy.remote.endpoint import Endpoint
@@ -22,8 +23,14 @@ class RemoteServer:
 
     proxy_key: str | None = None
 
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        endpoint = Endpoint(url, headers)
+    def __init__(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        access: Access | None = None,
+        environ: Mapping[str, str] = os.environ,
+    ) -> None:
+        endpoint = Endpoint(url, headers, environ, access)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop = self._runner.get_loop()
         self._input, self.write_fd = os.pipe()

@@ -60,6 +60,8 @@ def read_entry(name: str, entry: Fields, origin: Origin) -> Server:
     """Raises InputError for an entry that cannot be gated."""
     _check_keys(entry)
     options = {key: value for key, value in entry.items() if key not in _HONOURED}
+    if isinstance(sandbox := entry.get("sandbox"), dict) and sandbox.keys() & {"filesystem", "network"}:
+        del options["sandbox"]  # VS Code's own rules, which are idle without `sandboxEnabled`.
     if timeout := _duration(entry, "timeout", "seconds" if origin.client == "roo" else "milliseconds"):
         # Roo allows up to an hour, so a larger number was written for another client.
         options["timeout"] = timeout = timeout * 1000 if origin.client == "roo" and timeout <= 3600 else timeout
@@ -120,7 +122,9 @@ def _transport(entry: Fields) -> str:
     written = entry[key].strip().lower() if key else "http" if is_remote else "stdio"
     kind = {"streamablehttp": "http", "remote": "http", "local": "stdio"}.get(loose(written), written)
     if kind not in ("stdio", "http", "sse"):
-        raise InputError(f"the `{written}` transport cannot be gated; use `stdio`, `http` or `sse`, or remove the entry")
+        raise InputError(
+            f"the `{written}` transport cannot be gated; use `stdio`, `http` or `sse`, or remove the entry"
+        )
     return kind
 
 

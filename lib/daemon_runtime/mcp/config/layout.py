@@ -79,7 +79,9 @@ def _bare_map(document: dict[str, Any], name: str, is_toml: bool) -> dict[str, A
         raise InputError(f"{name} is TOML without servers; give each a table, as in [{_CODEX}.NAME]")
     if any(isinstance(document.get(key), str) for key in _ADDRESSES):
         raise InputError(f'{name} is one server without a name; write it as {{"{SERVERS}": {{"NAME": {{...}}}}}}')
-    if any(isinstance(it, dict) and any(isinstance(it.get(key), str) for key in _ADDRESSES) for it in document.values()):
+    if any(
+        isinstance(it, dict) and any(isinstance(it.get(key), str) for key in _ADDRESSES) for it in document.values()
+    ):
         return document
     for key in document:
         if meant := near_miss(key, [_CODEX, "servers"]):

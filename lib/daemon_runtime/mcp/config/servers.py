@@ -34,6 +34,14 @@ class _ServerEntry(Struct, frozen=True, kw_only=True):
         """The environment variables that the entry reads."""
         return {name for text in (*self.strings(), *self.proxy_env.values()) for name in self.origin.variables(text)}
 
+    def secret_files(self, environ: Mapping[str, str]) -> list[str]:
+        """The files from which the entry takes secrets."""
+        return [path for text in self.strings() for path in self.origin.files(text, environ)]
+
+    def in_folder(self, folder: str) -> Self:
+        """For a run that works in `folder`, which then stands in for the project if the file belongs to none."""
+        return replace(self, origin=self.origin.in_folder(folder))
+
     def _expand_values(self, values: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
         return {name: self.origin.expand(value, environ) for name, value in values.items()}
 
@@ -70,6 +78,9 @@ class StdioServer(_ServerEntry, frozen=True):
     def variables(self) -> set[str]:
         return super().variables() | set(self.env_vars)
 
+    def secret_files(self, environ: Mapping[str, str]) -> list[str]:
+        return super().secret_files(environ) + [self.origin.path(it, environ) for it in [self.env_file] if it]
+
     def _expanded(self, environ: Mapping[str, str]) -> Self:
         origin = self.origin
         env = {name: environ[name] for name in self.env_vars if name in environ}
@@ -80,7 +91,8 @@ class StdioServer(_ServerEntry, frozen=True):
             self,
             command=origin.expand(self.command, environ),
             args=tuple(origin.expand(argument, environ) for argument in self.args),
-            env={name: it for name, it in env.items() if name not in self.unset} | self._expand_values(self.env, environ),
+            env={name: it for name, it in env.items() if name not in self.unset}
+            | self._expand_values(self.env, environ),
             cwd=origin.path(self.cwd, environ) if self.cwd else usual or None,
             env_file=None,
             env_vars=(),
@@ -113,6 +125,10 @@ class HttpServer(_ServerEntry, frozen=True):
         named = filter(None, [self.bearer_variable, *self.header_variables.values()])
         return super().variables() | {*named, *(it for it in read_by_helper if Origin().variables(f"${{{it}}}"))}
 
+    def secret_files(self, environ: Mapping[str, str]) -> list[str]:
+        key = self.access.oauth.private_key_file
+        return super().secret_files(environ) + ([self.origin.path(key, environ)] if key else [])
+
     def _expanded(self, environ: Mapping[str, str]) -> Self:
         origin, access = self.origin, self.access
         headers = self._expand_values(self.headers, environ)
@@ -125,7 +141,13 @@ class HttpServer(_ServerEntry, frozen=True):
         if access.oauth.private_key_file:
             oauth["private_key_file"] = origin.path(access.oauth.private_key_file, environ)
         helper = origin.expand_places(access.headers_helper, environ)
-        access = replace(access, name=self.name, config=origin.file or access.config, headers_helper=helper, oauth=OAuthClient(**oauth))
+        access = replace(
+            access,
+            name=self.name,
+            config=origin.file or access.config,
+            headers_helper=helper,
+            oauth=OAuthClient(**oauth),
+        )
         url = origin.expand(self.url, environ)
         return replace(self, url=url, headers=headers, access=access, bearer_variable=None, header_variables={})
 

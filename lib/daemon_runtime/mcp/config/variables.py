@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from daemon_runtime.base.errors import InputError
@@ -41,6 +41,9 @@ class Origin:
     """The folder that the file belongs to, as .vscode/mcp.json does. Empty for the working folder."""
     input_defaults: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
+    def in_folder(self, folder: str) -> "Origin":
+        return replace(self, project=self.project or folder)
+
     def _place(self, name: str | None, environ: Mapping[str, str]) -> str | None:
         if name in ("workspaceFolder", "workspaceRoot", "workspacePath"):
             return self.project or os.getcwd()
@@ -49,7 +52,7 @@ class Origin:
         if name in ("CLAUDE_PLUGIN_ROOT", "extensionPath"):
             return environ.get(name) or os.path.dirname(self.file).removesuffix("/.claude-plugin") or None
         if name == "CLAUDE_PROJECT_DIR":
-            return environ.get(name) or os.getcwd()
+            return environ.get(name) or self.project or os.getcwd()
         if name == "userHome":
             return environ.get("HOME") or os.path.expanduser("~")
         return "/" if name in ("/", "pathSeparator") else None
@@ -58,6 +61,10 @@ class Origin:
         """The environment variables that `text` reads."""
         names = map(_variable, _REFERENCES.get(self.client, _USUAL).finditer(text))
         return {name for name in names if name and self._place(name, {}) is None}
+
+    def files(self, text: str, environ: Mapping[str, str]) -> list[str]:
+        references = _REFERENCES.get(self.client, _USUAL).finditer(text)
+        return [self._absolute(it["subject"], environ) for it in references if it["kind"] == "file"]
 
     def expand(self, text: str, environ: Mapping[str, str]) -> str:
         return _REFERENCES.get(self.client, _USUAL).sub(lambda it: self._value(it, environ), text)

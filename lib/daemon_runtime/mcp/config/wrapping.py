@@ -158,4 +158,6 @@ def _behind(wrapper: StdioServer, words: list[str]) -> Server:
     env = {it: value for it, value in wrapper.env.items() if it not in hidden}
     env |= {it: value for it, value in values("--pass-env").items() if it not in wrapper.env_vars or it in wrapper.env}
     cwd, env_file = last("--cwd") or wrapper.cwd, last("--env-file") or wrapper.env_file
-    return replace(wrapper, name=name, command=words[0], args=tuple(words[1:]), env=env, cwd=cwd, env_file=env_file, **shared)
+    return replace(
+        wrapper, name=name, command=words[0], args=tuple(words[1:]), env=env, cwd=cwd, env_file=env_file, **shared
+    )

@@ -10,6 +10,8 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import loose, suggestion
 
 CLIENT_CREDENTIALS = "client_credentials"
+# How a server of the older SSE transport turns down a posted `initialize`.
+NOT_STREAMABLE = (400, 404, 405)
 
 
 class OAuthClient(Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -82,7 +84,11 @@ def read_oauth(settings: Mapping[str, Any]) -> OAuthClient:
         raise InputError(f"`oauth.grantType` is unknown; write `authorization_code` or `{CLIENT_CREDENTIALS}`")
     has_proof = client.client_secret or client.private_key_file
     if client.is_headless and not (client.client_id and has_proof and (client.issuer or client.token_url)):
-        raise InputError("client credentials are incomplete; give `oauth` an `issuer`, a `clientId` and a `clientSecret`")
+        raise InputError(
+            "client credentials are incomplete; give `oauth` an `issuer`, a `clientId` and a `clientSecret`"
+        )
+    if client.authorization_url and not client.token_url:
+        raise InputError("`oauth.authorizationUrl` has no `tokenUrl` beside it; add that, or leave both to the server")
     if has_proof and not client.client_id:
         raise InputError("`oauth` has a secret or a key but no `clientId`; add it")
     return client
