@@ -28,7 +28,7 @@ def test_a_file_loads_as_people_save_it(read):
 def test_numbers_become_text_and_the_clients_own_keys_are_kept(read):
     entry = {"type": "STDIO", "command": "x", "args": [8080], "env": {"DEBUG": True}, "timeout": 5}
     assert read({"a": entry}) == {
-        "a": StdioServer("a", "x", ("8080",), {"DEBUG": "true"}, client_options={"timeout": 5})
+        "a": StdioServer("a", "x", ("8080",), {"DEBUG": "true"}, client_options={"timeout": 5}, start_seconds=0.005)
     }
 
 
@@ -43,12 +43,26 @@ def test_a_remote_server(read, kind):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('{\n// ours\n"mcpServers": {}}', r"mcp\.json:2: .*without comments"),
-        ('{"mcpServers": {"a": {"command": "x",\n"args": [/* c */ "y"]}}}', r"mcp\.json:2: "),
-        ('{"mcpServers": {\n"a": {"command": "x"},}}', r"mcp\.json:2: .*trailing commas"),
-        ("", r"mcp\.json:1: "),
-        ('{"servers": {"a": {"command": "x"}}}', "no `mcpServers`"),
-        ('{"mcpServers": []}', "no `mcpServers`"),
+        ("", "is empty"),
+        ("\ufeff \r\n", "is empty"),
+        ("// later", "only comments"),
+        ('```json\n{"mcpServers": {}}\n```', "Markdown fence"),
+        ('Add this:\n\n```\n{"mcpServers": {}}\n```', "Markdown fence"),
+        ('```toml\n[mcp_servers.a]\ncommand = "x"\n```', "Markdown fence"),
+        ('"mcpServers": {}', "fragment of JSON"),
+        ("mcpServers:\n  a:\n    command: x", "looks like YAML"),
+        ("[mcp_servers.a]\ncommand = x", r"not valid TOML: .*line 2"),
+        ('model = "o3"', "TOML without servers"),
+        ('{"mcpServers": {\n"a": {"command": "x" "args": []}}}', r"mcp\.json:2: not valid JSON"),
+        ('{"mcpServers": {"a": {"command": "x"}', "ends too soon"),
+        ("{\u201cmcpServers\u201d: {}}", "curly quotes"),
+        ('{"command": "x"}', "one server without a name"),
+        ('{"mcpservers": {"a": {"command": "x"}}}', "write `mcpServers`"),
+        ('{"context_servers": {"a": {"command": "x"}}}', "Zed's format"),
+        ('{"name": "plugin", "mcpServers": "./servers.json"}', "points to another file"),
+        ('{"mcp": {"serverCommand": "x"}, "mcpServers": {}}', "`serverCommand`"),
+        ('{"permissions": {}}', "no `mcpServers`"),
+        ('{"mcpServers": []}', "does not hold the servers by name"),
         ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "`a` is given twice"),
         pytest.param("[" * 100_000, "nests too deeply", id="deep"),
     ],
@@ -61,15 +75,33 @@ def test_a_broken_file_never_reads_as_no_servers(read, text, words):
 @pytest.mark.parametrize(
     ("entry", "words"),
     [
-        ({"type": "sse", "url": "u"}, "`sse` transport"),
+        ({"type": "ws", "url": "u"}, "`ws` transport"),
         ({"type": "sdk"}, "`sdk` transport"),
-        ({"type": "http", "url": "u", "headersHelper": "h"}, "`headersHelper` cannot be gated"),
+        ({"command": "x", "headersHelper": "h"}, "`headersHelper` does not go with"),
+        ({"type": "http", "url": "u", "command": "x"}, "`command` does not go with"),
+        ({"url": "unix:///run/a.sock"}, "`unix:` URL"),
+        ({"command": "x", "sandboxEnabled": True}, "`sandboxEnabled`"),
+        ({"command": "x", "dev": {"debug": {"type": "node"}}}, "`dev.debug`"),
+        ({"command": "x", "experimental_environment": "remote"}, "`experimental_environment`"),
+        ({"command": "x", "env_vars": [{"name": "A", "source": "remote"}]}, "`env_vars`"),
+        ({"command": "x", "workingDirectory": "/srv"}, "write `cwd`"),
+        ({"command": "x", "env_file": ".env"}, "write `envFile`"),
+        ({"command": "x", "disabledTool": ["wipe"]}, "write `disabled"),
+        ({"command": "x", "disabledTools": "wipe"}, "not a list"),
+        ({"command": "x", "disabledTools": ["wipe*"]}, "is a pattern"),
+        ({"command": "x", "disabled": "true"}, "neither true nor false"),
+        ({"command": "x", "args": [3.10]}, "put it in quotes"),
+        ({"httpUrl": "u", "authProviderType": "google_credentials"}, "`authProviderType`"),
+        ({"url": "u", "auth": "chatgpt"}, "`auth` is not supported"),
+        ({"url": "u", "oauth": {"tokenParamName": "t"}}, "`oauth.tokenParamName`"),
+        ({"url": "u", "oauth": {"clientID_": "c", "calbackPort": 1}}, "`oauth.calbackPort`"),
+        ({"url": "u", "oauth": {"grantType": "client_credentials", "clientId": "c", "clientSecret": "s"}}, "`issuer`"),
         ({"type": "http"}, "no `url`"),
         ({"args": []}, "no `command`"),
         ({"command": "x", "Args": ["--read-only"]}, "write `args`"),
         ({"command": "x", "args": "--read-only"}, "not a list"),
         ({"command": "x", "args": ["\0"]}, "not text"),
-        ({"command": "x", "env": {"A": None}}, "not text"),
+        ({"command": "x", "env": {"A": ["b"]}}, "not text"),
         ({"command": "x", "timeout": "5"}, "milliseconds"),
         ({"command": "grantgate", "args": ["proxy", "--server-name", "a"]}, "has no server"),
         ("x", "not an object"),
@@ -93,7 +125,8 @@ def test_variables_expand_as_in_claude_code():
         "a", "1", ("1", "${UNSET}", "$SET", "a b", "", "x11", "${SET}"), {"${SET}": "1"}
     )
     assert server.variables() == {"SET", "UNSET", "EMPTY", "NESTED"}
-    assert HttpServer("a", "${SET}", {"h": "${SET}"}).expanded(environ) == HttpServer("a", "1", {"h": "1"})
+    remote = HttpServer("a", "${SET}", {"h": "${SET}"}).expanded(environ)
+    assert (remote.url, remote.headers) == ("1", {"h": "1"})
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_each_failure_is_its_own_servers():
     assert all(isinstance(error, GrantgateError) for error in listed.values())
     assert "No such file" in str(listed["absent"])
     assert "no database" in str(listed["crashes"])
-    assert "not MCP" in str(listed["broken"])
+    assert "no list of tools" in str(listed["broken"])
 
 
 def test_a_silent_server_times_out_and_is_ended():

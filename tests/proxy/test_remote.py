@@ -195,7 +195,7 @@ def test_no_error_holds_a_credential_and_none_goes_to_another_origin(host, serve
         wire = proxy(host, f"{server.url}?key={SECRET}")
         for reply, said in [
             ((401, refusal), "bad token [redacted]"),
-            ((401, SECRET.encode()), "HTTP 401; check the credentials"),
+            ((401, SECRET.encode()), "needs sign-in (HTTP 401); check the credentials"),
             ((307, b"", {"Location": elsewhere.url}), "redirect that is not followed"),
             ((303, b"", {"Location": "/other"}), "redirect that is not followed"),
         ]:

@@ -233,7 +233,7 @@ def test_a_server_cannot_answer_a_call_that_it_never_got(host):
     assert peers.to_server() == [{"vervain": "consent_response", "call_id": 1, "decision": "deny"}]
 
 
-def test_an_enforced_agents_roots_are_withheld_in_old_and_new_revisions(host):
+def test_an_enforced_agents_roots_are_withheld_where_its_folder_is_unknown_in_old_and_new_revisions(host):
     host.grant("tool:*")
     peers = Peers(host)
     capabilities, key = {"roots": {}, "sampling": {}}, "io.modelcontextprotocol/clientCapabilities"

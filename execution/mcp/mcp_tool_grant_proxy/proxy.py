@@ -90,8 +90,9 @@ def _start(name: str, behind: target.Target) -> "Upstream":
 def _adopt(behind: target.Target) -> None:
     """Libraries read their settings from the process. What is set here shows in no listing of processes."""
     if behind.gate_environ is not None:
+        session = {name: os.environ[name] for name in ["CLAUDE_CODE_SESSION_ID"] if name in os.environ}
         os.environ.clear()
-        os.environ.update(behind.gate_environ)
+        os.environ.update({**behind.gate_environ, **session})
 
 
 def _gate(name: str, behind: target.Target) -> "Gate":

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from daemon_runtime.admin.history.writing import commit_policy
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.findings import Finding
@@ -19,8 +20,8 @@ from daemon_runtime.policy.calls import ToolInfo, pinned_part
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import PIN, Change, Entity, EntityStore
-from daemon_runtime.store.schemas import name_digest, register_schemas
-from daemon_runtime.sync.refresh import commit, refresh
+from daemon_runtime.store.schemas import name_digest
+from daemon_runtime.sync.refresh import refresh
 
 Definition = Mapping[str, Any]
 
@@ -165,14 +166,11 @@ def store_pins(store: EntityStore, reviews: Sequence[Review], by: str) -> None:
         for it in reviews
     ]
     if changes:
-        register_schemas(store, PIN)
-        commit(store, changes)
+        commit_policy(store, changes, "pin")
 
 
 def remove_pin(store: EntityStore, server: str) -> None:
     pins = [pin for pin in map(Pin.from_entity, store.entities(PIN)) if pin.server == server]
     if not pins:
         raise InputError(f"`{server}` is not pinned{suggestion(server, list_pins(store))}; see `grantgate pin --list`")
-    for pin in pins:
-        store.delete(pin.entity.entity_id)
-    refresh(store)
+    commit_policy(store, [], "pin remove", removed=[pin.entity for pin in pins])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -55,7 +55,7 @@ def describe(before: Mapping[str, Any], after: Mapping[str, Any], *, for_agent: 
     for path, old, new in list(_differences(dict(before), pinned_part(after)))[:_MOST_SHOWN]:
         sides = [_words(old), _words(new)]
         for _ in ("from the start", "from the end"):
-            same = len(commonprefix(sides))
+            same = sum(takewhile(bool, map(str.__eq__, *sides)))
             sides = [side[same:][::-1] for side in sides]
         was, now = (" ".join(side) for side in sides)
         shown = f'"{shorten(now, _OPERATOR_CHARACTERS)}"'

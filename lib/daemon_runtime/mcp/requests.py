@@ -57,6 +57,7 @@ def read_call(server: str, method: str, params: Any) -> tuple[Call, str]:
         return Call(server, "", {}, None, kind), f"send `{name_key}` as a string"
     use_id = member(params, "_meta", "claudecode/toolUseId")
     call = Call(server, name, {}, None, kind, subagents=None, use_id=use_id if type(use_id) is str else None)
+    call.traceparent = member(params, "_meta", "traceparent")
     if type(arguments) is not dict:
         return call, "" if arguments is None else "send `arguments` as an object"
     call.arguments = arguments

@@ -1,4 +1,4 @@
-"""One URL and its credentials. No call is sent twice, nothing goes to another origin, and no error holds a credential."""
+"""One URL and its credentials. No call is sent twice, none goes to another origin, and no error holds a credential."""
 
 import os
 import re

@@ -71,7 +71,7 @@ class EventStream:
             await read_body(response)
 
     async def ask(self, id: Id, line: bytes, repeatable: bool) -> AnswerLine:
-        answer = self._awaited[id] = asyncio.get_running_loop().create_future()
+        answer = self._awaited[id] = asyncio.Future[AnswerLine]()
         try:
             await self.post(line, repeatable)
             await asyncio.wait([answer, self._reader], return_when=asyncio.FIRST_COMPLETED)

@@ -34,9 +34,10 @@ _HONOURED = frozenset([
 ])  # fmt: skip
 # They label the server, or steer the client's own prompts, timers and restarts.
 _CLIENTS_OWN = frozenset([
-    "timeout", "alwaysLoad", "alwaysAllow", "autoApprove", "trust", "watchPaths", "dev", "required", "startup_readiness",
+    "timeout", "alwaysLoad", "alwaysAllow", "autoApprove", "trust", "watchPaths", "dev", "required",
     "supports_parallel_tool_calls", "default_tools_approval_mode", "name", "title", "description", "comment", "note",
     "icon", "gallery", "version", "sandbox", "sandboxEnabled", "experimental_environment", "environment_id",
+    "startup_readiness",
 ])  # fmt: skip
 _GOOGLE = "have `headersHelper` print the token instead"
 _REFUSED = {

@@ -108,7 +108,7 @@ class SignIn:
 
     async def _auth(self) -> oauth.UserAuth:
         client, stated = self._client, await self._stated_endpoints()
-        steps = stated and _StatedEndpoints(stated)
+        steps = _StatedEndpoints(stated) if stated else None
         issuer = stated.issuer if stated else client.issuer or None
         if not client.client_id:
             return self._app(steps, issuer=issuer)
