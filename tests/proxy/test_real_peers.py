@@ -146,4 +146,4 @@ async def test_roots_do_not_widen_an_enforced_agents_server(host, tmp_path, enfo
         with anyio.fail_after(PATIENCE):
             while grows and not await reaches():
                 pass
-        assert (await reaches(), bool(asked)) == (grows, grows)
+        assert (await reaches(), bool(asked)) == (grows, True)
