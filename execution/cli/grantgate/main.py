@@ -29,6 +29,7 @@ COMMANDS = {
         "dispatch": "Run `claude` under a grant",
         "run": "Run any agent program under a grant, in the sandbox",
         "wrap": "Print an MCP config with every server behind a proxy",
+        "login": "Sign in to a remote MCP server",
         "proxy": "Enforce a grant in front of one MCP server",
     },
     "Oversight": {

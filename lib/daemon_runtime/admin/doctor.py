@@ -13,6 +13,7 @@ from daemon_runtime.admin.changed_meanings import changed_meanings
 from daemon_runtime.admin.grants.registry import local_grants
 from daemon_runtime.admin.home.damage import examine_files
 from daemon_runtime.admin.keys.findings import examine_keys
+from daemon_runtime.admin.pins import examine_pins
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog
 from daemon_runtime.base.errors import GrantgateError
@@ -37,7 +38,7 @@ def examine(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
     except GrantgateError as error:
         yield Finding("store", "fail", str(error))
         return
-    for check in (_home, _settings, _store, _copy, _grants, examine_keys, _records):
+    for check in (_home, _settings, _store, _copy, _grants, examine_keys, examine_pins, _records):
         try:
             yield from check(location)
         except (GrantgateError, OSError) as error:

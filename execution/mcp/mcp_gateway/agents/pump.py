@@ -42,7 +42,13 @@ class Pump(asyncio.Protocol):
         self._upstream = server.start()
         cleanup.callback(self._upstream.stop)
         self.session = Session(
-            self._gate, self._name, self._router.to_client, self._to_server, self._log, self._upstream.proxy_key
+            self._gate,
+            self._name,
+            self._router.to_client,
+            self._to_server,
+            self._log,
+            self._upstream.proxy_key,
+            server.tools,
         )
         # uvloop closes a descriptor, and then its file object. By then another thread may have been given the number.
         output = os.fdopen(self._upstream.read_fd, "rb", 0, closefd=False)

@@ -1,5 +1,6 @@
 """The servers of the gateway's config, and all that each is given."""
 
+import os
 import shutil
 
 from daemon_runtime.base import environment
@@ -22,13 +23,16 @@ class ConfiguredServer:
     def __init__(self, entry: config.Server, location: StoreLocation) -> None:
         self.name, self._location = entry.name, location
         self._entry = expanded = entry.expanded(location.environ)
+        self.tools = entry.tools
         if unset := sorted(expanded.variables() & entry.variables() - location.environ.keys()):
             raise InputError(f"{unset[0]} is not set; set it for `grantgate serve`, or write ${{{unset[0]}:-DEFAULT}}")
         if "sandbox" in entry.client_options:
             raise InputError("the gateway confines no server; remove `sandbox`, and start the server in a container")
         if isinstance(expanded, HttpServer):
-            Endpoint(expanded.url, expanded.headers)
-        elif not shutil.which(expanded.command):
+            Endpoint(expanded.url, expanded.headers, location.environ, expanded.access)
+        elif not shutil.which(
+            os.path.join(expanded.cwd or "", command) if "/" in (command := expanded.command) else command
+        ):
             raise InputError(f"the command {entry.strings()[0]!r} is not found; install it, or give its full path")
 
     def guard(self) -> Guard | None:
@@ -38,12 +42,13 @@ class ConfiguredServer:
     def start(self) -> Upstream:
         entry, environ = self._entry, self._location.environ
         if isinstance(entry, HttpServer):
-            return RemoteServer(entry.url, entry.headers)
+            return RemoteServer(entry.url, entry.headers, entry.access, environ)
         # A server that checks grants itself would take these for its caller's.
         own = {name: value for name, value in entry.env.items() if name not in environment.IDENTITY}
         # The rest of our environment holds other servers' secrets, and many servers will show theirs to a caller.
         given = server_environment(own, environ, (), minimal=True)
-        return ServerProcess([entry.command, *entry.args], given | {environment.PROXIED_SERVER: self.name})
+        given = {name: value for name, value in given.items() if name not in entry.unset}
+        return ServerProcess([entry.command, *entry.args], given | {environment.PROXIED_SERVER: self.name}, entry.cwd)
 
 
 def read_servers(path: str, location: StoreLocation) -> dict[str, ConfiguredServer]:
