@@ -5,14 +5,12 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
+from daemon_runtime.admin.history.writing import commit_policy
 from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines, time_prefix
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.home import SHIPPING_LOCK
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, Change, EntityStore, position, setting_of
-from daemon_runtime.sync.refresh import commit
-
-DEFAULT_RETENTION = "90d"
 
 
 class Pruned(Struct, frozen=True):
@@ -28,7 +26,8 @@ def prune(store: EntityStore, before: str, operator: str) -> Pruned:
     with home.locked(SHIPPING_LOCK), closing(Progress(home)) as progress:
         if (setting_of(store.entities(SETTING), PRUNED_BEFORE) or "") < before:
             # Written first: from now on no host's `verify` expects older records.
-            commit(store, [Change(SETTING, {"setting": PRUNED_BEFORE, "value": before, "changed_by": operator})])
+            setting = {"setting": PRUNED_BEFORE, "value": before, "changed_by": operator}
+            commit_policy(store, [Change(SETTING, setting)], "audit prune")
         records = store.prune(before)
         kept = {row.chain_id for row in progress.set_aside()}
         journals = 0

@@ -6,6 +6,7 @@
 header with the format version. A record with a `result` is a decision; any other amends the call of its `call_id`.
 """
 
+import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -85,6 +86,17 @@ def open_journal(home: Home, chain_id: str) -> BinaryIO | None:
         except FileNotFoundError:
             continue
     return None
+
+
+def is_finished(journal: BinaryIO) -> bool:
+    """Whether its writer is gone. Ask before reading, so that no line can follow."""
+    try:
+        # An empty file's writer may be about to lock it. The lock is shared, so that no reader passes for a writer.
+        if has_header := os.fstat(journal.fileno()).st_size > 0:
+            fcntl.flock(journal, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return has_header
 
 
 def read_journal(home: Home, chain_id: str, offset: int = 0, number: int = 0) -> Iterator[Line]:

@@ -8,11 +8,14 @@ import msgspec
 
 from daemon_runtime.base import exact_json
 from daemon_runtime.home import SETUP_LOCK, Home, write_atomically
+from daemon_runtime.policy.grant import AgentGrant
+from daemon_runtime.policy.role import POLICY_FIELDS, Role
 from daemon_runtime.policy.subject import SubjectPolicy
 
 KEY_FILE = "digest.key"
 KEYED = "keyed:"
 _KEY_BYTES = 32
+_GRANT_FIELDS = ("match_sub", "match_iss", "match_thumbprint", "status", "enforcement", "expires_at", "roles")
 
 Bytes = bytes | bytearray | memoryview | msgspec.Raw
 
@@ -52,14 +55,22 @@ class DigestKey:
 
 
 def policy_digest(policy: SubjectPolicy) -> str:
-    """Of all in the store that bears on one caller. Hosts that hold the same policy agree on it."""
+    """Of all that is stored and bears on one caller's calls. Ids, labels and a store's own layout are left out."""
+    grants = [[_terms(it), *(getattr(it, name) for name in _GRANT_FIELDS)] for it in policy.grants]
     return exact_json.digest(
         {
-            "grants": {grant.grant_id: grant.fields for grant in policy.grants},
-            "roles": {name: role.fields for name, role in policy.roles.items()},
+            "grants": sorted(map(exact_json.digest, grants)),
+            "roles": {name: _terms(role) for name, role in policy.roles.items()},
             "acl": sorted([row.operator, row.agent, row.tool, row.effect] for row in policy.acl),
             "pins": policy.pins,
             "was_enforced": policy.was_enforced,
             "default_ended": policy.default_ended,
         }
     )
+
+
+def _terms(holder: AgentGrant | Role) -> dict[str, object]:
+    stated = {name: holder.fields.get(name) for name in (*POLICY_FIELDS, "temporary")}
+    # Some stores keep our capabilities apart from their own.
+    ours = [it.entry for it in holder.permissions.capabilities if it.kind]
+    return stated | {"capabilities": ours, "is_unreadable": bool(holder.problem)}

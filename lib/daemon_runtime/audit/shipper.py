@@ -15,13 +15,14 @@ from daemon_runtime.audit.chain import (
     SHIPPED,
     Line,
     all_journal_ids,
+    is_finished,
     journal_ids,
     journal_path,
     read_journal,
     read_lines,
 )
 from daemon_runtime.audit.progress import Cursor, Progress, SetAside
-from daemon_runtime.home import REFRESH_LOCK, SHIPPING_LOCK, Home, try_lock
+from daemon_runtime.home import REFRESH_LOCK, SHIPPING_LOCK, Home
 from daemon_runtime.store.embedded import EmbeddedStore
 from daemon_runtime.store.protocol import RECORD, EntityStore, Record
 from daemon_runtime.store.schemas import register_schemas
@@ -144,8 +145,7 @@ class _Batch:
         self.delivered = 0
 
     def read(self, file: BinaryIO, chain_id: str) -> None:
-        # An empty file's writer may be about to lock it. Liveness is asked first, so that no line can follow.
-        finished = os.fstat(file.fileno()).st_size > 0 and try_lock(file.fileno())
+        finished = is_finished(file)
         size = os.fstat(file.fileno()).st_size
         cursor = self._progress.cursor(chain_id)
         for line in read_lines(file, chain_id, cursor.offset, cursor.lines):

@@ -1,8 +1,7 @@
 """Reads the audit trail: the store's records, overlaid with what this home has yet to ship."""
 
 import heapq
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -10,15 +9,25 @@ from msgspec.structs import replace
 
 from daemon_runtime.audit.chain import Line, all_journal_ids, read_journal, time_prefix
 from daemon_runtime.audit.shipper import unshipped_lines
-from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.audit.tail import lines_since, times_since
 from daemon_runtime.home import Home
+from daemon_runtime.policy.calls import split_label
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery, position
+from daemon_runtime.store.sql_store import SqlStore
 
-_FOLLOW_SECONDS = 0.2
 # Records beyond a query's limit are dropped this many at a time.
 _SLACK = 1000
-# Other hosts ship late, so following looks this far back for records that it has not shown.
-_LATE_SECONDS = 120
+# Where the newest calls hold too few that match, this many times more are read.
+_WIDENING = 16
+
+
+def tool_filter(text: str | None) -> tuple[str | None, str | None]:
+    """The server and the tool that `bank:send`, `bank:*`, `tool:bank:send` or `send` selects. None is any."""
+    text = (text or "").strip()
+    if text.startswith(("tool:", "prompt:", "resource:")) and text.count(":") > 1:
+        text = text.partition(":")[2]
+    server, name = split_label(text) if ":" in text else ("", text)
+    return None if server in ("", "*") else server, None if name in ("", "*") else name
 
 
 def read_trail(store: EntityStore, query: RecordQuery) -> Iterator[Record]:
@@ -29,17 +38,46 @@ def read_trail(store: EntityStore, query: RecordQuery) -> Iterator[Record]:
     wider = replace(query, limit=query.limit and query.limit + len(local))
     stored = (
         {**record, **amendments.get(record["call_id"], {})}
-        for record in store.records(wider)
+        for record in _stored(store, wider)
         if record["call_id"] not in local
     )
     return islice(heapq.merge(stored, local.values(), key=position, reverse=query.newest_first), query.limit)
 
 
+def _stored(store: EntityStore, query: RecordQuery) -> Iterator[Record]:
+    """A back end need not know every filter."""
+    if isinstance(store, SqlStore):
+        return store.records(query)
+    if query.agents is not None:
+        agents = [it for it in query.agents if query.agent in (None, it)]
+        each = (_stored(store, replace(query, agent=agent, agents=None)) for agent in agents)
+        return heapq.merge(*each, key=position, reverse=query.newest_first)
+    may_be_ignored = query.call_id or query.run or query.server or query.tool or query.result
+    return filter(query.admits, store.records(replace(query, limit=None) if may_be_ignored else query))
+
+
 def read_journals(home: Home, query: RecordQuery, *, new_only: bool = False) -> Iterator[Record]:
     """This home's records alone. With `new_only`, only those of writers that began at or after `query.since`."""
     first = time_prefix(query.since or "") if new_only else ""
-    lines = (line for it in all_journal_ids(home) if it >= first for line in read_journal(home, it))
-    return islice(_gather(lines, query), query.limit)
+    chain_ids = [it for it in all_journal_ids(home) if it >= first]
+    wanted = query.limit if query.newest_first else None
+    while True:
+        recent = wanted and _time_of_newest(home, chain_ids, wanted)
+        since = max(recent or "", query.since or "")
+        read = partial(lines_since, home, since=since) if since else partial(read_journal, home)
+        found = _gather((line for it in chain_ids for line in read(it)), replace(query, since=since or None))
+        if not wanted or since == (query.since or "") or len(found) >= (query.limit or 0):
+            return islice(found, query.limit)
+        wanted *= _WIDENING
+
+
+def _time_of_newest(home: Home, chain_ids: list[str], count: int) -> str | None:
+    """A time since which that many calls were decided. None if there are fewer."""
+    times: list[str] = []
+    for chain_id in reversed(chain_ids):
+        for time in times_since(home, chain_id, times[0] if len(times) == count else "", count):
+            (heapq.heappushpop if len(times) == count else heapq.heappush)(times, time)
+    return times[0] if len(times) == count else None
 
 
 def _gather(lines: Iterable[Line], query: RecordQuery, amendments: dict[str, Record] | None = None) -> list[Record]:
@@ -58,25 +96,3 @@ def _gather(lines: Iterable[Line], query: RecordQuery, amendments: dict[str, Rec
         elif amendments is not None:
             amendments.setdefault(call_id, {}).update(record)
     return in_order(records.values())
-
-
-def follow_trail(
-    read: Callable[[RecordQuery], Iterator[Record]], query: RecordQuery, past: Iterator[Record], remote: bool
-) -> Iterator[Record]:
-    """Yields `past`, then each later call once, without end."""
-    shown: dict[str, str] = {}
-    since, records, read_at = None, past, time.time()
-    while True:
-        # From when the reading began: however long that took, the next one leaves no gap.
-        horizon = format_time(read_at - (_LATE_SECONDS if remote else 5))
-        for record in records:
-            since = since or position(record)[0]
-            if record["call_id"] not in shown:
-                if position(record)[0] >= horizon:
-                    shown[record["call_id"]] = position(record)[0]
-                yield record
-        shown = {call_id: at for call_id, at in shown.items() if at >= horizon}
-        since = max(horizon, since or "", query.since or "")
-        time.sleep(5 * _FOLLOW_SECONDS if remote else _FOLLOW_SECONDS)
-        read_at = time.time()
-        records = read(replace(query, since=since))

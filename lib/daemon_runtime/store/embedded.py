@@ -11,7 +11,7 @@ from daemon_runtime.home import LOSS_REMEDY
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import Entity, Record, RecordQuery
-from daemon_runtime.store.record_sql import stream_records
+from daemon_runtime.store.record_sql import LATER_INDEXES, stream_records
 from daemon_runtime.store.sql_store import ObservationRow, SqlStore, json_text
 
 _WATCH_SECONDS = 0.1
@@ -50,6 +50,8 @@ class EmbeddedStore(SqlStore):
     def deliver(self, records: Sequence[Record]) -> dict[str, str]:
         refused = {}
         with self._table.transaction():
+            for statement in LATER_INDEXES:
+                self._file.connection.execute(statement)
             for record in records:
                 indexed = record.get("observed_at", ""), record.get("agent_sub"), record.get("operator")
                 try:

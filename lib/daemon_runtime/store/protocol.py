@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -66,7 +66,14 @@ class RecordQuery(Struct, frozen=True, kw_only=True):
     """Records in the order of (`observed_at`, `call_id`). Times are as `format_time` writes them."""
 
     agent: str | None = None
+    agents: frozenset[str] | None = None
+    """Any of these."""
     operator: str | None = None
+    call_id: str | None = None
+    run: str | None = None
+    server: str | None = None
+    tool: str | None = None
+    result: Literal["allowed", "denied"] | None = None
     since: str | None = None
     """Inclusive."""
     until: str | None = None
@@ -81,6 +88,12 @@ class RecordQuery(Struct, frozen=True, kw_only=True):
         return (
             self.agent in (None, record.get("agent_sub"))
             and self.operator in (None, record.get("operator"))
+            and (self.agents is None or record.get("agent_sub") in self.agents)
+            and self.call_id in (None, place[1])
+            and self.run in (None, record.get("run_id"))
+            and self.server in (None, record.get("mcp_server"))
+            and self.tool in (None, record.get("tool_name"))
+            and self.result in (None, record.get("result"))
             and (self.since is None or place[0] >= self.since)
             and (self.until is None or place[0] < self.until)
             and (self.after is None or (place < self.after if self.newest_first else place > self.after))
@@ -128,7 +141,7 @@ class EntityStore(Protocol):
         """
 
     def records(self, query: RecordQuery) -> Iterator[Record]:
-        """Streams, in bounded memory."""
+        """Streams, in bounded memory. It may ignore `agents`, `call_id`, `run`, `server`, `tool` and `result`."""
 
     def prune(self, before: str) -> int:
         """Removes the records observed before that time, and says how many."""

@@ -23,6 +23,7 @@ from daemon_runtime.store.protocol import (
     RecordQuery,
     Schema,
 )
+from daemon_runtime.store.record_sql import count_records, recorded_subjects
 from daemon_runtime.store.schemas import entity_id_for, merged, our_schemas
 
 POLICY_LOCK = "policy"
@@ -81,6 +82,12 @@ class SqlStore(ABC):
         if entity_type == RECORD:
             return [Entity(record["call_id"], RECORD, record) for record in self.records(RecordQuery())]
         return self._of_type(entity_type)
+
+    def count(self, query: RecordQuery) -> int:
+        return count_records(self._database, query)
+
+    def recorded_subjects(self) -> list[str]:
+        return recorded_subjects(self._database)
 
     def get(self, entity_id: str) -> Entity | None:
         if record := self._record(entity_id):

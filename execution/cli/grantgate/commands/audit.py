@@ -5,27 +5,31 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain, islice
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
 
 import typer
 from msgspec.structs import replace
 
-from daemon_runtime.admin.retention import DEFAULT_RETENTION, prune
-from daemon_runtime.audit.trail import follow_trail, read_journals, read_trail
-from daemon_runtime.audit.verify import verify
-from daemon_runtime.base.errors import StoreError
+from daemon_runtime.audit.follower import Follower, Reader
+from daemon_runtime.audit.trail import read_journals, read_trail, tool_filter
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.timestamps import format_time, parse_moment
-from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.backends import open_location
-from daemon_runtime.store.location import locate
-from daemon_runtime.store.protocol import Record, RecordQuery
+from daemon_runtime.store.location import StoreLocation, locate
+from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery
 from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_row, print_table, say, writing_store
 
 app = new_app()
 
 _TABLE_ROWS = 100
-_HEADINGS = ["time (UTC)", "agent", "tool", "result", "outcome", "detail"]
-_FOLLOW_WIDTHS = [19, 24, 28, 7, 9, 0]
+_HEADINGS = ["time (UTC)", "agent", "tool", "result", "outcome", "call", "detail"]
+_FOLLOW_WIDTHS = [19, 24, 28, 7, 9, 24, 0]
+_FOLLOW_SECONDS = 0.2
+_DEFAULT_RETENTION = "90d"
+
+_Local = Annotated[bool, typer.Option("--local", help="Read this home's journals, and not the store.")]
+_Found = TypeVar("_Found")
 
 
 def _moment(text: str | None) -> str | None:
@@ -44,6 +48,7 @@ def _row(record: Record) -> list[object]:
         f"{record.get('mcp_server')}:{record.get('tool_name')}",
         record.get("result"),
         record.get("outcome"),
+        record.get("call_id"),
         "  ".join(map(str, filter(None, detail))),
     ]
 
@@ -53,6 +58,11 @@ def audit(
     context: typer.Context,
     agent: Annotated[str | None, typer.Option(help="Only this subject's calls.")] = None,
     operator: Annotated[str | None, typer.Option(help="Only calls made for this operator.")] = None,
+    run: Annotated[str | None, typer.Option(help="Only the calls of the run with this id.")] = None,
+    tool: Annotated[str | None, typer.Option(help="Only this tool's calls: SERVER:TOOL, SERVER:* or TOOL.")] = None,
+    result: Annotated[
+        Literal["allowed", "denied"] | None, typer.Option(case_sensitive=False, help="Only these calls.")
+    ] = None,
     since: Annotated[
         str | None, typer.Option(help="From this time on: an age such as 2h, or an ISO date or time (UTC).")
     ] = None,
@@ -60,43 +70,93 @@ def audit(
     limit: Annotated[
         int | None, typer.Option(min=0, help="Only the newest N; 0 for all. [default: 100; all with --json]")
     ] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing calls as they are decided.")] = False,
-    local: Annotated[bool, typer.Option("--local", help="Read this home's journals, and not the store.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing calls as they come and end.")] = False,
+    local: _Local = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show the record of calls, oldest first."""
     if context.invoked_subcommand:
         return
-    query = RecordQuery(agent=agent, operator=operator, since=_moment(since), until=_moment(until))
-    limit = (0 if as_json else _TABLE_ROWS) if limit is None else limit
+    server, name = tool_filter(tool)
+    query = RecordQuery(
+        agent=agent, operator=operator, run=run, server=server, tool=name, result=result,
+        since=_moment(since), until=_moment(until),
+    )  # fmt: skip
+    most = (0 if as_json else _TABLE_ROWS) if limit is None else limit
     location = locate(os.environ)
+    follower = Follower(query, is_remote=location.is_remote)
     with ExitStack() as stack:
-        read: Callable[[RecordQuery], Iterator[Record]] = partial(read_journals, location.home)
-        try:
-            if not local:
-                from_store = partial(read_trail, stack.enter_context(closing(open_location(location))))
-                records, read = _newest(from_store, query, limit), from_store
-        except StoreError as error:
-            local = True
-            note(f"Only this home's records are shown, because {error}")
-        if local:
-            records = _newest(read, query, limit)
+        read, records = _from_trail(stack, location, local, lambda _, read: (read, _newest(read, query, most)))
         if follow:
             print_row([heading.upper() for heading in _HEADINGS], _FOLLOW_WIDTHS)
-            for record in follow_trail(read, query, records, location.is_remote):
-                emit([record])
-                print_row(_row(record), _FOLLOW_WIDTHS)
-                sys.stdout.flush()
-        elif print_listing(records, _HEADINGS, _row, if_none="No recorded call matches.") == limit != 0:
-            note(f"These are the newest {limit}; for more, pass --limit.")
+            _print_at_once(follower.start(records))
+            while True:
+                time.sleep(5 * _FOLLOW_SECONDS if location.is_remote else _FOLLOW_SECONDS)
+                _print_at_once(follower.poll(read))
+        elif print_listing(records, _HEADINGS, _row, if_none="No recorded call matches.") == most != 0:
+            note(f"These are the newest {most}; for more, pass --limit.")
 
 
-def _newest(read: Callable[[RecordQuery], Iterator[Record]], query: RecordQuery, limit: int) -> Iterator[Record]:
+def _from_trail(
+    stack: ExitStack, location: StoreLocation, local: bool, find: Callable[[EntityStore | None, Reader], _Found]
+) -> _Found:
+    """From the store, or else from this home's journals."""
+    if not local:
+        try:
+            store = stack.enter_context(closing(open_location(location)))
+            return find(store, partial(read_trail, store))
+        except StoreError as error:
+            note(f"Only this home's records are shown, because {error}")
+    return find(None, partial(read_journals, location.home))
+
+
+def _print_at_once(records: Iterator[Record]) -> None:
+    for record in records:
+        emit([record])
+        print_row(_row(record), _FOLLOW_WIDTHS)
+        sys.stdout.flush()
+
+
+def _newest(read: Reader, query: RecordQuery, limit: int) -> Iterator[Record]:
     """Reads the first record now, so that a store that is down fails before anything is printed."""
     if limit:
         return reversed(list(read(replace(query, newest_first=True, limit=limit))))
     records = read(query)
     return chain(list(islice(records, 1)), records)
+
+
+@app.command()
+def show(
+    call_id: Annotated[str, typer.Argument(help="As `audit` lists it, or as a denial names it.")],
+    arguments: Annotated[Path | None, typer.Option(help="A JSON file to compare with the arguments' digest.")] = None,
+    result: Annotated[Path | None, typer.Option(help="A JSON file to compare with the result's digest.")] = None,
+    local: _Local = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Tell one call's story: who, the policy as it stood, who approved, and the outcome. Exits 1 if a file differs."""
+    from daemon_runtime.admin.story import find_call, has_digest, tell_story
+
+    location = locate(os.environ)
+    with ExitStack() as stack:
+        story = _from_trail(stack, location, local, lambda store, read: tell_story(store, find_call(read, call_id)))
+    files = {"arguments": ("args_digest", arguments), "result": ("result_digest", result)}
+    matches = {
+        part: has_digest(location.home, story.record, field, _contents(path))
+        for part, (field, path) in files.items()
+        if path
+    }
+    emit([{"record": story.record, "op": story.op, "policy": story.policy, "matches": matches}])
+    compared = [(f"{part} file", "matches" if same else "does not match") for part, same in matches.items()]
+    for line in (*story.lines, *compared):
+        say("{:<15} {}".format(*line))
+    raise typer.Exit(not all(matches.values()))
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}); name a JSON file") from None
 
 
 @app.command("verify")
@@ -105,6 +165,8 @@ def verify_(
     as_json: JsonFlag = False,
 ) -> None:
     """Find edited, removed or reordered records. Exits 1 if there are any."""
+    from daemon_runtime.audit.verify import verify
+
     location = locate(os.environ)
     with ExitStack() as stack:
         report = verify(location.home, None if local else stack.enter_context(closing(open_location(location))))
@@ -118,10 +180,13 @@ def verify_(
 
 @app.command("prune")
 def prune_(
-    older_than: Annotated[str, typer.Option(help="An age such as 30d, or an ISO date.")] = DEFAULT_RETENTION,
+    older_than: Annotated[str, typer.Option(help="An age such as 30d, or an ISO date.")] = _DEFAULT_RETENTION,
     as_json: JsonFlag = False,
 ) -> None:
     """Remove old records from the store and this home. Records that are not shipped yet stay."""
+    from daemon_runtime.admin.retention import prune
+    from daemon_runtime.identity.claim import operator_name
+
     before = min(parse_moment(older_than, time.time()), format_time(time.time()))
     with writing_store() as store:
         pruned = prune(store, before, operator_name())

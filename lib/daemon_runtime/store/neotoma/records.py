@@ -72,7 +72,10 @@ def _rows_at(client: Client, wanted: RecordQuery, time: str) -> list[Row]:
 
 
 def _fetch(client: Client, wanted: RecordQuery, comparison: str, time: str, **paging: int) -> list[Row]:
-    equal = {"agent_sub": wanted.agent, "operator": wanted.operator}
+    equal = {
+        "agent_sub": wanted.agent, "operator": wanted.operator, "call_id": wanted.call_id, "run_id": wanted.run,
+        "mcp_server": wanted.server, "tool_name": wanted.tool, "result": wanted.result,
+    }  # fmt: skip
     filters = {name: {"op": "eq", "value": value} for name, value in equal.items() if value is not None}
     filters["observed_at"] = {"op": comparison, "value": time}
     order = {"sort_by": "snapshot.observed_at", "sort_order": "desc" if wanted.newest_first else "asc"}

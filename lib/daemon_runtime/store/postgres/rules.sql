@@ -20,6 +20,10 @@ FOR EACH STATEMENT EXECUTE FUNCTION announce();
 
 -- Records. An agent's host has no right to the table but to read its own; it writes through `deliver`.
 
+CREATE INDEX IF NOT EXISTS records_by_run ON records ((snapshot->>'run_id'), observed_at, call_id);
+CREATE INDEX IF NOT EXISTS denied_records ON records (observed_at, call_id) INCLUDE (agent_sub, operator)
+WHERE snapshot->>'result' = 'denied';
+
 DROP POLICY IF EXISTS own ON records;
 CREATE POLICY own ON records FOR SELECT USING (delivered_by = session_user::text);
 
