@@ -16,6 +16,7 @@ from daemon_runtime.base.durable_files import open_private
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.home import is_open_as
 from daemon_runtime.store.location import StoreLocation
+from daemon_runtime.sync.telemetry import TELEMETRY_LOCK, wants_spans
 
 WORKER_LOCK = "worker"
 USERS_LOCK = "users"
@@ -60,7 +61,10 @@ class WorkerKeepAlive:
         location.home.folder(STANDBY)
         # If the home was emptied, a new worker must not take that for a first run.
         location.home.register_databases()
-        for name in [USERS_LOCK, *([standby_lock(location)] if location.has_credentials else [])]:
+        names = [USERS_LOCK]
+        if location.has_credentials:
+            names += [standby_lock(location), *([TELEMETRY_LOCK] if wants_spans(location.environ) else [])]
+        for name in names:
             self._descriptors.append(location.home.open_lock(name))
             fcntl.flock(self._descriptors[-1], fcntl.LOCK_SH)
 

@@ -1,4 +1,4 @@
-"""The one process in a home that talks to the store: it refreshes the copy and ships the journals.
+"""The one process in a home that talks to the store: it refreshes the copy, ships the journals and exports spans.
 
 Gates start it (keep_alive.py). It holds the worker lock as its standard input, and ends when no gate is left and the
 journals are shipped.
@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from math import inf
 
 import msgspec
 
@@ -27,6 +28,8 @@ from daemon_runtime.store.location import StoreLocation, followed, locate
 from daemon_runtime.store.protocol import EntityStore
 from daemon_runtime.sync.keep_alive import STANDBY, USERS_LOCK, WORKER_LOCK, standby_lock
 from daemon_runtime.sync.refresh import PolicyRefresher, follow_up, note_failure
+from daemon_runtime.sync.telemetry import TELEMETRY_LOCK, wants_spans
+from daemon_runtime.sync.telemetry.export import SpanExport
 
 POLL_SECONDS = 3.0
 _SHIP_SECONDS = 1.0
@@ -65,12 +68,18 @@ class Worker:
         """When a gate, or a record of one, was last seen."""
         self._shipped_from = 0.0
         """When the last whole round of shipping began."""
+        self._exports = wants_spans(location.environ)
+        self._exported_from = 0.0 if self._exports else inf
+        """When the last round of exporting began, whether or not the collector took it."""
+        self._export_now = threading.Event()
 
     def run(self) -> None:
         # Each has a connection of its own, so that a slow delivery never delays a revocation.
         for task in (self._keep_fresh, self._follow_up, self._listen, self._ship):
             longest_pause = _SHIP_SECONDS if task == self._keep_fresh else _LONGEST_PAUSE
             threading.Thread(target=self._repeat, args=(task, longest_pause), daemon=True).start()
+        if self._exports:
+            threading.Thread(target=self._export, daemon=True).start()
         try:
             while not self._stop.wait(_TICK_SECONDS) and self._is_running() and not self._should_give_way():
                 with suppress(GrantgateError):
@@ -138,6 +147,22 @@ class Worker:
             self._shipped_from = began
             self._drain.wait(_SHIP_SECONDS)
 
+    def _export(self) -> None:
+        """Needs no store. What a collector does not take waits for the next round, or the next worker."""
+        export, last_error = None, ""
+        while self._is_running():
+            self._export_now.clear()
+            began = time.monotonic()
+            try:
+                export = export or SpanExport(self._home)
+                export.run()
+                last_error = ""
+            except Exception as error:
+                if last_error != (last_error := str(error)):
+                    log.warning("%s", error, exc_info=not isinstance(error, GrantgateError | OSError))
+            self._exported_from = began
+            self._export_now.wait(_LONGEST_PAUSE if last_error else _SHIP_SECONDS)
+
     def _is_running(self) -> bool:
         return not self._stop.is_set() and not self._has_lost_home()
 
@@ -147,7 +172,12 @@ class Worker:
         return not is_open_as(self._home.lock_path(WORKER_LOCK), self._lock)
 
     def _should_give_way(self) -> bool:
-        """To a gate with other credentials, as after a new token, if ours fail or the home follows another store."""
+        """To a gate with other credentials, as after a new token, if ours fail or the home follows another store.
+
+        And to a gate that wants spans, if we were started without its variables.
+        """
+        if not self._exports and self._home.is_locked(TELEMETRY_LOCK):
+            return True
         if self._keep_fresh not in self._errors and followed(self._home) in (None, self._location.url):
             return False
         locks = (f"{STANDBY}/{path.stem}" for path in (self._home.path / STANDBY).glob("*.lock"))
@@ -182,6 +212,9 @@ class Worker:
         idle = time.monotonic() - self._needed_at
         if self._following_up.locked() or (self._location.is_remote and idle < _LINGER_SECONDS):
             return False
+        if self._exported_from < self._needed_at:
+            self._export_now.set()
+            return False
         if error := self._errors.get(self._ship):
             if not isinstance(error, StoreUnavailable) or idle > _OUTAGE_SECONDS:
                 return True
@@ -205,4 +238,5 @@ def main() -> None:
     if os.fstat(2).st_size > _LOG_BYTES:
         os.ftruncate(2, 0)
     logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("opentelemetry").setLevel(logging.ERROR)  # It warns of every retry.
     Worker(location, lock=0).run()

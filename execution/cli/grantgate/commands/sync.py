@@ -7,6 +7,8 @@ from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog, retry_set_aside, ship
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.sync.refresh import refresh
+from daemon_runtime.sync.telemetry import wants_spans
+from daemon_runtime.sync.telemetry.export import SpanExport
 from grantgate.shell import JsonFlag, emit, hint, new_app, note, reading_store, say
 
 app = new_app()
@@ -38,4 +40,7 @@ def sync(
         hint(f"set aside: {row.call_id or 'no call'}, line {row.line + 1} of journal {row.chain_id}: {row.reason}")
     if aside:
         hint(f"{len(aside)} records were set aside; mend the cause, then run `grantgate sync --retry`.")
+    if wants_spans(store.location.environ):
+        with closing(SpanExport(home)) as export:
+            say(f"Exported {export.run()} calls as spans.")
     raise typer.Exit(1 if waiting or aside else 0)
