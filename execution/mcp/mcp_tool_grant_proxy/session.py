@@ -27,6 +27,8 @@ from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadabl
 
 MOST_JUNK_LINES = 1024
 _IDLE_TICK_SECONDS = 0.25
+_LONGEST_CLAUDE_NAME = 128
+_MOST_WARNINGS = 20
 _CANCELLED = "notifications/cancelled"
 
 
@@ -56,6 +58,7 @@ class Session:
         self._calls = Calls(gate, self._catalog, self._tasks, self._exchanges, to_server, self._crashed)
         self._known_decider: Decider | None = None
         self._junk_lines = 0
+        self._long_names: set[str] = set()
 
     def _send_stamped(self, send: Send, key: str, line: bytes) -> None:
         from daemon_runtime.mcp.stamps import Stamp, stamped, terms_of
@@ -289,6 +292,7 @@ class Session:
             if method == "tools/list":
                 self._catalog.tools.learn_page(page, time.monotonic())
                 self._calls.pin_watch.listed(self._decider(), self._server, page)
+                self._warn_of_long_names(page)
                 if (switched := self._tool_filter) is not None:
                     amended = page = page | {"tools": [it for it in named_tools(page) if switched.offers(it["name"])]}
             amended = filtered(method, page, self._decider(), self._server) or amended
@@ -301,6 +305,14 @@ class Session:
         elif b'"taskId"' in line and not method.startswith("tasks/"):
             self._tasks.note(messages.read_object(message.result), None)
         self._exchanges.end(exchange, line if amended is None else messages.response(exchange.id, amended))
+
+    def _warn_of_long_names(self, page: Message) -> None:
+        room = _LONGEST_CLAUDE_NAME - len(f"mcp__{self._server}__")
+        for name in (tool["name"] for tool in named_tools(page) if len(tool["name"]) > room):
+            if name not in self._long_names and len(self._long_names) < _MOST_WARNINGS:
+                self._long_names.add(name)
+                cause = f"its full name is over {_LONGEST_CLAUDE_NAME} characters"
+                self._log(f"claude will not offer the tool {shorten(name, 200)}: {cause}; shorten the server's name")
 
     def _server_request(self, message: Envelope, line: bytes) -> None:
         """Notifications too."""

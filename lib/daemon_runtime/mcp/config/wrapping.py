@@ -56,7 +56,7 @@ def wrapped(server: Server, entry: Fields, proxy: Sequence[str], literals: Mappi
         **({} if server.origin.client == "codex" else {"type": "stdio"}),
         "command": proxy[0],
         "args": [*proxy[1:], *call.words],
-        "env": {**call.env, **server.proxy_env, **literals},
+        "env": call.env | dict(sorted({**server.proxy_env, **literals}.items())),
         **({"env_vars": list(dict.fromkeys(call.inherited))} if call.inherited else {}),
     }
     return started | {key: value for key, value in entry.items() if key not in START_KEYS}
