@@ -112,7 +112,7 @@ def test_a_person_signs_in_once_for_all_proxies_until_that_is_revoked(host, bank
 
     tell(bank, "revoke-sign-in", bank.paid_with[-1])
     for wire in (first, second):
-        assert f"needs sign-in, since its last one has ended; {command}" in wire.call("pay")["error"]["message"]
+        assert f"needs sign-in, since its last one has ended; {command}" in json.dumps(wire.call("pay"))
     assert "for bank admin" in log_in(host, config, "--scope", "admin")
     assert text_of(first.call("pay")) == PAID
 
@@ -124,7 +124,7 @@ def test_a_person_signs_in_once_for_all_proxies_until_that_is_revoked(host, bank
     assert {path.stat().st_mode & 0o077 for path in shared.parent.iterdir()} == {0}
 
     assert "revoked" in host.run("login", "bank", "--mcp-config", config, "--logout").stderr
-    assert "needs sign-in" in first.call("pay")["error"]["message"]
+    assert "needs sign-in" in json.dumps(first.call("pay"))
 
 
 def test_a_registered_client_signs_in_where_its_entry_says(host, bank):

@@ -75,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
         elif method == "tools/call":
             with suppress(ConnectionError):
                 self.server.on_call(self, message)
-        elif method == "tools/list":
+        elif method in ("tools/list", "ping"):
             self.reply(200, {"jsonrpc": "2.0", "id": message["id"], "result": {"tools": []}})
         else:
             self.reply(202)

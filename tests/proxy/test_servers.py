@@ -98,7 +98,7 @@ def test_an_sse_stream_that_breaks_loses_one_call_and_never_leads_to_another_ori
 def test_a_headers_helper_runs_again_after_a_401_and_the_call_does_not(host):
     counter = host.folder / "runs"
     helper = (
-        f"echo >> {counter}; printf '{{\"Authorization\": \"Bearer helpers-token-%d\", \"X-For\": \"%s\"}}'"
+        f'echo >> {counter}; printf \'{{"Authorization": "Bearer helpers-token-%d", "X-For": "%s"}}\''
         f" $(wc -l < {counter}) $CLAUDE_CODE_MCP_SERVER_NAME"
     )
 
@@ -113,7 +113,11 @@ def test_a_headers_helper_runs_again_after_a_401_and_the_call_does_not(host):
         assert [text_of(wire.call("pay")) for _ in range(2)] == ["Bearer [redacted] bank"] * 2
         assert (len(server.sent("tools/call")), counter.read_text()) == (3, "\n\n")
 
-        helpers = {"exit 3": "status 3", "echo secret": "no JSON object", """printf %s '{"A": "b\\nc"}'""": "line break"}
+        helpers = {
+            "exit 3": "status 3",
+            "echo secret": "no JSON object",
+            """printf %s '{"A": "b\\nc"}'""": "line break",
+        }
         entries = {str(number): {"url": server.url, "headersHelper": it} for number, it in enumerate(helpers)}
         failures = list_tools(read_config({"mcpServers": entries}), host.env).values()
         for failure, cause in zip(map(str, failures), helpers.values(), strict=True):

@@ -81,24 +81,27 @@ class Calls:
         try:
             next_page = self._catalog.continue_listing(answer, now := time.monotonic())
         except ListingFailed:
-            self.list_ended()
+            # Where the bridge says why, as that the server needs sign-in, trying again will not do.
+            said = str(messages.read_object(answer.error).get("message"))
+            cause = said.removeprefix("grantgate: ")
+            self.list_ended(None, results.NO_SCHEMA if cause == said else f"the tools cannot be listed: {cause[:1000]}")
             return
         if next_page:
             self._to_server(next_page)
         else:
             self.list_ended(now)
 
-    def list_ended(self, whole_at: float | None = None) -> None:
+    def list_ended(self, whole_at: float | None = None, failure: str = results.NO_SCHEMA) -> None:
         """Without `whole_at`, the listing failed."""
         self._catalog.request_id = None
         waiting, self._awaiting_list = self._awaiting_list, {}
         for exchange in waiting.values():
             try:
-                self._resume(exchange, whole_at)
+                self._resume(exchange, whole_at, failure)
             except Exception:
                 self._crashed(exchange)
 
-    def _resume(self, exchange: Exchange, whole_at: float | None) -> None:
+    def _resume(self, exchange: Exchange, whole_at: float | None, failure: str) -> None:
         call = exchange.call
         assert call is not None
         tool = None if whole_at is None else self._catalog.tools.get(call.name, whole_at)
@@ -107,7 +110,7 @@ class Calls:
             exchange.ticket.call.tool = tool or ToolInfo()
             exchange.recheck_due = time.monotonic() + RECHECK_SECONDS
         elif tool is None and results.needs_schema(self._gate.decider(), call):
-            self.refuse(exchange, "no_schema", results.NO_SCHEMA)
+            self.refuse(exchange, "no_schema", failure)
         else:
             call.tool = tool
             self._begin(exchange, self._gate.decider())

@@ -31,9 +31,13 @@ _MOST_IDLE_RESUMPTIONS = 3
 _LONGEST_PAUSE_SECONDS = 30.0
 _INITIALIZED = "notifications/initialized"
 _TOOLS_CHANGED = "notifications/tools/list_changed"
-# They change nothing, so they may be sent again with a new token.
+# They change nothing, so they may be sent again, with a new token or in a new session.
 _REPEATABLE = frozenset([*OPENINGS, *LISTS, LISTEN, "ping"])
 _ABOUT_SESSION = re.compile(r"(?i)session|not (yet )?initiali[sz]ed")
+_SESSION_GONE = re.compile(
+    r"(?i)(invalid|unknown|expired|no valid|no such) session|not (yet )?initiali[sz]ed"
+    r"|session\b.{0,60}\b(not found|expired|invalid|unknown|terminated|ended)"
+)
 
 BridgeTask = asyncio.Task[None]
 
@@ -128,7 +132,7 @@ class Bridge:
                 elif message["method"] == "initialize":
                     answer = await self._open(message)
                 else:
-                    answer = await self._ask_in_session(message, line)
+                    answer = await self._ask_in_session(message, line, message["method"] in _REPEATABLE)
         except RemoteFailure as failure:
             answer = messages.reply(id, {"error": failure.error})
             if isinstance(failure, Unauthorized):
@@ -201,7 +205,7 @@ class Bridge:
         self._is_sse, self._stream = True, stream
         return await self._ask(id, "initialize", line, session)
 
-    async def _ask_in_session(self, message: Message, line: bytes) -> bytes:
+    async def _ask_in_session(self, message: Message, line: bytes, may_repeat: bool) -> bytes:
         async with self._reopening:
             if self._opening and (self._expired or await self._is_forgotten()):
                 self._expired = True
@@ -213,9 +217,11 @@ class Bridge:
             if session is not self._session or not (SESSION in session or self._is_sse):
                 raise
             # The specification says 404, but servers say it with any status.
-            is_gone = failure.status == 404 or bool(_ABOUT_SESSION.search(failure.said))
+            is_gone = failure.status == 404 or bool(_SESSION_GONE.search(failure.said))
             self._is_in_doubt = self._is_in_doubt or failure.status >= 400
             self._expired = self._expired or is_gone
+            if is_gone and may_repeat:
+                return await self._ask_in_session(message, line, False)
             if not is_gone or failure.status >= 500 or isinstance(failure, Unauthorized):
                 raise
             text = "the server had ended its session, and did not run this request; send it again"
