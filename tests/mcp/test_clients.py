@@ -92,6 +92,7 @@ def wrap(host):
         {"mcpServers": {"stub": S}, "globalShortcut": ""},
         {"servers": {"stub": S}},
         {"stub": S},
+        {"stub": S, "description": "A plugin"},
         {"mcp": {"servers": {"stub": S}}, "editor.tabSize": 2},
         {"customizations": {"vscode": {"mcp": {"servers": {"stub": S}}}}},
         {"mcpServers": {"stub": S | {"type": "local"}, "off": S | {"disabled": True}, "old": {"disabled": True}}},
@@ -235,3 +236,8 @@ def test_a_wrapped_entry_starts_as_its_keys_say_whichever_client_runs_it(host, s
     given = json.loads(text_of(wire.call("env")))
     assert (given["FROM_FILE"], given["AGENT_SUB"], wire.calls_run()) == ("1", AGENT, ["env"])
     assert [it["decision"] for it in host.records()] == ["switched_off"] * 3 + ["granted"]
+
+
+def test_a_tool_stays_off_however_it_or_the_entry_spells_it():
+    tools = ToolFilter(("Wipe-All.",))
+    assert [tools.offers(it) for it in ("wipe_all", "wipeAll", "wipe/all", " wipe_all", "wipe")] == [False] * 4 + [True]

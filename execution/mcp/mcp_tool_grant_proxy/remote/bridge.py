@@ -218,8 +218,7 @@ class Bridge:
                 raise
             # The specification says 404, but servers say it with any status.
             is_gone = failure.status == 404 or bool(_SESSION_GONE.search(failure.said))
-            self._is_in_doubt = self._is_in_doubt or failure.status >= 400
-            self._expired = self._expired or is_gone
+            self._is_in_doubt, self._expired = True, self._expired or is_gone
             if is_gone and may_repeat:
                 return await self._ask_in_session(message, line, False)
             if not is_gone or failure.status >= 500 or isinstance(failure, Unauthorized):

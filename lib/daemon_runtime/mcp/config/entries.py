@@ -60,7 +60,7 @@ _SPELLINGS = {snake_case(key): key for key in sorted(_HONOURED)}
 def read_entry(name: str, entry: Fields, origin: Origin) -> Server:
     """Raises InputError for an entry that cannot be gated."""
     _check_keys(entry)
-    options = {key: value for key, value in entry.items() if key not in _HONOURED}
+    options = {key: value for key, value in entry.items() if key not in _HONOURED and value is not None}
     if isinstance(sandbox := entry.get("sandbox"), dict) and sandbox.keys() & {"filesystem", "network"}:
         del options["sandbox"]  # VS Code's own rules, which are idle without `sandboxEnabled`.
     if timeout := _duration(entry, "timeout", "seconds" if origin.client == "roo" else "milliseconds"):
@@ -187,7 +187,8 @@ def _tool_filter(entry: Fields) -> ToolFilter:
 
 def _duration(entry: Fields, key: str, unit: str) -> float:
     if type(value := entry.get(key) or 0) not in (int, float) or not 0 <= value < 1e15:
-        raise InputError(f"`{key}` is not a number of {unit}; write it as in {60 if unit == 'seconds' else 60000}")
+        example = 60 if unit == "seconds" else 60000
+        raise InputError(f"`{key}` is not a number of {unit}; write it without quotes, as in {example}")
     return value
 
 

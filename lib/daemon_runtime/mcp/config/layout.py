@@ -82,7 +82,7 @@ def _bare_map(document: dict[str, Any], name: str, is_toml: bool) -> dict[str, A
     if any(
         isinstance(it, dict) and any(isinstance(it.get(key), str) for key in _ADDRESSES) for it in document.values()
     ):
-        return document
+        return {key: entry for key, entry in document.items() if isinstance(entry, dict)}
     for key in document:
         if meant := near_miss(key, [_CODEX, "servers"]):
             raise InputError(f"{name}: unknown key `{key}`; write `{SERVERS if meant == _CODEX else meant}`")

@@ -22,9 +22,11 @@ _PUNCTUATION = re.compile(r"[\s:]*")
 _TOML_LINE = re.compile(r"""(?m)^[ \t]*+(\[[A-Za-z_][\w.\- "']*+\][ \t]*+(#.*)?$|[\w.-]++[ \t]*+=)""")
 _FENCE = "(?m)^[ \t]*+(```|~~~)"
 
-_SLIPS = {
+_PASTED = {
     "[\u201c\u201d]": "replace the curly quotes with straight ones",
     "[\u00a0\u200b]": "replace the no-break or invisible spaces with plain ones",
+}
+_SLIPS = _PASTED | {
     "^#": "start a comment with //, not #",
     "^'": "put text in double quotes",
     r"^\\": r"write each backslash as \\",
@@ -68,7 +70,8 @@ class TomlText:
         except tomllib.TOMLDecodeError as error:
             if re.search(_FENCE, text):
                 raise _fenced(name) from None
-            raise InputError(f"{name} is not valid TOML: {error}; correct it there") from None
+            remedy = next((it for slip, it in _PASTED.items() if re.search(slip, text)), "correct it there")
+            raise InputError(f"{name} is not valid TOML: {error}; {remedy}") from None
 
     def edited(self, edits: Edits) -> str:
         import tomlkit  # slow, but it keeps comments and order

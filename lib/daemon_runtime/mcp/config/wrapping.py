@@ -74,7 +74,8 @@ def _remote(server: HttpServer, call: _ProxyCall) -> None:
     for header, variable in server.header_variables.items():
         call.flag("--optional-header-env", f"{header}={variable}")
     call.flag("--bearer-env", server.bearer_variable)
-    call.inherited += filter(None, [*server.header_variables.values(), server.bearer_variable])
+    if server.origin.client == "codex":
+        call.inherited += sorted(server.variables())
     if access.headers_helper:
         call.secret("--headers-helper-env", "GRANTGATE_HEADERS_HELPER", access.headers_helper)
     for key, value in to_builtins(access.oauth).items():

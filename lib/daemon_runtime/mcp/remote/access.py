@@ -1,5 +1,6 @@
 """What an entry says of a remote server, beside its URL and its headers."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -67,9 +68,9 @@ def read_oauth(settings: Mapping[str, Any]) -> OAuthClient:
         if value in (None, "", False, []) or plain == "enabled":
             continue
         if plain == "callbackport":
-            if not (str(value).isascii() and str(value).isdigit() and 0 < int(str(value)[:6]) < 65536):
+            if not (port := re.fullmatch(r"([1-9][0-9]{0,4})(\.0)?", str(value))) or int(port[1]) > 65535:
                 raise InputError(f"`oauth.{key}` is not a port; write a number such as 8080")
-            fields.setdefault("redirect_uri", f"http://localhost:{value}/callback")
+            fields.setdefault("redirect_uri", f"http://localhost:{port[1]}/callback")
         elif field is None:
             hint = "" if plain in _UNSUPPORTED else suggestion(key, OAuthClient.__struct_encode_fields__)
             raise InputError(f"`oauth.{key}` is not supported{hint}; remove it, or use `headersHelper`")
