@@ -60,15 +60,18 @@ class LocalDatabase:
     """
 
     def __init__(
-        self, home: Home, name: str, tables: str, *, version: int = 1, erasable: bool = False, disposable: bool = False
-    ) -> None:
+        self, home: Home, name: str, tables: str, *, version: int = 1, erasable: bool = False, disposable: bool = False,
+        additions: str = "",
+    ) -> None:  # fmt: skip
         """With `erasable`, deleted text leaves the disk at once, at the price of readers waiting for writers.
 
         With `disposable`, losing it allows nothing, so a new one is made.
+
+        `additions` are those of `tables` that an older file of this format lacks. They must be safe to repeat.
         """
         self.path = home.path / name
         self._home, self._tables, self._version = home, tables, version
-        self._erasable, self._disposable = erasable, disposable
+        self._erasable, self._disposable, self._additions = erasable, disposable, additions
         self._lock = threading.RLock()
         self._file: os.stat_result | None = None
         """The file as it was last seen; None while `connection` is an empty stand-in."""
@@ -107,6 +110,7 @@ class LocalDatabase:
                 )
             if self._erasable:
                 connection.execute("PRAGMA secure_delete = ON")
+            connection.executescript(self._additions)
             on_failure.pop_all()
         return connection
 

@@ -47,14 +47,14 @@ def test_allow_for_session_covers_one_operator_agent_tool_and_run_for_an_hour(ho
     held = Held(host, wire)
     decide(host, held, "allow-session")
     assert held.denial() is None
-    assert denial_of(host.proxy(**run).call("send", {"to": "bc1qbob"})) is None
+    assert denial_of(host.proxy(**run).call("send", PAYMENT | {"amount_sats": 4})) is None
     assert (host.records()[-1]["consent"], host.records()[-1]["consent_by"]) == ("session", "ops")
 
     Held(host, wire, "delete")
     for other in ({"GRANTGATE_RUN_ID": "run-2"}, {"OPERATOR_ID": "lead"}, {"sub": "wren@example.org"}, {"name": "bar"}):
         Held(host, host.proxy(**run | other))
     with closing(sqlite3.connect(host.home.path / "consent.db")) as database, database:
-        database.execute("UPDATE answers SET answered_at = answered_at - 3600")
+        database.execute("UPDATE prompt_allowances SET given_at = given_at - 3600")
     Held(host, wire)
     assert len(pending(host)) == 6
 
@@ -146,11 +146,11 @@ def test_two_operators_with_colliding_call_ids_each_get_their_own_answer(host, w
     assert (wire.calls_run(), theirs.wire.calls_run()) == ([], ["send"])
 
 
-def test_a_revocation_while_the_person_thinks_beats_the_approval(host, wire):
+def test_a_revocation_while_the_person_thinks_withdraws_the_prompt(host, wire):
     held = Held(host, wire)
     host.run("grant", "revoke", AGENT)
-    decide(host, held, "allow")
     assert held.denial() == "revoked"
+    assert "withdrawn" in decide(host, held, "allow", status=2).stderr
     assert wire.calls_run() == []
 
 

@@ -1,19 +1,20 @@
-"""Announces each new prompt. The arguments are never sent: they must end with the prompt."""
+"""Announces each new prompt, and how each lasting one ends. The arguments are never sent: they end with the prompt."""
 
 import asyncio
 import hmac
 import html
 import logging
 from contextlib import suppress
+from typing import Any
 
 import httpx
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
-from daemon_runtime.admin.prompts.display import prompt_fields
+from daemon_runtime.admin.prompts.display import prompt_fields, status_fields
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.terminal import printable
-from daemon_runtime.consent.broker import Prompt
+from daemon_runtime.consent.prompt import Prompt, Status
 from mcp_gateway.feed import Feed
 
 _TIMEOUT_SECONDS = 5
@@ -48,6 +49,22 @@ async def _post(client: httpx.AsyncClient, url: str, body: bytes, headers: dict[
         response.raise_for_status()
 
 
+def _request(prompt: Prompt, console_url: str) -> dict[str, Any]:
+    asked = ", ".join(dict.fromkeys(name for panel in prompt.panels for name in panel.approvers)) or prompt.operator
+    agent, tool, asked = map(_as_code, (prompt.agent_sub or "-", prompt.label, asked))
+    text = f"{agent} asks {asked} for consent to {tool}: {console_url}/"
+    return {"event": "consent_request", "text": text} | prompt_fields(prompt)
+
+
+def _answer(status: Status) -> dict[str, Any]:
+    prompt = status.prompt
+    by = f" by {_as_code(', '.join(status.by))}" if status.state in ("approved", "denied") else ""
+    state = "approved, and is used" if status.state == "used" else status.state
+    text = f"The call of {_as_code(prompt.label)} by {_as_code(prompt.agent_sub or '-')} is {state}{by}"
+    fields = prompt_fields(prompt) | status_fields(status) | {"by": status.by, "decisions": []}
+    return {"event": "consent_answer", "text": text} | fields
+
+
 class Webhook:
     def __init__(self, url: str, secret: str | None) -> None:
         self._url, self._secret = url.strip(), secret
@@ -56,21 +73,21 @@ class Webhook:
             raise InputError("the webhook's address is not a URL; write it as https://HOST/PATH")
 
     async def run(self, feed: Feed, console_url: str) -> None:
-        announced: set[Prompt] = set()
+        asked: set[str] = set()
+        settled: set[str] = set()
         async with httpx.AsyncClient(timeout=_TIMEOUT_SECONDS) as client, asyncio.TaskGroup() as deliveries:
             async for prompts, error in feed.follow():
-                for prompt in prompts:
-                    if prompt not in announced:
-                        deliveries.create_task(self._announce(client, prompt, console_url))
+                ended = [status for status in feed.lasting if status.state != "pending"]
+                events = [_request(it, console_url) for it in prompts if it.consent_id not in asked]
+                events += [_answer(it) for it in ended if it.prompt.consent_id not in settled]
+                for event in events:
+                    deliveries.create_task(self._announce(client, event | {"url": f"{console_url}/"}))
+                settled = {status.prompt.consent_id for status in ended}
                 if error is None:
-                    announced = set(prompts)
+                    asked = {prompt.consent_id for prompt in prompts}
 
-    async def _announce(self, client: httpx.AsyncClient, prompt: Prompt, console_url: str) -> None:
-        agent, tool, operator = map(_as_code, (prompt.agent_sub or "-", prompt.label, prompt.operator))
-        text = f"{agent} asks {operator} for consent to {tool}: {console_url}/"
-        body = exact_json.encode(
-            {"event": "consent_request", "text": text, "url": f"{console_url}/"} | prompt_fields(prompt)
-        )
+    async def _announce(self, client: httpx.AsyncClient, event: dict[str, Any]) -> None:
+        body = exact_json.encode(event)
         headers = {"Content-Type": "application/json"}
         if self._secret:
             headers["X-Grantgate-Signature"] = f"sha256={hmac.digest(self._secret.encode(), body, 'sha256').hex()}"
@@ -78,4 +95,4 @@ class Webhook:
             await _post(client, self._url, body, headers)
         except httpx.HTTPError as error:
             cause = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
-            log.warning("the webhook did not take prompt %s (%s); check its URL", prompt.consent_id, cause)
+            log.warning("the webhook did not take prompt %s (%s); check its URL", event["consent_id"], cause)

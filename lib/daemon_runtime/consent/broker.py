@@ -1,179 +1,193 @@
 """The prompts of every gate on a host, or on all hosts where the store shares them. It needs no daemon.
 
-A gate asks, polls and ends its prompt; anyone who may answers it. Answers are rows of their own, so that a database
-role can be let ask and not answer. The arguments are erased as soon as a prompt ends.
+A gate asks, waits, and claims the approval; operators answer. Every change is made under one lock. The arguments are
+erased as soon as a prompt ends.
 """
 
 import os
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any, Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec.structs import replace
 
 from daemon_runtime.base import exact_json
-from daemon_runtime.base.errors import GrantgateError, InputError
-from daemon_runtime.base.redaction import mask_keys
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.spelling import loose
+from daemon_runtime.consent import tables
+from daemon_runtime.consent.prompt import (
+    Allowance,
+    AlreadyAnswered,
+    Choice,
+    MayNotAnswer,
+    NoSuchPrompt,
+    Prompt,
+    Status,
+    TooManyPrompts,
+    Vote,
+    allows,
+)
+from daemon_runtime.consent.request import Request
+from daemon_runtime.consent.rights import Rights
+from daemon_runtime.consent.tables import SCOPE
 from daemon_runtime.database import Database, Execute, LocalDatabase
 from daemon_runtime.home import Home
-from daemon_runtime.policy.calls import Call
-from daemon_runtime.policy.subject import Identity
+from daemon_runtime.policy.quorum import counted, describe, is_met
 from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.shared_tables import PROMPTS
+from daemon_runtime.store.shared_tables import APPROVALS, PROMPTS
 
-Choice = Literal["allow", "allow_for_session", "deny", "deny_forever"]
-CHOICES: tuple[Choice, ...] = ("allow", "allow_for_session", "deny", "deny_forever")
+__all__ = ["CONSENT_FILE", "TABLES", "AlreadyAnswered", "Broker", "NoSuchPrompt", "sweep_local_prompts"]
 
+TABLES = f"{PROMPTS}; {APPROVALS}"
+# For each operator. Lasting prompts count apart, so that they never crowd out a call that is held.
 MOST_PENDING = 16
-SESSION_SECONDS = 3600
-# A prompt whose gate has not shown itself for this long is withdrawn.
+MOST_LASTING = 100
+# A prompt whose gate has not shown itself for this long is withdrawn, unless it lasts.
 _SILENCE_SECONDS = 5.0
-# Every list of prompts carries their names, many times a second.
-_LONGEST_LABEL = 4096
-# A time that a date can still be made of, however long the timeout is set.
-_LATEST = 2e11
-_FILE = "consent.db"
+CONSENT_FILE = "consent.db"
 _LOCK = "consent"
 
-TABLES = PROMPTS
-_SCOPE = "operator, agent_sub, run_id, kind, mcp_server, tool_name"
-_PROMPT = f"consent_id, {_SCOPE}, asked_by, created_at, expires_at"
-_ANSWER = "SELECT choice, answered_by, operator, agent_sub FROM answers WHERE consent_id = ?"
+
+def _marks(count: int) -> str:
+    return ", ".join("?" * count)
 
 
-class Prompt(Struct, frozen=True):
-    consent_id: str
-    operator: str
-    agent_sub: str
-    run_id: str
-    kind: str
-    mcp_server: str
-    tool_name: str
-    asked_by: str
-    """`grant` or `server`."""
-    created_at: float
-    expires_at: float
-
-    @property
-    def label(self) -> str:
-        return f"{self.mcp_server}:{self.tool_name}"
-
-
-class Answer(Struct, frozen=True):
-    choice: str
-    by: str
-
-
-class TooManyPrompts(GrantgateError):
-    pass
-
-
-class NoSuchPrompt(GrantgateError):
-    """It never existed, or it ended unanswered."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "no such prompt is pending: it may have timed out or been withdrawn; see `grantgate consent list`"
-        )
-
-
-class AlreadyAnswered(GrantgateError):
-    def __init__(self, choice: str, by: str, operator: str, agent_sub: str) -> None:
-        super().__init__(f"{by} already answered {choice}; the first answer stands")
-        self.operator, self.agent_sub = operator, agent_sub
-
-
-def _host() -> str:
-    """Within one of these, a process id names one process."""
-    namespace = "/proc/self/ns/pid"
-    return f"{os.uname().nodename}:{os.stat(namespace).st_ino if os.path.exists(namespace) else ''}"
-
-
-def _is_gone(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
-
-
-def _scope(identity: Identity, call: Call) -> tuple[str, ...]:
-    return identity.operator, identity.subject or "", identity.run_id, call.kind, call.server, call.name
+def _is_id(text: str) -> bool:
+    """Text that we did not mint may hold what a database refuses, such as NUL."""
+    return text.isascii() and text.isalnum()
 
 
 class Broker:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._host = _host()
+    def __init__(self, database: Database, rights: Rights) -> None:
+        self._database, self._rights = database, rights
+        self._host = tables.this_host()
 
     @classmethod
     def open(cls, location: StoreLocation) -> "Broker":
-        return cls(open_shared(location) or _local(location.home))
+        shared = open_shared(location)
+        return cls(shared, Rights(location.home, knows_all=False)) if shared else _local(location.home)
 
     def close(self) -> None:
         self._database.close()
+        self._rights.close()
 
     # For the gate that asks.
 
-    def standing(self, identity: Identity, call: Call) -> Answer | None:
-        """An allow-for-session that covers the call."""
-        now = time.time()
-        rows = self._database.query(
-            f"SELECT choice, answered_by FROM answers WHERE ({_SCOPE}) = (?, ?, ?, ?, ?, ?)"
-            " AND choice = 'allow_for_session' AND answered_at > ? AND answered_at < ?",
-            (*_scope(identity, call), now - SESSION_SECONDS, now + _SILENCE_SECONDS),
-        )
-        return Answer(*rows[0]) if rows else None
-
-    def ask(self, identity: Identity, call: Call, timeout: float, asked_by: str) -> str:
-        if len(call.label) > _LONGEST_LABEL:
-            raise InputError(f"its name is too long to show; use one of at most {_LONGEST_LABEL} characters")
-        if exact_json.is_too_deep(call.arguments):
-            raise InputError("its arguments are nested too deeply to show; flatten them")
-        consent_id, arguments = os.urandom(8).hex(), exact_json.encode(mask_keys(call.arguments)).decode()
+    def ask(self, request: Request) -> str | Allowance:
+        """The id of the prompt to wait for, which may be settled already; or the allowance that makes one needless."""
+        allowance = self._allowance_for(request)
+        if allowance and not request.terms.lasts:
+            return allowance
         with self._database.transaction(_LOCK) as execute:
-            if sum(prompt.operator == identity.operator for prompt in self._sweep(execute)) >= MOST_PENDING:
-                raise TooManyPrompts(
-                    f"{identity.operator} already has {MOST_PENDING} prompts pending; try again once some are answered"
-                )
-            now = time.time()
-            row = (consent_id, *_scope(identity, call), asked_by, now, min(now + timeout, _LATEST))
-            execute(
-                f"INSERT INTO prompts VALUES ({', '.join('?' * 13)})",
-                (*row, self._host, os.getpid(), now + _SILENCE_SECONDS),
-            )
-            execute("INSERT INTO prompt_arguments VALUES (?, ?)", (consent_id, arguments))
+            live = self._sweep(execute)
+            consent_id = self._earlier(execute, request) if request.terms.lasts else None
+            if consent_id is None and allowance:
+                return allowance
+            consent_id = consent_id or self._raise(execute, request, live)
+            if request.terms.lasts:
+                _note_run(execute, consent_id, request.prompt.run_id, has_left=False)
         return consent_id
 
-    def answer_to(self, consent_id: str) -> Answer | None:
-        rows = self._database.query(_ANSWER, (consent_id,))
-        return Answer(*rows[0][:2]) if rows else None
+    def _allowance_for(self, request: Request) -> Allowance | None:
+        if (wanted := request.prompt.coverage(request.shown)) is None:
+            return None
+        given = tables.allowances(
+            self._database.query, self._rights, f"({SCOPE}) = ({_marks(6)})", *request.prompt.scope
+        )
+        return next((it for it in given if it.coverage.covers(wanted)), None)
 
-    def keep_alive(self, consent_id: str) -> bool:
-        """False if the prompt has ended."""
-        sql = "UPDATE prompts SET alive_until = ? WHERE consent_id = ? RETURNING 1"
-        return bool(self._database.query(sql, (time.time() + _SILENCE_SECONDS, consent_id)))
+    def _earlier(self, execute: Execute, request: Request) -> str | None:
+        """The lasting prompt of the same call. One that no longer meets the terms is withdrawn."""
+        where = "call_digest = ? AND expires_at > ? AND consent_id NOT IN (SELECT consent_id FROM prompt_endings)"
+        found = tables.statuses(execute, self._rights, where, request.call_digest, time.time())
+        for status in sorted(found, key=lambda it: it.state != "denied"):
+            if status.state == "pending" and request.can_join(status.prompt):
+                return status.prompt.consent_id
+            if status.state == "denied" or (status.state == "approved" and _satisfies(status, request)):
+                return status.prompt.consent_id
+            tables.end(execute, status.prompt.consent_id, "withdrawn")
+        return None
 
-    def end(self, consent_id: str) -> Answer | None:
-        """No answer is taken after this. Returns the one that came before."""
+    def _raise(self, execute: Execute, request: Request, live: Sequence[Prompt]) -> str:
+        prompt, lasts = request.prompt, request.terms.lasts
+        most = MOST_LASTING if lasts else MOST_PENDING
+        if sum(it.operator == prompt.operator and it.lasts == lasts for it in live) >= most:
+            raise TooManyPrompts(
+                f"{prompt.operator} already has {most} prompts pending; try again once some are answered"
+            )
+        row = (prompt.consent_id, *prompt.scope, prompt.asked_by, prompt.created_at, prompt.expires_at)
+        holder = ("", 0, prompt.expires_at) if lasts else (self._host, os.getpid(), time.time() + _SILENCE_SECONDS)
+        execute(f"INSERT INTO prompts VALUES ({_marks(13)})", (*row, *holder))
+        execute(
+            "INSERT INTO prompt_arguments VALUES (?, ?)", (prompt.consent_id, exact_json.encode(request.shown).decode())
+        )
+        terms = msgspec.json.encode(request.terms).decode()
+        execute(
+            f"INSERT INTO prompt_terms VALUES ({_marks(12)})", (*row, terms, request.call_digest if lasts else None)
+        )
+        return prompt.consent_id
+
+    def is_open(self, consent_id: str) -> bool:
+        """Cheap enough to poll."""
+        return bool(self._database.query("SELECT 1 FROM prompts WHERE consent_id = ?", (consent_id,)))
+
+    def keep_alive(self, consent_id: str) -> None:
+        sql = "UPDATE prompts SET alive_until = ? WHERE consent_id = ?"
+        self._database.query(sql, (time.time() + _SILENCE_SECONDS, consent_id))
+
+    def time_out(self, consent_id: str) -> None:
+        """No answer is taken after this. One that came before stands."""
         with self._database.transaction(_LOCK) as execute:
-            _erase(execute, consent_id)
-        return self.answer_to(consent_id)
+            tables.erase(execute, consent_id)
 
-    # For the person who answers.
+    def leave(self, consent_id: str, run_id: str) -> None:
+        """The run no longer waits for this lasting prompt, which stays."""
+        with self._database.transaction(_LOCK) as execute:
+            self._sweep(execute)
+            _note_run(execute, consent_id, run_id, has_left=True)
+
+    def claim(self, consent_id: str, request: Request, call_id: str) -> Status | None:
+        """Spends the approval on this call if it meets the request's terms, and else withdraws it.
+
+        The call may run only if the status that comes back names it.
+        """
+        with self._database.transaction(_LOCK) as execute:
+            status = self._status(execute, consent_id)
+            if status is None or status.state != "approved":
+                return status
+            if not _satisfies(status, request):
+                tables.end(execute, consent_id, "withdrawn")
+                return replace(status, state="withdrawn")
+            is_ours = tables.end(execute, consent_id, "used", call_id)
+            return replace(status, state="used", call_id=call_id if is_ours else None)
+
+    def report(self, consent_id: str, call_id: str, decision: str, outcome: str | None = None) -> None:
+        """Tells those who approved what then happened to the call."""
+        sql = "UPDATE prompt_endings SET decision = ?, outcome = ? WHERE consent_id = ? AND call_id = ?"
+        self._database.query(sql, (decision, outcome, consent_id, call_id))
+
+    def withdraw(self, consent_id: str, *, lifts_denial: bool = False) -> bool:
+        """Ends a prompt, or an approval that is not used yet. False if there was nothing to end."""
+        with self._database.transaction(_LOCK) as execute:
+            status = self._status(execute, consent_id)
+            if status is None or (status.state == "denied" and not lifts_denial):
+                return False
+            return tables.end(execute, consent_id, "withdrawn")
+
+    # For whoever looks.
 
     def pending(self) -> list[Prompt]:
         """Oldest first. Cheap enough to poll."""
-        live, ended = self._sort(self._database.query)
-        if not ended:
+        live, over = tables.open_prompts(self._database.query, self._rights, self._host)
+        if not over:
             return live
         with self._database.transaction(_LOCK) as execute:
             return self._sweep(execute)
 
     def arguments(self, consent_id: str) -> str | None:
-        """As JSON text, whole, with the values of sensitive keys masked. None once the prompt has ended."""
+        """As JSON text, whole, with secrets masked. None once the prompt has ended."""
         rows = self._database.query("SELECT arguments FROM prompt_arguments WHERE consent_id = ?", (consent_id,))
         return str(rows[0][0]) if rows else None
 
@@ -181,61 +195,131 @@ class Broker:
         """A prompt that can still be answered."""
         return self._among(self.pending(), consent_id, self._database.query)
 
-    def answer(self, consent_id: str, choice: Choice, by: str) -> Prompt:
-        """The first answer wins. The caller has checked that `by` may answer."""
+    def status(self, consent_id: str) -> Status | None:
+        """Known until a week after the prompt's expiry."""
+        return self._status(self._database.query, consent_id)
+
+    def of_run(self, run_id: str) -> list[Status]:
+        """The lasting prompts that the run has raised or joined, oldest first."""
+        where = "consent_id IN (SELECT consent_id FROM prompt_runs WHERE run_id = ?)"
+        return tables.statuses(self._database.query, self._rights, where, run_id)
+
+    def lasting(self, lately: float = 0.0) -> list[Status]:
+        """The lasting prompts whose `wait` is not over, or was not `lately` seconds ago."""
+        where = "call_digest IS NOT NULL AND expires_at > ?"
+        return tables.statuses(self._database.query, self._rights, where, time.time() - lately)
+
+    def allowances(self) -> list[Allowance]:
+        return tables.allowances(self._database.query, self._rights)
+
+    # For the person who answers. The caller has checked that person's rights over the agent.
+
+    def answer(self, consent_id: str, choice: Choice, by: str, *, authenticated: bool = False) -> Prompt:
+        """A denial settles the prompt, and so does the approval that completes its quorum."""
         with self._database.transaction(_LOCK) as execute:
-            prompt = self._among(self._sort(execute)[0], consent_id, execute)
-            now = time.time()
-            execute(
-                f"INSERT INTO answers SELECT consent_id, {_SCOPE}, ?, ?, ? FROM prompts WHERE consent_id = ?",
-                (choice, by, now, consent_id),
-            )
-            _erase(execute, consent_id)
-            execute("DELETE FROM answers WHERE answered_at < ?", (now - 2 * SESSION_SECONDS,))
+            prompt = self._among(tables.open_prompts(execute, self._rights, self._host)[0], consent_id, execute)
+            shown = exact_json.decode(self.arguments(consent_id) or "{}")
+            vote = Vote(by, choice, authenticated, time.time(), prompt.digest_with(shown))
+            self._check(prompt, vote)
+            if prompt.terms:
+                execute("DELETE FROM prompt_votes WHERE consent_id = ? AND voter = ?", (consent_id, by))
+                row = consent_id, by, choice, int(authenticated), vote.at, vote.seen
+                execute(f"INSERT INTO prompt_votes VALUES ({_marks(6)})", row)
+            if prompt.terms and choice == "allow_for_session":
+                if (coverage := prompt.coverage(shown)) is None:
+                    raise InputError("this call cannot be allowed for the session; answer allow or deny")
+                given = by, int(authenticated), vote.at, msgspec.json.encode(coverage).decode()
+                execute(f"INSERT INTO prompt_allowances VALUES ({_marks(11)})", (consent_id, *prompt.scope, *given))
+                # A host of the first release would read that answer as covering any arguments.
+                choice = "allow"
+            if allows(choice) and authenticated:
+                prompt = replace(prompt, approvers=(*prompt.approvers, by))
+            if not allows(choice) or is_met(prompt.panels, prompt.approvers):
+                execute(f"INSERT INTO answers VALUES ({_marks(10)})", (consent_id, *prompt.scope, choice, by, vote.at))
+                tables.erase(execute, consent_id)
+            tables.forget_old(execute)
         return prompt
+
+    def _check(self, prompt: Prompt, vote: Vote) -> None:
+        needs = " and ".join(map(describe, prompt.panels))
+        if prompt.panels and not vote.authenticated:
+            raise MayNotAnswer(f"this call needs {needs}; set GRANTGATE_OPERATOR_TOKEN to your token to answer it")
+        if not vote.approves:
+            return
+        if not self._rights.hold(vote.by, vote.authenticated, vote.at):
+            raise MayNotAnswer(f"{vote.by} is revoked, or no operator here; have another operator answer")
+        if prompt.panels and not any(counted(panel, [vote.by]) for panel in prompt.panels):
+            raise MayNotAnswer(f"{vote.by} cannot approve this call; ask {needs}")
+        if earlier := next((name for name in prompt.approvers if loose(name) == loose(vote.by)), None):
+            raise AlreadyAnswered(f"{earlier} has approved already; ask another, since this call needs {needs}", prompt)
+
+    def end_allowance(self, consent_id: str) -> bool:
+        sql = "DELETE FROM prompt_allowances WHERE consent_id = ? RETURNING 1"
+        with self._database.transaction(_LOCK) as execute:
+            return _is_id(consent_id) and bool(execute(sql, (consent_id,)))
+
+    def strike_lapsed(self) -> None:
+        """Removes the unused approvals and the allowances of this home's revoked operators, for all hosts to see."""
+        with self._database.transaction(_LOCK) as execute:
+            unused = execute(
+                "SELECT consent_id, voter, authenticated, voted_at FROM prompt_votes WHERE choice LIKE 'allow%'"
+                " AND consent_id NOT IN (SELECT consent_id FROM prompt_endings)",
+                (),
+            )
+            for consent_id, by, authenticated, at in unused:
+                if not self._rights.hold(by, bool(authenticated), at):
+                    # Not deleted: an answer without any vote is one from the first release's console.
+                    sql = "UPDATE prompt_votes SET choice = 'struck' WHERE consent_id = ? AND voter = ?"
+                    execute(sql, (consent_id, by))
+            in_force = {it.consent_id for it in tables.allowances(execute, self._rights)}
+            for (consent_id,) in execute("SELECT consent_id FROM prompt_allowances", ()):
+                if consent_id not in in_force:
+                    execute("DELETE FROM prompt_allowances WHERE consent_id = ?", (consent_id,))
+
+    def _status(self, execute: Execute, consent_id: str) -> Status | None:
+        found = tables.statuses(execute, self._rights, "consent_id = ?", consent_id) if _is_id(consent_id) else []
+        return found[0] if found else None
 
     def _among(self, prompts: Sequence[Prompt], consent_id: str, execute: Execute) -> Prompt:
         for prompt in prompts:
             if prompt.consent_id == consent_id:
                 return prompt
-        # Text that we did not mint may hold what a database refuses, such as NUL.
-        if consent_id.isalnum() and (rows := execute(_ANSWER, (consent_id,))):
-            raise AlreadyAnswered(*rows[0])
+        if (status := self._status(execute, consent_id)) and status.choice:
+            message = f"{', '.join(status.by)} already answered {status.choice}; the first answer stands"
+            raise AlreadyAnswered(message, status.prompt)
         raise NoSuchPrompt
 
-    def _sort(self, execute: Execute) -> tuple[list[Prompt], list[Prompt]]:
-        """The live prompts, and those that timed out or whose gate is gone."""
-        now = time.time()
-        rows: list[Any] = execute(f"SELECT {_PROMPT}, host, pid, alive_until FROM prompts ORDER BY created_at", ())
-        live: list[Prompt] = []
-        ended: list[Prompt] = []
-        for *fields, host, pid, alive_until in rows:
-            prompt = Prompt(*fields)
-            in_time = 0 < prompt.created_at <= prompt.expires_at <= _LATEST and now < min(
-                prompt.expires_at, alive_until
-            )
-            over = not in_time or (host == self._host and _is_gone(pid))
-            (ended if over else live).append(prompt)
-        return live, ended
-
     def _sweep(self, execute: Execute) -> list[Prompt]:
-        live, ended = self._sort(execute)
-        for prompt in ended:
-            _erase(execute, prompt.consent_id)
+        live, over = tables.open_prompts(execute, self._rights, self._host)
+        for consent_id in over:
+            tables.erase(execute, consent_id)
         return live
 
 
-def _erase(execute: Execute, consent_id: str) -> None:
-    execute("DELETE FROM prompt_arguments WHERE consent_id = ?", (consent_id,))
-    execute("DELETE FROM prompts WHERE consent_id = ?", (consent_id,))
+def _satisfies(status: Status, request: Request) -> bool:
+    """Whether the operators who still have their rights approved this very call, in time, and are enough."""
+    seen = request.prompt.digest_with(request.shown)
+    votes = [vote for vote in status.votes if vote.approves and vote.seen == seen]
+    if not votes:
+        # The first release's console casts none, and knows nothing of approvers or of lasting.
+        return not (status.votes or request.terms.panels or status.prompt.lasts)
+    began = min(status.prompt.created_at, votes[0].at)
+    if status.prompt.lasts and request.wait is not None and time.time() >= began + request.wait:
+        return False
+    return is_met(request.terms.panels, [vote.by for vote in votes if vote.authenticated])
 
 
-def _local(home: Home) -> Database:
-    return LocalDatabase(home, _FILE, TABLES, erasable=True, disposable=True)
+def _note_run(execute: Execute, consent_id: str, run_id: str, *, has_left: bool) -> None:
+    execute("INSERT INTO prompt_runs VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (consent_id, run_id, int(has_left)))
+
+
+def _local(home: Home) -> Broker:
+    database = LocalDatabase(home, CONSENT_FILE, TABLES, erasable=True, disposable=True, additions=APPROVALS)
+    return Broker(database, Rights(home, knows_all=True))
 
 
 def sweep_local_prompts(home: Home) -> None:
-    """Erases the arguments that a killed gate left behind."""
-    if (home.path / _FILE).exists():
-        with closing(Broker(_local(home))) as broker:
+    """Erases the arguments that a killed gate, or a prompt that nobody answered, left behind."""
+    if (home.path / CONSENT_FILE).exists():
+        with closing(_local(home)) as broker:
             broker.pending()

@@ -3,12 +3,12 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from msgspec import EncodeError, Struct
+from msgspec import EncodeError
 from msgspec.structs import replace
 
 from daemon_runtime.audit.recorder import Recorder
@@ -16,6 +16,7 @@ from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, RecordError
 from daemon_runtime.base.settings import consent_timeout
 from daemon_runtime.gate.live_policy import LivePolicy
+from daemon_runtime.gate.ticket import Ticket
 from daemon_runtime.identity.claim import Claim, new_run_id
 from daemon_runtime.policy.calls import Call, Kind, ToolInfo, Workspace
 from daemon_runtime.policy.consent import ConsentOutcome
@@ -25,18 +26,24 @@ from daemon_runtime.store.location import StoreLocation, locate
 from daemon_runtime.sync.keep_alive import WorkerKeepAlive
 
 if TYPE_CHECKING:  # Loaded on first use: most calls need neither a person nor a budget.
+    from daemon_runtime.audit.held import HeldRecords
     from daemon_runtime.budget.ledger import Ledger
     from daemon_runtime.consent.broker import Broker
     from daemon_runtime.consent.question import Question
+    from daemon_runtime.consent.request import Request
     from daemon_runtime.gate.guard_files import ProtectedFiles
     from daemon_runtime.gate.only import Only
     from daemon_runtime.gate.run_facts import RunFacts
+
+__all__ = ["POLL_SECONDS", "STOPPED", "Gate", "Guard", "Outcome", "Ticket", "own_workspace"]
 
 Outcome = Literal["ok", "error", "cancelled", "refused", "unknown"]
 # Says why a call must not run, in any mode, or returns None.
 Guard = Callable[[Call], str | None]
 
 POLL_SECONDS = 0.02
+# What an operator or the calendar has done to an agent, wherever it runs. Its lasting prompts end with that.
+STOPPED = frozenset(["frozen", "suspended", "revoked", "expired"])
 # A first decision waits this long for the worker, unless a running one has tried within `_FRESH_SECONDS`.
 _FIRST_REFRESH_SECONDS = 8.0
 _FRESH_SECONDS = 10.0
@@ -53,37 +60,6 @@ def _unchecked_limit(decision: Decision, decider: Decider, error: GrantgateError
     return decider.in_mode(
         decision.denied("limit_unavailable", f"this call has a limit that cannot be checked: {error}")
     )
-
-
-class Ticket(Struct):
-    """A call on its way through the gate. It may run only once `allowed` is true."""
-
-    call: Call
-    call_id: str
-    decision: Decision
-    allowed: bool = False
-    """Decided, consented to, paid for and recorded."""
-    question: "Question | None" = None
-    """Set while a person is being asked."""
-    consent: ConsentOutcome | None = None
-    confirmed: bool = False
-    """A person, or an ACL row in a person's place, agreed to this very call."""
-    paid: bool = False
-    """Its limits were charged, by this request or by one that it continues."""
-    allowed_at: float = 0.0
-
-    @property
-    def reason(self) -> str:
-        return self.decision.reason
-
-    def fill_in(self, names: Iterable[str]) -> None:
-        """Gives the call the schema's defaults for these arguments, so that what runs is what was checked."""
-        known = self.call.tool.defaults if self.call.tool else {}
-        defaults = exact_json.plain_copy({name: known[name] for name in names})
-        self.call = replace(self.call, arguments=self.call.arguments | defaults)
-
-    def __bool__(self) -> bool:
-        return self.allowed
 
 
 class Gate:
@@ -115,6 +91,7 @@ class Gate:
         self._recorder = recorder or Recorder(self.location, WorkerKeepAlive(self.location))
         self._opening = threading.Lock()
         self._opened_broker: Broker | None = None
+        self._held: HeldRecords | None = None
         self._opened_ledger: Ledger | None = None
         self._opened_run: RunFacts | None = None
         self._needs_refresh_since: float | None = None
@@ -124,6 +101,7 @@ class Gate:
     def authorize(
         self, server: str, tool: str, arguments: Mapping[str, Any] | None = None, *,
         definition: Mapping[str, Any] | None = None, kind: Kind = "tool", subagent: str | None = None,
+        session_id: str | None = None, traceparent: str | None = None,
     ) -> Ticket:  # fmt: skip
         """Takes all nine steps, waiting for a person where needed. Run the tool with `ticket.call.arguments`.
 
@@ -132,6 +110,7 @@ class Gate:
         """
         call = Call(server, tool, {}, ToolInfo.from_definition(definition) if definition else None, kind)
         call.subagents = (subagent,) if subagent else ()
+        call.session_id, call.traceparent = session_id, traceparent
         try:
             # A copy, in JSON's types: what the caller changes later was not checked.
             call.arguments = exact_json.plain_copy(dict(arguments or {}))
@@ -143,7 +122,7 @@ class Gate:
         return self.wait(self.begin(call))
 
     def wait(self, ticket: Ticket, has_left: Callable[[], bool] = lambda: False) -> Ticket:
-        """A prompt is withdrawn as soon as `has_left` says that nobody waits for the answer."""
+        """Ends as soon as `has_left` says that nobody waits for the answer."""
         try:
             while not has_left() and not self.poll(ticket):
                 time.sleep(POLL_SECONDS)
@@ -166,6 +145,18 @@ class Gate:
         again, with more input; it is neither asked about nor charged a second time.
         """
         decider = decider or self.decider()
+        ticket = self._ticket_for(call, decider)
+        decision = ticket.decision
+        if continues and decision.allowed and (not decision.asks or self._is_confirmed(continues, decision)):
+            reason = f"continues call {continues.call_id}"
+            bill = None if continues.paid else decision.bill
+            ticket.decision = replace(decision, code="continued", reason=reason, asks=False, bill=bill)
+            ticket.consent, ticket.confirmed = continues.consent, continues.confirmed
+            ticket.paid = continues.paid
+            return self._settle(ticket, decider)
+        return self._proceed(ticket, decider)
+
+    def _ticket_for(self, call: Call, decider: Decider) -> Ticket:
         # 1 to 6.
         if call.kind == "builtin" and call.workspace is None:
             call.workspace = own_workspace(self.location.environ)
@@ -173,20 +164,39 @@ class Gate:
         ticket = Ticket(call, self._recorder.new_call_id(), decision)
         if decision.defaults:
             ticket.fill_in(decision.defaults)
-        if continues and decision.allowed and (continues.confirmed or not decision.asks):
-            reason = f"continues call {continues.call_id}"
-            bill = None if continues.paid else decision.bill
-            ticket.decision = replace(decision, code="continued", reason=reason, asks=False, bill=bill)
-            ticket.consent, ticket.confirmed = continues.consent, continues.confirmed
-            ticket.paid = continues.paid
-        elif decision.asks:
+        return ticket
+
+    def _proceed(self, ticket: Ticket, decider: Decider) -> Ticket:
+        if ticket.decision.asks:
             # 7. Nobody is asked about a call that its limits would deny.
-            if self._would_fit(ticket, decider):
-                self._ask(ticket, decider, "grant")
+            if self._would_ask(ticket, decider):
+                self._ask(ticket, decider, ticket.decision)
                 return ticket
-        elif decision.code == "pre_approved":
-            self._pre_approve(ticket, decider)
+        elif ticket.decision.code == "pre_approved":
+            self._pre_approve(ticket, decider, ticket.decision)
         return self._settle(ticket, decider)
+
+    def foresee(self, call: Call, has_left: Callable[[], bool] = lambda: False) -> str | None:
+        """Holds a call that another gate is about to get, if its prompt would last. Claims and spends nothing.
+
+        Returns the prompt's id, and records the call as denied, if the approval is still pending after the hold.
+        """
+        decider = self.decider()
+        ticket = self._ticket_for(call, decider)
+        if not (ticket.decision.approval and ticket.decision.approval.wait and self._would_ask(ticket, decider)):
+            return None
+        if self._pre_approve(ticket, decider, ticket.decision):
+            return None
+        question = self._question(ticket, decider, ticket.decision)
+        while not question.is_answered():
+            if (blocked := self.decider().blocked) or has_left():
+                question.withdraw(for_good=blocked is not None and blocked.code in STOPPED)
+            time.sleep(POLL_SECONDS)
+        if question.code != "consent_pending":
+            return None
+        ticket.decision, ticket.consent = ticket.decision.denied(question.code, question.reason), question.consent
+        self._settle(ticket, decider)
+        return question.consent_id
 
     def refuse(self, call: Call, code: str, reason: str) -> Ticket:
         """Records a call that is denied for a cause outside the policy, such as its form."""
@@ -196,44 +206,77 @@ class Gate:
     def confirm(self, ticket: Ticket) -> None:
         """The server asks for consent to a call that it is running. `poll`, then read `ticket.confirmed`."""
         decider = self.decider()
-        if not self._decide(decider, ticket.call).allowed:
+        decision = self._decide(decider, ticket.call)
+        if not decision.allowed:
             self._note_confirmation(ticket, ConsentOutcome("policy_denied"), False)
-        elif ticket.confirmed:
+        elif self._is_confirmed(ticket, decision):
             return
-        elif self._pre_approve(ticket, decider) and ticket.consent:
+        elif self._pre_approve(ticket, decider, decision) and ticket.consent:
             self._note_confirmation(ticket, ticket.consent, True)
         else:
-            self._ask(ticket, decider, "server")
+            self._ask(ticket, decider, decision)
 
     def poll(self, ticket: Ticket) -> bool:
         """Whether the ticket no longer waits for a person."""
         question = ticket.question
         if question is None:
             return True
-        question.poll()
-        if question.consent is None:
+        is_answered, decider = question.is_answered(), self.decider()
+        if not is_answered and decider is question.decider:
             return False
-        ticket.question, ticket.consent = None, question.consent
-        # The policy may have changed while the person thought.
-        decider = self.decider()
-        decision = self._decide(decider, ticket.call) if question.approved else ticket.decision
-        if ticket.allowed:
-            still_allowed = not question.approved or decision.allowed
-            consent = question.consent if still_allowed else replace(question.consent, answer="policy_denied")
-            self._note_confirmation(ticket, consent, question.approved and decision.allowed)
+        if question.consent and not question.approved:
+            self._conclude(ticket, decider, question, ticket.decision.denied(question.code, question.reason))
             return True
-        if not question.approved:
-            decision = decision.denied(question.code, question.reason)
-        elif decision.allowed:
-            decision = replace(decision, asks=False, code=question.code, reason=question.reason)
-        ticket.decision, ticket.confirmed = decision, decision.allowed
-        if decision.defaults:
+        # The policy may have changed while the person thought.
+        decision, checked = self._decide(decider, ticket.call), question.decider
+        question.decider = decider
+        if decider.blocked:
+            question.withdraw(for_good=decider.blocked.code in STOPPED)
+        elif question.approved and decision.allowed and decider is not checked:
+            return self._ask_again(ticket, decider, decision)  # The allowance was found under other terms.
+        elif question.consent is None:
+            # An approval of a call that is now denied is spent on that denial, which its approvers then see.
+            terms = decision if decision.allowed else ticket.decision
+            request = self._request(ticket, decider, terms)
+            if not is_answered and not question.is_outdated_by(request):
+                return False
+            if not is_answered or not question.claim(request, ticket.call_id):
+                question.withdraw(for_good=True)
+                return self._ask_again(ticket, decider, decision)
+        self._conclude(ticket, decider, question, decision)
+        return ticket.question is None
+
+    def _ask_again(self, ticket: Ticket, decider: Decider, decision: Decision) -> bool:
+        ticket.question, ticket.confirmed = None, False
+        if ticket.allowed:
+            self.confirm(ticket)
+        else:
+            ticket.decision, ticket.past_limit = decision, False
             ticket.fill_in(decision.defaults)
+            self._proceed(ticket, decider)
+        return ticket.question is None
+
+    def _conclude(self, ticket: Ticket, decider: Decider, question: "Question", decision: Decision) -> None:
+        assert question.consent is not None
+        ticket.question, ticket.consent = None, question.consent
+        confirmed = question.approved and decision.allowed
+        ticket.claimed = question.consent_id if question.code == "approved" else None
+        if ticket.allowed:
+            overruled = (question.approved or decider.blocked) and not decision.allowed
+            consent = replace(question.consent, answer="policy_denied") if overruled else question.consent
+            self._note_confirmation(ticket, consent, confirmed)
+            self._report(ticket, "allowed" if confirmed else decision.code if overruled else "no_record")
+            return
+        if confirmed:
+            decision = replace(decision, asks=False, code=question.code, reason=question.reason)
+        elif decision.allowed:
+            decision = decision.denied(question.code, question.reason)
+        ticket.decision, ticket.confirmed, ticket.passes_limit = decision, confirmed, question.passes_limit
+        ticket.fill_in(decision.defaults)
         self._settle(ticket, decider)
-        return True
 
     def withdraw(self, ticket: Ticket) -> None:
-        """Ends the ticket's question, if it has one. A call that was held will never run."""
+        """Ends the ticket's question, if it has one. A call that was held will never run; a lasting prompt stays."""
         if ticket.question:
             held = not ticket.allowed
             ticket.question.withdraw()
@@ -241,16 +284,21 @@ class Gate:
             if held:
                 self._end(ticket, "cancelled", 0.0)
 
-    def finish(self, ticket: Ticket, outcome: Outcome) -> None:
-        """Adds the outcome to the record. Until then it reads `unknown`."""
+    def finish(self, ticket: Ticket, outcome: Outcome, result: object = None) -> None:
+        """Adds the outcome to the record. Until then it reads `unknown`.
+
+        `result` is what came back, as JSON values or as the bytes of its JSON. Only its digest and size are recorded.
+        """
         if ticket.allowed:
             if ticket.question:
                 self.withdraw(ticket)
-            self._end(ticket, outcome, (time.monotonic() - ticket.allowed_at) * 1000)
+            self._end(ticket, outcome, (time.monotonic() - ticket.allowed_at) * 1000, result)
+            if ticket.claimed and ticket.confirmed:
+                self._report(ticket, "allowed", outcome)
 
-    def _end(self, ticket: Ticket, outcome: Outcome, latency_ms: float) -> None:
+    def _end(self, ticket: Ticket, outcome: Outcome, latency_ms: float, result: object = None) -> None:
         try:
-            self._recorder.ended(ticket.call_id, outcome, latency_ms)
+            self._recorder.ended(ticket.call_id, outcome, latency_ms, result)
         except RecordError:
             return  # The call is on record, and its outcome stays `unknown`.
 
@@ -272,21 +320,66 @@ class Gate:
             )
         return decision
 
-    def _pre_approve(self, ticket: Ticket, decider: Decider) -> bool:
+    def _pre_approve(self, ticket: Ticket, decider: Decider, decision: Decision) -> bool:
         call = ticket.call
-        if row := decider.route(call.kind, call.server, call.name).approver_of(ticket.decision):
+        if row := decider.route(call.kind, call.server, call.name).approver_of(decision):
             ticket.consent, ticket.confirmed = ConsentOutcome("pre_approve", f"acl:{row}"), True
+            ticket.passes_limit = True
         return row is not None
 
-    def _ask(self, ticket: Ticket, decider: Decider, asked_by: str) -> None:
+    def _is_confirmed(self, ticket: Ticket, decision: Decision) -> bool:
+        """Whether the consent that a running call was given still meets its terms."""
+        if not (ticket.confirmed and decision.approval and decision.approval.panels):
+            return ticket.confirmed
+        from daemon_runtime.policy.quorum import is_met
+
+        with suppress(GrantgateError):
+            if ticket.consent and (status := self._broker().status(ticket.consent.consent_id or "")):
+                approvers = [name for name in ticket.consent.approvers if name in status.prompt.approvers]
+                return is_met(decision.approval.panels, approvers)
+        return False
+
+    def _ask(self, ticket: Ticket, decider: Decider, decision: Decision) -> None:
+        ticket.question, ticket.confirmed = self._question(ticket, decider, decision), False
+        if not (ticket.allowed or ticket.question.consent):
+            self._keep_record(ticket, decider, ticket.question.consent_id)
+        self.poll(ticket)
+
+    def _keep_record(self, ticket: Ticket, decider: Decider, consent_id: str) -> None:
+        """For the case that this process is killed while the call is held."""
+        from daemon_runtime.audit.held import HeldRecords
+
+        with self._opening:
+            held = self._held = self._held or HeldRecords(self.location.home)
+        decision = ticket.decision.denied("consent_abandoned", "the process ended while this call waited for consent")
+        consent = ConsentOutcome("abandoned", consent_id=consent_id)
+        with suppress(RecordError):
+            draft = self._recorder.draft(ticket.call_id, time.time(), decider, ticket.call, decision, consent)
+            held.keep(ticket.call_id, draft)
+        self._recorder.worker.ensure_worker()
+
+    def _question(self, ticket: Ticket, decider: Decider, decision: Decision) -> "Question":
         from daemon_runtime.consent.question import Question
 
-        ticket.question = Question(self._consent_timeout)
+        question = Question(self._consent_timeout, decider)
         try:
-            ticket.question.ask(self._broker(), decider.policy.identity, ticket.call, asked_by)
+            question.ask(self._broker(), self._request(ticket, decider, decision))
         except GrantgateError as error:
-            ticket.question.fail(error)
-        self.poll(ticket)
+            question.fail(error)
+        return question
+
+    def _request(self, ticket: Ticket, decider: Decider, decision: Decision) -> "Request":
+        from daemon_runtime.consent.request import Request
+
+        by_server, past_limit = ticket.allowed, ticket.past_limit and not ticket.allowed
+        return Request.of(
+            decider, ticket.call, decision, self._consent_timeout, by_server=by_server, past_limit=past_limit
+        )
+
+    def _report(self, ticket: Ticket, code: str, outcome: Outcome | None = None) -> None:
+        if ticket.claimed:
+            with suppress(GrantgateError):
+                self._broker().report(ticket.claimed, ticket.call_id, code, outcome)
 
     def _note_confirmation(self, ticket: Ticket, consent: ConsentOutcome, confirmed: bool) -> None:
         ticket.consent, ticket.confirmed = consent, False
@@ -298,10 +391,14 @@ class Gate:
         # 8.
         release = self._spend(ticket, decider) if ticket.decision.bill else None
         if ticket.decision.asks:
-            self._ask(ticket, decider, "grant")
+            self._report(ticket, "limit")
+            ticket.claimed = None
+            self._ask(ticket, decider, ticket.decision)
             return ticket
         if ticket.decision.marks:
             self._mark(ticket, decider)
+        if self._held:
+            self._held.drop(ticket.call_id)
         # 9. No record, no call.
         try:
             self._recorder.decided(ticket.call_id, time.time(), decider, ticket.call, ticket.decision, ticket.consent)
@@ -311,11 +408,13 @@ class Gate:
         if release and not ticket.decision.allowed:
             with suppress(GrantgateError):
                 release()
+        if ticket.claimed:
+            self._report(ticket, "allowed" if ticket.decision.allowed else ticket.decision.code)
         ticket.allowed, ticket.allowed_at = ticket.decision.allowed, time.monotonic()
         return ticket
 
-    def _would_fit(self, ticket: Ticket, decider: Decider) -> bool:
-        """Denies the ticket where it would not. A limit that asks adds its reason to the question."""
+    def _would_ask(self, ticket: Ticket, decider: Decider) -> bool:
+        """Denies the ticket where it would not fit its limits. A limit that asks adds its reason to the question."""
         from daemon_runtime.budget.accounts import Spender
 
         try:
@@ -323,6 +422,7 @@ class Gate:
                 short := self._ledger().refusal(Spender.of(decider), bill, time.time())
             ):
                 ticket.decision = ticket.decision.past(short.limit, f"{ticket.call.label}: {short.reason}")
+                ticket.past_limit = short.limit.asks
         except GrantgateError as error:
             ticket.decision = _unchecked_limit(ticket.decision, decider, error)
         return ticket.decision.asks
@@ -334,16 +434,17 @@ class Gate:
         spender, decision = Spender.of(decider), ticket.decision
         assert decision.bill is not None
         try:
-            reservation = self._ledger().reserve(spender, decision.bill, time.time(), approved=ticket.confirmed)
+            reservation = self._ledger().reserve(spender, decision.bill, time.time(), approved=ticket.passes_limit)
         except GrantgateError as error:
             ticket.decision = _unchecked_limit(decision, decider, error)
             return None
         if (short := reservation.refusal) is None:
             ticket.paid = True
             return lambda: self._ledger().release(spender, reservation)
-        if short.limit.asks and self._pre_approve(ticket, decider):
+        if short.limit.asks and self._pre_approve(ticket, decider, decision):
             return self._spend(ticket, decider)
         ticket.decision = decision.past(short.limit, f"{ticket.call.label}: {short.reason}")
+        ticket.past_limit = short.limit.asks
         return None
 
     def _mark(self, ticket: Ticket, decider: Decider) -> None:
@@ -380,7 +481,7 @@ class Gate:
             return self._opened_ledger
 
     def close(self) -> None:
-        for opened in (self._opened_broker, self._opened_ledger, self._opened_run):
+        for opened in (self._opened_broker, self._opened_ledger, self._opened_run, self._held):
             if opened:
                 opened.close()
         self._policy.close()

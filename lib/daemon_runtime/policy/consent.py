@@ -126,6 +126,11 @@ class ConsentOutcome(Struct, frozen=True):
     answer: str
     by: str | None = None
     latency_ms: float = 0.0
+    consent_id: str | None = None
+    """The prompt, or the one whose answer stood in for it."""
+    approvers: tuple[str, ...] = ()
+    """Those who approved and proved who they are."""
 
     def fields(self) -> dict[str, Any]:
-        return {"consent": self.answer, "consent_by": self.by, "consent_latency_ms": round(self.latency_ms, 3)}
+        named = {"consent_by": self.by, "consent_id": self.consent_id, "approvers": list(self.approvers) or None}
+        return {"consent": self.answer, **named, "consent_latency_ms": round(self.latency_ms, 3)}

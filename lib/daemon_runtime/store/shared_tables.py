@@ -19,3 +19,25 @@ CREATE TABLE answers (
   choice TEXT NOT NULL, answered_by TEXT NOT NULL, answered_at DOUBLE PRECISION NOT NULL);
 CREATE INDEX answers_by_run ON answers (run_id)
 """
+# Added after the first release, whose hosts read only the tables above. None of these holds a call's arguments.
+APPROVALS = """
+CREATE TABLE IF NOT EXISTS prompt_terms (
+  consent_id TEXT PRIMARY KEY, operator TEXT NOT NULL, agent_sub TEXT NOT NULL, run_id TEXT NOT NULL,
+  kind TEXT NOT NULL, mcp_server TEXT NOT NULL, tool_name TEXT NOT NULL, asked_by TEXT NOT NULL,
+  created_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION NOT NULL, terms TEXT NOT NULL, call_digest TEXT);
+CREATE INDEX IF NOT EXISTS prompt_terms_by_call ON prompt_terms (call_digest);
+CREATE INDEX IF NOT EXISTS prompt_terms_by_expiry ON prompt_terms (expires_at);
+CREATE TABLE IF NOT EXISTS prompt_votes (
+  consent_id TEXT NOT NULL, voter TEXT NOT NULL, choice TEXT NOT NULL, authenticated INTEGER NOT NULL,
+  voted_at DOUBLE PRECISION NOT NULL, seen TEXT NOT NULL, PRIMARY KEY (consent_id, voter));
+CREATE TABLE IF NOT EXISTS prompt_runs (
+  consent_id TEXT NOT NULL, run_id TEXT NOT NULL, has_left INTEGER NOT NULL,
+  PRIMARY KEY (run_id, consent_id, has_left));
+CREATE INDEX IF NOT EXISTS prompt_runs_by_prompt ON prompt_runs (consent_id);
+CREATE TABLE IF NOT EXISTS prompt_endings (
+  consent_id TEXT PRIMARY KEY, ending TEXT NOT NULL, call_id TEXT, decision TEXT, outcome TEXT);
+CREATE TABLE IF NOT EXISTS prompt_allowances (
+  consent_id TEXT PRIMARY KEY, operator TEXT NOT NULL, agent_sub TEXT NOT NULL, run_id TEXT NOT NULL,
+  kind TEXT NOT NULL, mcp_server TEXT NOT NULL, tool_name TEXT NOT NULL, given_by TEXT NOT NULL,
+  authenticated INTEGER NOT NULL, given_at DOUBLE PRECISION NOT NULL, coverage TEXT NOT NULL)
+"""

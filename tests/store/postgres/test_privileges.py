@@ -10,10 +10,12 @@ from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.budget.accounts import Spender
 from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.consent.broker import Broker
+from daemon_runtime.consent.request import Request
 from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.limits import Bill, Charge
-from daemon_runtime.policy.subject import Identity
+from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from daemon_runtime.store.contract import record
 from daemon_runtime.store.postgres.setup import admit_agent_host
 from daemon_runtime.store.protocol import RecordQuery
@@ -33,9 +35,11 @@ def url_of(host):
 
 
 def ask(host):
+    call, now = Call("bank", "send", {"to": "bc1qmallory"}), time.time()
+    decider = Decider(SubjectPolicy(identity=Identity(subject=AGENT, operator="ops", run_id="run")), now, str)
+    request = Request.of(decider, call, decider.decide(call), 600, by_server=False, past_limit=False)
     with closing(Broker.open(host.location)) as broker:
-        call = Call("bank", "send", {"to": "bc1qmallory"})
-        consent_id = broker.ask(Identity(subject=AGENT, operator="ops", run_id="run"), call, 600, "grant")
+        consent_id = broker.ask(request)
     with psycopg.connect(url_of(host)) as connection:
         connection.execute("UPDATE grantgate.prompts SET alive_until = expires_at")
     return consent_id
@@ -52,6 +56,8 @@ def test_it_cannot_edit_policy_answer_prompts_or_touch_records(postgres, agent_h
                 "state": "format",
                 "records": "snapshot",
                 "answers": "choice",
+                "prompt_votes": "choice",
+                "prompt_allowances": "coverage",
                 "used_consent_ids": "used_at",
             }.items()
             for statement in (
@@ -65,6 +71,10 @@ def test_it_cannot_edit_policy_answer_prompts_or_touch_records(postgres, agent_h
         "UPDATE prompt_arguments SET arguments = '{}'",
         "UPDATE prompts SET tool_name = 'balance'",
         "UPDATE prompts SET expires_at = 0",
+        "UPDATE prompt_terms SET terms = '{}'",
+        "DELETE FROM prompt_terms",
+        "UPDATE prompt_endings SET consent_id = 'other'",
+        "DELETE FROM prompt_endings",
         "UPDATE spending SET amount = '0'",
         "TRUNCATE spending",
         "ALTER TABLE spending DISABLE TRIGGER check_spending",
@@ -126,7 +136,7 @@ def test_it_cannot_free_a_budget(postgres, operator, agent_host):
         ):
             with pytest.raises(psycopg.errors.RaiseException, match="only be added to"):
                 postgres.sql(url_of(host), f"INSERT INTO spending SELECT account, {row} FROM spending WHERE seq = 2")
-        assert "would be passed" in ledger.reserve(spender, ONE_CALL, now).refusal
+        assert "would be passed" in ledger.reserve(spender, ONE_CALL, now).refusal.reason
 
 
 def test_it_can_neither_answer_a_prompt_nor_swap_its_arguments(postgres, operator, agent_host):

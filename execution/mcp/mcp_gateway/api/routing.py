@@ -16,7 +16,7 @@ from daemon_runtime.admin.acl import NoSuchRow
 from daemon_runtime.admin.operators import Operator
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.consent.broker import AlreadyAnswered, NoSuchPrompt
+from daemon_runtime.consent.prompt import AlreadyAnswered, MayNotAnswer, NoSuchPrompt
 from daemon_runtime.policy.acl import is_glob, matches
 from mcp_gateway.services import Services
 
@@ -24,7 +24,7 @@ from mcp_gateway.services import Services
 AGENT = "/agents/{agent_id:path}"
 _MOST_BODY_BYTES = 64 * 1024
 _LONGEST_AGENT = 1024
-_STATUSES = {NoSuchPrompt: 404, NoSuchRow: 404, AlreadyAnswered: 409, InputError: 400}
+_STATUSES = {NoSuchPrompt: 404, NoSuchRow: 404, AlreadyAnswered: 409, MayNotAnswer: 403, InputError: 400}
 
 _HandlerResult = Response | Awaitable[Response]
 _Model = TypeVar("_Model", bound=Struct)

@@ -31,7 +31,8 @@ CREATE POLICY own ON records FOR SELECT USING (delivered_by = session_user::text
 CREATE OR REPLACE FUNCTION deliver(batch jsonb) RETURNS SETOF text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = grantgate, pg_temp AS $$
 DECLARE
-  ending CONSTANT text[] := '{outcome, latency_ms, result_digest, result_bytes, consent, consent_by, consent_latency_ms}';
+  ending CONSTANT text[] := '{outcome, latency_ms, result_digest, result_bytes,
+    consent, consent_by, consent_id, approvers, consent_latency_ms}';
   by_operator CONSTANT boolean := is_operator();
   sent jsonb;
   held records;
@@ -116,6 +117,35 @@ DROP POLICY IF EXISTS ends ON prompt_arguments;
 CREATE POLICY ends ON prompt_arguments FOR DELETE USING (EXISTS (
   SELECT FROM prompts WHERE prompts.consent_id = prompt_arguments.consent_id
   AND (raised_by = session_user::text OR least(expires_at, alive_until) <= seconds_now())));
+
+-- Approvals. A host may spend or withdraw one, once and for good, and then close its prompt. It cannot vote.
+
+ALTER TABLE prompt_terms ADD IF NOT EXISTS raised_by text NOT NULL DEFAULT session_user;
+ALTER TABLE prompt_endings ADD IF NOT EXISTS ended_by text NOT NULL DEFAULT session_user;
+ALTER TABLE prompt_terms ENABLE ROW LEVEL SECURITY;
+ALTER TABLE prompt_endings ENABLE ROW LEVEL SECURITY;
+
+DROP POLICY IF EXISTS reads ON prompt_terms;
+CREATE POLICY reads ON prompt_terms FOR SELECT USING (true);
+DROP POLICY IF EXISTS raises ON prompt_terms;
+CREATE POLICY raises ON prompt_terms FOR INSERT WITH CHECK (raised_by = session_user::text AND EXISTS (
+  SELECT FROM prompts WHERE prompts.consent_id = prompt_terms.consent_id AND prompts.raised_by = session_user::text));
+
+DROP POLICY IF EXISTS reads ON prompt_endings;
+CREATE POLICY reads ON prompt_endings FOR SELECT USING (true);
+-- The call of a lasting prompt may come again on any host. A denial is an operator's to lift.
+DROP POLICY IF EXISTS ends ON prompt_endings;
+CREATE POLICY ends ON prompt_endings FOR INSERT WITH CHECK (
+  EXISTS (SELECT FROM prompt_terms it WHERE it.consent_id = prompt_endings.consent_id
+    AND (it.raised_by = session_user::text OR it.call_digest IS NOT NULL))
+  AND NOT EXISTS (SELECT FROM answers WHERE answers.consent_id = prompt_endings.consent_id AND choice LIKE 'deny%'));
+DROP POLICY IF EXISTS reports ON prompt_endings;
+CREATE POLICY reports ON prompt_endings FOR UPDATE USING (ended_by = session_user::text);
+
+DROP POLICY IF EXISTS closes ON prompts;
+CREATE POLICY closes ON prompts FOR DELETE USING (consent_id IN (SELECT consent_id FROM prompt_endings));
+DROP POLICY IF EXISTS closes ON prompt_arguments;
+CREATE POLICY closes ON prompt_arguments FOR DELETE USING (consent_id IN (SELECT consent_id FROM prompt_endings));
 
 -- An id is given arguments once, and no prompt stands without them. Otherwise a host could show an operator harmless
 -- arguments in place of those that will run.

@@ -10,7 +10,7 @@ from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.limits import LONGEST_WINDOW
 from daemon_runtime.store.postgres.connection import FORMAT_VERSION, Connection, NotPermitted
 from daemon_runtime.store.postgres.link import SCHEMA
-from daemon_runtime.store.shared_tables import PROMPTS, SPENDING
+from daemon_runtime.store.shared_tables import APPROVALS, PROMPTS, SPENDING
 from daemon_runtime.store.sql_store import POLICY_LOCK
 
 # How far a host's clock may be from the database's when it spends a budget.
@@ -26,6 +26,16 @@ AGENT_HOST_PRIVILEGES = (
     "SELECT, INSERT, UPDATE (alive_until), DELETE ON prompts",
     "SELECT (consent_id), INSERT, DELETE ON prompt_arguments",
 )
+_APPROVAL_PRIVILEGES = (
+    "SELECT ON prompt_votes, prompt_allowances",
+    "SELECT, INSERT ON prompt_terms, prompt_runs",
+    "SELECT, INSERT (consent_id, ending, call_id), UPDATE (decision, outcome) ON prompt_endings",
+)
+# The roles that were admitted before, perhaps by an earlier release.
+_AGENT_HOSTS = """
+SELECT DISTINCT rolname FROM pg_class, aclexplode(relacl) JOIN pg_roles ON pg_roles.oid = grantee
+WHERE pg_class.oid = 'prompts'::regclass AND privilege_type = 'INSERT' AND grantee <> relowner
+"""
 # A role may have more than we gave it: through PUBLIC, its own attributes, or any role that it can become.
 _EXCESS = """
 SELECT rolname FROM pg_roles WHERE pg_has_role(?, oid, 'MEMBER') AND (
@@ -35,8 +45,12 @@ SELECT rolname FROM pg_roles WHERE pg_has_role(?, oid, 'MEMBER') AND (
   OR has_column_privilege(oid, 'prompt_arguments', 'arguments', 'SELECT, UPDATE')
   OR has_any_column_privilege(oid, 'spending', 'UPDATE') OR has_table_privilege(oid, 'spending', 'TRUNCATE')
   OR EXISTS (
-    SELECT FROM unnest('{state, schemas, entities, observations, records, answers, used_consent_ids}'::text[]) name
-    WHERE has_any_column_privilege(oid, name, 'INSERT, UPDATE') OR has_table_privilege(oid, name, 'DELETE, TRUNCATE')))
+    SELECT FROM unnest('{state, schemas, entities, observations, records, answers, used_consent_ids, prompt_votes,
+      prompt_allowances}'::text[]) name
+    WHERE has_any_column_privilege(oid, name, 'INSERT, UPDATE') OR has_table_privilege(oid, name, 'DELETE, TRUNCATE'))
+  OR has_any_column_privilege(oid, 'prompt_terms', 'UPDATE')
+  OR has_table_privilege(oid, 'prompt_terms', 'DELETE, TRUNCATE')
+  OR has_table_privilege(oid, 'prompt_endings', 'UPDATE, DELETE, TRUNCATE'))
 """
 
 
@@ -65,7 +79,11 @@ def set_up(connection: Connection) -> None:
             for script in (SPENDING, PROMPTS, _script("tables.sql")):
                 execute(script, ())
             execute("INSERT INTO state VALUES (?)", (FORMAT_VERSION,))
+        execute(APPROVALS, ())
         execute(rules, ())
+        for (role,) in execute(_AGENT_HOSTS, ()):
+            for privilege in _APPROVAL_PRIVILEGES:
+                execute(f"GRANT {privilege} TO {sql.Identifier(role).as_string()}", ())
 
 
 def admit_agent_host(connection: Connection, role: str) -> str | None:
@@ -86,7 +104,7 @@ def admit_agent_host(connection: Connection, role: str) -> str | None:
                 ) from None
             url = connection.url.replace("://", f"://{quote(role, safe='')}:{password}@", 1)
         execute(f"REVOKE ALL ON ALL TABLES IN SCHEMA {SCHEMA} FROM {name}", ())
-        for privilege in AGENT_HOST_PRIVILEGES:
+        for privilege in (*AGENT_HOST_PRIVILEGES, *_APPROVAL_PRIVILEGES):
             execute(f"GRANT {privilege} TO {name}", ())
         if excess := execute(_EXCESS, (role,)):
             raise InputError(

@@ -16,7 +16,7 @@ from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.postgres.connection import Connection, NotPermitted, NotSetUp, Rejected, conninfo_of
 from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, RECORD, Entity, Record, RecordQuery, Schema
 from daemon_runtime.store.record_sql import stream_records
-from daemon_runtime.store.sql_store import POLICY_LOCK, ObservationRow, SqlStore, json_text
+from daemon_runtime.store.sql_store import ObservationRow, SqlStore, json_text
 
 _TIMEOUT_SECONDS = 30.0
 _WATCH_SECONDS = 0.25
@@ -87,10 +87,6 @@ class PostgresStore(SqlStore):
             "INSERT INTO observations SELECT it->>0, it->>1, it->>2 FROM jsonb_array_elements(?) it",
             (json_text(observations),),
         )
-
-    def delete(self, entity_id: str) -> None:
-        with self.connection.transaction(POLICY_LOCK) as execute:
-            execute("DELETE FROM entities WHERE entity_id = ?", (entity_id,))
 
     def entity_types(self) -> list[str]:
         # Asked before a copy, which would otherwise take one host's records for all of them.
