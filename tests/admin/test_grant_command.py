@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from daemon_runtime.admin.grants.validation import read_grants
+from daemon_runtime.admin.grants.declared import read_declared
 from daemon_runtime.base.errors import InputError
 from tests.support.host import AGENT
 
@@ -25,7 +25,7 @@ GRANT = {
 
 def read(tmp_path, content):
     (path := tmp_path / "grants").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_grants(path)
+    return read_declared(path)
 
 
 @pytest.mark.parametrize(

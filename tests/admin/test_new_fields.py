@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from daemon_runtime.admin.grants.validation import read_grants
+from daemon_runtime.admin.grants.declared import read_declared
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.grant import FORMAT_KEY
@@ -45,7 +45,7 @@ from tests.support.wire import eventually
 def test_an_ambiguous_grant_is_refused_with_its_line_and_its_readings(tmp_path, lines, line, readings):
     (path := tmp_path / "grant").write_text("\n".join(lines))
     with pytest.raises(InputError) as refusal:
-        read_grants(path)
+        read_declared(path)
     assert f"grant:{line}: " in str(refusal.value)
     assert [reading for reading in readings if reading not in str(refusal.value)] == []
 

@@ -11,7 +11,7 @@ import atheris
 
 with atheris.instrument_imports(include=["daemon_runtime", "mcp_tool_grant_proxy"]):
     from daemon_runtime import Gate
-    from daemon_runtime.admin.grants.validation import clean_grant, read_grants
+    from daemon_runtime.admin.grants.declared import clean_item, read_declared
     from daemon_runtime.admin.migration.definitions import parse_definitions
     from daemon_runtime.admin.migration.tool_lists import ToolNames, split_list
     from daemon_runtime.base import exact_json
@@ -83,8 +83,8 @@ def framing(data, host, gate):
 
 def grants(data, host, gate):
     with contextlib.suppress(InputError):
-        for fields in read_grants(saved(data, host)):
-            assert clean_grant(fields) == fields
+        for fields in read_declared(saved(data, host)):
+            assert clean_item(fields) == fields
     # As another program might have stored it.
     try:
         stored = exact_json.decode(data)

@@ -10,6 +10,7 @@ from functools import partial
 from math import inf
 
 from daemon_runtime.admin.changed_meanings import changed_meanings
+from daemon_runtime.admin.freeze import local_freezes
 from daemon_runtime.admin.grants.registry import local_grants
 from daemon_runtime.admin.home.damage import examine_files
 from daemon_runtime.admin.keys.findings import examine_keys
@@ -101,6 +102,8 @@ def _grants(location: StoreLocation) -> Iterator[Finding]:
         with closing(EntityTable(location)) as table:
             fate = "denied" if default_ended(table) else "permissive"
         yield finding("warn", f"there are none, so every agent is {fate}; run `grantgate grant apply FILE`")
+    for it in local_freezes(location):
+        yield Finding("freeze", "warn", f"{it.agents} is frozen ({it.reason}); lift it with `grantgate unfreeze`")
     yield from changed_meanings({stored.agent.subject: stored.agent for stored in grants}.values())
     for stored in grants:
         own = {stored.grant.problem, *(f"{it.op}: {it.problem}" for it in stored.grant.capabilities)}

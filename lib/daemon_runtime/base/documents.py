@@ -23,6 +23,8 @@ _SLIPS = {
     "\u00a0": "replace the no-break spaces there, or on the line before, with plain ones",
 }
 
+NUMBER = r"-?(0|[1-9]\d*(_\d{3})*)(\.\d+)?([eE][-+]?\d+)?"
+
 Place = Sequence[str | int]
 
 
@@ -107,7 +109,7 @@ class Document:
         text = node.value
         if text.lower() in ("", "~", "null", "true", "false"):
             return {"true": True, "false": False}.get(text.lower())
-        if not re.fullmatch(r"-?(0|[1-9]\d*(_\d{3})*)(\.\d+)?([eE][-+]?\d+)?", text, re.ASCII):
+        if not re.fullmatch(NUMBER, text, re.ASCII):
             return text
         try:
             return msgspec.json.decode(text.replace("_", ""))

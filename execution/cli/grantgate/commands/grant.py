@@ -1,25 +1,40 @@
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from daemon_runtime.admin.acl import PARTS
+from daemon_runtime.admin.grants.declared import read_declared
+from daemon_runtime.admin.grants.diff import diff_lines
+from daemon_runtime.admin.grants.export import as_yaml, export_policy
+from daemon_runtime.admin.grants.plan import ApplyPlan, PlannedItem, plan_apply
 from daemon_runtime.admin.grants.registry import (
     StoredGrant,
-    apply_grants,
+    apply_declared,
     delete_grants,
     find_grants,
     list_grants,
     set_status,
 )
-from daemon_runtime.admin.grants.validation import read_grants
+from daemon_runtime.admin.grants.review import Review
+from daemon_runtime.admin.grants.temporary import allow, end_temporary
+from daemon_runtime.admin.history.reading import read_history
 from daemon_runtime.admin.usage import usages_of
 from daemon_runtime.base import exact_json
-from daemon_runtime.gate.agents import default_ended
+from daemon_runtime.base.documents import Document
+from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.timestamps import parse_duration, parse_moment
+from daemon_runtime.gate.agents import default_ended, read_agents
+from daemon_runtime.policy.acl import names_match
 from daemon_runtime.policy.grant import Status
-from daemon_runtime.policy.role import Role
 from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.protocol import ACL, GRANT, ROLE, Entity
+from daemon_runtime.sync.refresh import refresh
+from grantgate.commands.freeze import note_freezes
+from grantgate.review_output import print_denied, print_diff, print_findings
 from grantgate.shell import (
     JsonFlag,
     Reason,
@@ -33,6 +48,9 @@ from grantgate.shell import (
     say,
     writing_store,
 )
+
+if TYPE_CHECKING:
+    from daemon_runtime.admin.migration.replay import Breakage
 
 app = new_app("Say what each agent may do. A change binds the agent's very next call.", group=True)
 
@@ -59,34 +77,192 @@ def _row(stored: StoredGrant) -> list[object]:
     return [grant.holder, grant.state(time.time()), stored.mode, len(stored.capabilities), grant.grant_id]
 
 
+# Beyond so many, `apply` only counts what is unchanged.
+_MOST_ROWS = 50
 _HEADINGS = ["subject", "state", "mode", "capabilities", "grant id"]
 _SHOWN = "grant_id match_sub match_iss match_thumbprint label state status_reason mode expires_at".split()  # noqa: SIM905
 
 
+class _Widens(Exception):
+    def __init__(self, review: Review) -> None:
+        self.review = review
+
+
+def _refuse_widening(plan: ApplyPlan) -> None:
+    if (review := Review(plan)).widens:
+        raise _Widens(review)
+
+
 @app.command()
 def apply(
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="JSON or YAML: one grant or role, or a list. - is standard input.")
+    path: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE_OR_FOLDER", help="Grants, roles and ACL rows in JSON or YAML. - is standard input."
+        ),
     ],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Change nothing, and replay recent calls.")] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="End the grants, roles and rows that it does not name.")
+    ] = False,
+    fail_if_wider: Annotated[
+        bool, typer.Option("--fail-if-wider", help="If anything widens or may widen, change nothing and exit with 1.")
+    ] = False,
+    since: Annotated[str, typer.Option(help="How far back --dry-run replays.")] = "7d",
+    reason: Reason = "",
     as_json: JsonFlag = False,
 ) -> None:
-    """Create or update grants and roles from a file, all or none."""
-    grants = read_grants(file)
-    with writing_store() as store:
-        results = apply_grants(store, grants)
-    roles = [(it.action, it.stored) for it in results if isinstance(it.stored, Role)]
-    applied = [(it.action, it.stored) for it in results if isinstance(it.stored, StoredGrant)]
-    emit({**role.fields, "action": action} for action, role in roles)
-    emit(_as_json(stored) | {"action": action} for action, stored in applied)
-    print_table(
-        ["action", "role", "capabilities"], ([it, role.name, len(role.permissions.capabilities)] for it, role in roles)
-    )
-    print_table(["action", *_HEADINGS], ([action, *_row(stored)] for action, stored in applied))
-    for _, stored in applied:
-        for problem in stored.problems:
-            note(f"warning: {stored.agent.subject} is denied, since {problem}")
-    if any(stored.mode == "permissive" for _, stored in applied):
+    """Create or update grants, roles and ACL rows, all or none, and print what changes."""
+    declared, start = read_declared(path), parse_moment(since, time.time())
+    denied: Sequence[Breakage] = ()
+    written: dict[str, Entity] = {}
+    with reading_store() if dry_run else writing_store() as store:
+        if dry_run:
+            from daemon_runtime.admin.grants.replaying import newly_denied
+
+            review = Review(plan_apply(store, declared, prune=prune, reason=reason))
+            denied = newly_denied(review, start)
+        else:
+            try:
+                check = _refuse_widening if fail_if_wider else lambda plan: None
+                plan, written = apply_declared(store, declared, prune=prune, reason=reason, check=check)
+                review = Review(plan)
+            except _Widens as refusal:
+                review = refusal.review
+    _print_items(review, written, denied, as_json)
+    print_diff(review)
+    print_findings(review)
+    if dry_run and review.changes:
+        print_denied(denied, start[:16].replace("T", " ") + " UTC")
+    for text in review.plan.notes:
+        note(f"warning: {text}")
+    note_freezes(store.location)
+    if fail_if_wider and review.widens:
+        note(f"Nothing was changed, since this {review.effect}. Once it is reviewed, apply it without --fail-if-wider.")
+        raise typer.Exit(1)
+    if dry_run:
+        hint("This was a dry run: nothing was changed.")
+
+
+def _print_items(review: Review, written: Mapping[str, Entity], denied: Sequence["Breakage"], as_json: bool) -> None:
+    plan = review.plan
+    is_whole = as_json or len(plan.items) <= _MOST_ROWS
+    items = plan.items if is_whole else plan.changed
+    agents = read_agents(plan.after, {it.revision.name for it in items if it.revision.entity_type == GRANT})
+    stored = {grant.grant_id: StoredGrant(grant, agent) for agent in agents.values() for grant in agent.grants}
+    denied_by_agent = defaultdict(list)
+    for breakage in denied:
+        denied_by_agent[breakage.agent_sub or ""].append(breakage)
+
+    def id_of(item: PlannedItem) -> str | None:
+        """None for what is yet to be created."""
+        entity = written.get(item.entity_id) or plan.before.get(item.entity_id)
+        return entity.entity_id if entity else None
+
+    def fields_of(item: PlannedItem) -> dict[str, Any]:
+        revision, change = item.revision, review.changes.get(item.entity_id)
+        own = (
+            _as_json(stored[item.entity_id]) | {"grant_id": id_of(item)}
+            if item.entity_id in stored
+            else revision.fields
+        )
+        reached = change.agents if change else []
+        if change and change.kind == "acl":
+            reached = [it for it in denied_by_agent if names_match(it, revision.name, generous=True)]
+        return own | {
+            "action": item.action, "kind": revision.kind, "name": revision.name,
+            "impact": change.effect if change else "none",
+            "diff": change.lines if change else [], "findings": review.findings(item.entity_id) if change else [],
+            "would_deny": [breakage for agent in reached for breakage in denied_by_agent.get(agent, ())],
+        }  # fmt: skip
+
+    emit(map(fields_of, items))
+    grants = [(item, stored[item.entity_id]) for item in items if item.entity_id in stored]
+    if not as_json:
+        roles, rows = (
+            [(it.action, it.revision.fields) for it in items if it.revision.entity_type == kind] for kind in (ROLE, ACL)
+        )
+        print_table(
+            ["action", "role", "capabilities"],
+            ([action, it.get("role"), len(it.get("capabilities", ()))] for action, it in roles),
+        )
+        print_table(["action", *_HEADINGS], ([item.action, *_row(it)[:-1], id_of(item)] for item, it in grants))
+        print_table(["action", *PARTS], ([action, *map(it.get, PARTS)] for action, it in rows))
+    if unchanged := len(plan.items) - len(items):
+        say(f"{unchanged:,} unchanged")
+    for _, it in grants:
+        for problem in it.problems:
+            note(f"warning: {it.agent.subject} is denied, since {problem}")
+    if any(it.mode == "permissive" and it.grant.is_active for _, it in grants):
         hint("A permissive agent may call any tool. List its tools, or set `enforcement: enforced`.")
+
+
+@app.command()
+def export(as_json: JsonFlag = False) -> None:
+    """Print every role, grant and ACL row as YAML that `grant apply` accepts."""
+    with reading_store() as store:
+        refresh(store)
+    with closing(EntityTable(store.location)) as table, table.database.snapshot():
+        items = export_policy(table)
+    emit(items)
+    if not as_json:
+        print(as_yaml(items), end="")
+
+
+@app.command()
+def history(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="An agent, a role, a server, an operator or an id.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(help="An age such as 7d, or a date.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the changes of policy, oldest first, with who made them and why."""
+    start = parse_moment(since, time.time()) if since else ""
+    with reading_store() as store:
+        entries = [it for it in read_history(store, name) if (it.changed_at or start) >= start]
+    emit(it.as_json() | {"diff": diff_lines(it.revision)} for it in entries)
+    for it in () if as_json else entries:
+        when, by = (it.changed_at or "time unknown")[:19], f"by {it.author}" if it.author else "made in the store"
+        say(
+            f"{when}  {it.action}  {it.revision.kind} {it.revision.name}  {by}"
+            + (f"  ({it.reason})" if it.reason else "")
+        )
+        for line in diff_lines(it.revision):
+            say(f"  {line}")
+    if not entries:
+        hint(f"No change of `{name}` is recorded." if name else "No change is recorded.")
+
+
+@app.command("allow")
+def allow_(
+    name: Name,
+    op: Annotated[str, typer.Argument(metavar="OP", help="Such as tool:github:merge_pull_request.")],
+    duration: Annotated[str | None, typer.Option("--for", help="How long, such as 30m or 1h.")] = None,
+    rules: Annotated[
+        list[str] | None, typer.Option("--rule", help="For a shell: a rule such as 'git push:*'. May be repeated.")
+    ] = None,
+    constraints: Annotated[str | None, typer.Option(help="Its param_constraints, as JSON or YAML.")] = None,
+    end: Annotated[bool, typer.Option("--end", help="End it now.")] = False,
+    reason: Reason = "",
+    as_json: JsonFlag = False,
+) -> None:
+    """Allow one more op for a time. It ends by itself, and `grant apply` leaves it."""
+    if end == (duration is not None):
+        raise InputError("say either how long it lasts, as in --for 1h, or --end")
+    terms: dict[str, Any] = {"rules": rules} if rules else {}
+    if constraints is not None:
+        terms["param_constraints"] = next(iter(Document(constraints, "--constraints").values), None)
+    with writing_store() as store:
+        if end:
+            end_temporary(store, name, op, reason)
+            say(f"{name} no longer has {op} for a time.")
+            return
+        access = allow(store, name, op, parse_duration(duration), reason, terms)
+    emit([access])
+    say(f"{access.agent_sub} may call {access.op} until {access.expires_at}.")
+    for text in access.notes:
+        hint(f"note: {text}")
 
 
 @app.command("list")
@@ -98,6 +274,7 @@ def list_(as_json: JsonFlag = False) -> None:
         fate = "denied" if default_ended(table) else "permissive"
     if_none = f"There are no grants, so every agent is {fate}. Add one with `grantgate grant apply FILE`."
     print_listing(grants, _HEADINGS, _row, _as_json, if_none)
+    note_freezes(store.location)
 
 
 @app.command()
@@ -130,7 +307,8 @@ def show(name: Name, as_json: JsonFlag = False) -> None:
 def _entry_rows(stored: StoredGrant) -> Iterator[list[object]]:
     roles = (stored.agent.roles[name] for name in stored.grant.roles if name in stored.agent.roles)
     for source, permissions in [(None, stored.grant.permissions), *((role.name, role.permissions) for role in roles)]:
-        for effect, entries in (("allow", permissions.capabilities), ("deny", permissions.deny)):
+        lasting = [it for it in permissions.temporary if it.expires_at > time.time()]
+        for effect, entries in (("allow", permissions.capabilities), ("for now", lasting), ("deny", permissions.deny)):
             for it in entries:
                 terms = {key: value for key, value in it.entry.items() if key != "op"}
                 yield [effect, it.op, source, exact_json.encode(terms).decode() if terms else None]

@@ -9,6 +9,7 @@ import typer
 from daemon_runtime.admin.keys import registry, trust
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import format_time, parse_duration
+from daemon_runtime.gate.only import only_text
 from daemon_runtime.identity.claim import new_run_id, operator_name
 from daemon_runtime.identity.key_files import PrivateKey, key_paths
 from daemon_runtime.identity.key_states import Fault, Key
@@ -142,6 +143,9 @@ def token(
     grant_id: Annotated[str | None, typer.Option(metavar="ID", help="Tie the run to this grant.")] = None,
     operator: Annotated[str | None, typer.Option(metavar="NAME", help="Whom the run is for; you by default.")] = None,
     run_id: Annotated[str | None, typer.Option(metavar="ID", help="By default, a new one.")] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Narrow the run to this file's capabilities.")
+    ] = None,
 ) -> None:
     """Print a run token, for the gateway or GRANTGATE_RUN_TOKEN. Needs the subject's key file in this home."""
     location, subject = _local(), checked_subject(subject)
@@ -154,7 +158,15 @@ def token(
         raise InputError(f"this home has no usable key of `{subject}`; run `grantgate key mint` or `key import`")
     run_id, operator = run_id or new_run_id(), operator or operator_name()
     print(
-        issue_run_token(location.home, subject, grant_id=grant_id, run_id=run_id, lifetime=seconds, operator=operator)
+        issue_run_token(
+            location.home,
+            subject,
+            grant_id=grant_id,
+            run_id=run_id,
+            lifetime=seconds,
+            operator=operator,
+            only=only_text(only) if only else None,
+        )
     )
 
 

@@ -1,30 +1,30 @@
 """Lists and changes the grants in a store. Each change binds this host's next call."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any
 
 from msgspec import Struct
 
+from daemon_runtime.admin.grants.declared import clean_item
+from daemon_runtime.admin.grants.plan import ApplyPlan, plan_apply, revoked_for_good
 from daemon_runtime.admin.grants.stored_format import with_format
-from daemon_runtime.admin.grants.validation import clean_grant, is_role
+from daemon_runtime.admin.history.changes import Fields
 from daemon_runtime.admin.history.writing import changing, commit_policy
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.gate.agents import Agent, read_agents, read_roles
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.capability import Capability
-from daemon_runtime.policy.grant import AgentGrant, Mode, Status, identity_of
+from daemon_runtime.policy.grant import AgentGrant, Mode, Status
 from daemon_runtime.policy.role import Role
 from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of
 from daemon_runtime.store.location import StoreLocation
-from daemon_runtime.store.protocol import ENFORCED_FLAG, GRANT, ROLE, Change, Entity, EntityStore
+from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, Change, Entity, EntityStore
 from daemon_runtime.sync.refresh import refresh
 
-# Applying a grant sets these, or removes them where it has none.
-_DECLARED = ("enforcement", "expires_at", "recipients", "roles", "deny", "files", "hosts", "env", "subagents")
 _STATUS_WORDS = {
     "active": ("restored", "restore"),
     "suspended": ("suspended", "suspend"),
@@ -110,51 +110,37 @@ def list_roles(store: EntityStore) -> dict[str, Role]:
 
 
 def commit_grants(
-    store: EntityStore, changes: Sequence[Change], action: str, reason: str = "", *, removed: Sequence[Entity] = ()
-) -> list[Entity]:
-    """As `commit_policy`, for changes that may give a grant new fields."""
-    with closing(EntityTable(store.location)) as table:
-        completed = with_format(table, changes)
+    store: EntityStore, changes: Sequence[Change], action: str, reason: str = "", *,
+    removed: Sequence[Entity] = (), table: EntityTable | None = None,
+) -> list[Entity]:  # fmt: skip
+    """As `commit_policy`, for changes that may give a grant new fields. `table` is the policy, if not the home's copy."""
+    with nullcontext(table) if table else closing(EntityTable(store.location)) as policy:
+        completed = with_format(policy, changes)
     return commit_policy(store, completed, action, reason, removed=removed)[: len(changes)]
 
 
+def apply_declared(
+    store: EntityStore, declared: Iterable[Fields], *, prune: bool = False, reason: str = "",
+    check: Callable[[ApplyPlan], object] = lambda plan: None,
+) -> tuple[ApplyPlan, dict[str, Entity]]:  # fmt: skip
+    """All or none. `check` may refuse the plan by raising. Also returns what was written, by the id of its item."""
+    with changing(store, alone=True):
+        check(plan := plan_apply(store, declared, prune=prune, reason=reason))
+        changes = {item.entity_id: item.change for item in plan.items if item.change}
+        written = commit_grants(store, [*changes.values()], "apply", reason, removed=plan.removed, table=plan.before)
+    return plan, dict(zip(changes, written, strict=True))
+
+
 def apply_grants(store: EntityStore, items: Iterable[Mapping[str, Any]]) -> list[Applied]:
-    """Upserts grants and roles, all or none. A grant keeps its status and capabilities unless new ones are given."""
-    refresh(store)
-    with closing(EntityTable(store.location)) as table:
-        grants = {identity_of(entity.snapshot): entity for entity in table.of_type(GRANT)}
-        roles = {str(entity.snapshot.get("role", "")).strip(): entity for entity in table.of_type(ROLE)}
-    # Roles first: a store that writes one entity at a time then never shows a grant without its role.
-    cleaned = sorted(map(clean_grant, items), key=is_role, reverse=True)
-    before = [roles.get(fields["role"]) if is_role(fields) else grants.get(identity_of(fields)) for fields in cleaned]
-    written = commit_grants(store, [_change(*pair) for pair in zip(before, cleaned, strict=True)], "apply")
-    holders = (holder_of(GRANT, it.snapshot) for it in written if it.entity_type == GRANT)
+    """Checks and upserts grants, roles and ACL rows. Returns the roles, then the grants."""
+    plan, written = apply_declared(store, [*map(clean_item, items)])
+    holders = (holder_of(GRANT, it.snapshot) for it in written.values() if it.entity_type == GRANT)
     stored = {it.grant.grant_id: it for it in local_grants(store.location, holders)}
     return [
-        Applied(
-            stored.get(entity.entity_id) or Role.from_fields(entity.entity_id, entity.snapshot),
-            "created" if old is None else "unchanged" if old == entity else "updated",
-        )
-        for old, entity in zip(before, written, strict=True)
+        Applied(stored.get(entity.entity_id) or Role.from_fields(entity.entity_id, entity.snapshot), item.action)
+        for item in plan.items
+        if (entity := written[item.entity_id]).entity_type != ACL
     ]
-
-
-def _change(current: Entity | None, fields: dict[str, Any]) -> Change:
-    if current is None:
-        defaults = {"label": holder_of(GRANT, fields), "status": "active", "capabilities": []}
-        return Change(ROLE, fields) if is_role(fields) else Change(GRANT, defaults | fields)
-    if (
-        not is_role(fields)
-        and (grant := AgentGrant.from_entity(current)).is_revoked
-        and fields.get("status") != "revoked"
-    ):
-        raise _revoked(grant)
-    return Change(current.entity_type, _update(current.snapshot, fields), current.entity_id)
-
-
-def _update(current: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    replaced = [*_DECLARED, *(["tool_capabilities"] if "capabilities" in fields else [])]
-    return {key: None for key in replaced if key in current} | dict(fields)
 
 
 def set_status(store: EntityStore, name: str, status: Status, reason: str = "", by: str = "") -> list[StoredGrant]:
@@ -168,7 +154,7 @@ def set_status(store: EntityStore, name: str, status: Status, reason: str = "", 
         grants = [AgentGrant.from_entity(it) for it in (store.get(it.grant.grant_id) for it in chosen) if it]
         changeable = [grant for grant in grants if grant.status != "revoked" or status == "revoked"]
         if not changeable:
-            raise _revoked(chosen[0].grant)
+            raise revoked_for_good(chosen[0].grant)
         verb, action = _STATUS_WORDS[status]
         changes = []
         for grant in changeable:
@@ -215,10 +201,3 @@ def revoke_grant(entity_id: str, reason: str = "", *, store: EntityStore | None 
 def _set_status(store: EntityStore | None, name: str, status: Status, reason: str) -> bool:
     with nullcontext(store) if store else closing(open_store()) as opened:
         return bool(set_status(opened, name, status, reason))
-
-
-def _revoked(grant: AgentGrant) -> InputError:
-    return InputError(
-        f"the grant of {grant.holder} is revoked, and that is final;"
-        f" run `grantgate grant delete {grant.grant_id}`, then apply a new one"
-    )

@@ -1,52 +1,26 @@
 """What our own writers accept. They refuse every key that they do not know, so that a slip cannot lift a limit."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from daemon_runtime.base.documents import Document, Place
-from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import near_miss, suggestion
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.policy.entry_checks import GrantError, clean_entry, time_text
-from daemon_runtime.policy.grant import FORMAT_KEY, AgentGrant, identity_of
+from daemon_runtime.policy.grant import FORMAT_KEY, AgentGrant
 from daemon_runtime.policy.role import POLICY_FIELDS, Permissions, Role, Subagent
 from daemon_runtime.policy.subject import subject_problem
 from daemon_runtime.store.schemas import name_digest
 
 _TEXT_KEYS = ("match_sub", "aauth_sub", "match_iss", "match_thumbprint", "label", "notes", "status_reason", "role")
-_GRANT_KEYS = (*_TEXT_KEYS[:-1], "status", "enforcement", "expires_at", "roles", *POLICY_FIELDS)
-_ROLE_KEYS = ("role", "label", "notes", *POLICY_FIELDS)
+GRANT_KEYS = (*_TEXT_KEYS[:-1], "status", "enforcement", "expires_at", "roles", *POLICY_FIELDS)
+ROLE_KEYS = ("role", "label", "notes", *POLICY_FIELDS)
 # What a store adds, so that a grant or role that was read from one can be applied again.
-_STORED_KEYS = ("tool_capabilities", FORMAT_KEY, "role_id")
+_STORED_KEYS = ("tool_capabilities", FORMAT_KEY, "role_id", "rule_id")
 _MAY_BE_NULL = (*_TEXT_KEYS, "expires_at", "recipients", "tool_capabilities")
 
 
 def is_role(fields: Mapping[str, Any]) -> bool:
     return "role" in fields and not fields.keys() & {"match_sub", "aauth_sub", "match_thumbprint"}
-
-
-def read_grants(path: str | Path) -> list[dict[str, Any]]:
-    """One grant or role, or a list of them, as JSON or YAML. The first fault is reported with its line."""
-    document = Document.read(path)
-    found: list[tuple[Place, Any]] = []
-    for index, value in enumerate(document.values):
-        found += (
-            [((index, at), item) for at, item in enumerate(value)] if isinstance(value, list) else [((index,), value)]
-        )
-    if not found:
-        raise InputError(f'{document.name} holds no grant; write one as {{"match_sub": "...", "capabilities": [...]}}')
-    grants: dict[object, dict[str, Any]] = {}
-    for place, raw in found:
-        try:
-            fields = clean_grant(raw)
-            if grants.setdefault(fields.get("role_id") or identity_of(fields), fields) is not fields:
-                raise GrantError(
-                    f"an earlier {'role' if is_role(fields) else 'grant'} has the same identity; merge the two"
-                )
-        except GrantError as error:
-            raise InputError(f"{document.where((*place, *error.place))}: {error}") from None
-    return list(grants.values())
 
 
 def clean_grant(raw: object) -> dict[str, Any]:
@@ -57,8 +31,10 @@ def clean_grant(raw: object) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _check_keys(raw: Mapping[str, Any], what: str, keys: Sequence[str]) -> None:
+def check_keys(raw: Mapping[str, Any], what: str, keys: Sequence[str]) -> None:
     for key, value in raw.items():
+        if key == "temporary":
+            raise GrantError("`temporary` belongs in no file; use `grantgate grant allow`, or `expires_at`", key)
         if key not in keys and key not in _STORED_KEYS:
             meant = near_miss(str(key), keys)
             hint = f" (did you mean `{meant}`?)" if meant else suggestion(str(key), keys)
@@ -72,7 +48,7 @@ def _check_keys(raw: Mapping[str, Any], what: str, keys: Sequence[str]) -> None:
 def _unreadable(problem: str) -> GrantError:
     """Messages quote the key at fault first."""
     quoted = problem.split("`")[1].split(".") if "`" in problem else []
-    if quoted and quoted[0] in (*_GRANT_KEYS, *_ROLE_KEYS):
+    if quoted and quoted[0] in (*GRANT_KEYS, *ROLE_KEYS):
         return GrantError(problem, *quoted)
     return GrantError(problem, "expires_at" if "time" in problem else "capabilities")
 
@@ -80,7 +56,7 @@ def _unreadable(problem: str) -> GrantError:
 def _clean_role(raw: Mapping[str, Any]) -> dict[str, Any]:
     if "roles" in raw:
         raise GrantError("roles do not nest; list each of them in the grant's `roles`", "roles")
-    _check_keys(raw, "role", _ROLE_KEYS)
+    check_keys(raw, "role", ROLE_KEYS)
     role = Role.from_fields("", raw)
     if not role.name or printable(role.name) != role.name:
         raise GrantError("`role` must be a name without invisible characters; type it again", "role")
@@ -91,7 +67,7 @@ def _clean_role(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _clean_grant(raw: Mapping[str, Any]) -> dict[str, Any]:
-    _check_keys(raw, "grant", _GRANT_KEYS)
+    check_keys(raw, "grant", GRANT_KEYS)
     grant = AgentGrant.from_entity(raw)
     if not (grant.match_sub or grant.match_thumbprint):
         raise GrantError("the grant names nobody; add `match_sub`")
@@ -111,6 +87,7 @@ def _clean_grant(raw: Mapping[str, Any]) -> dict[str, Any]:
         "label": grant.label or None,
         "notes": raw.get("notes"),
         "status": grant.status if "status" in raw else None,
+        "status_reason": raw.get("status_reason") if grant.status != "active" else None,
         # An empty list would otherwise read as an agent that is not migrated yet.
         "enforcement": grant.enforcement or ("enforced" if declares and not grant.capabilities else None),
         "expires_at": None if grant.expires_at is None else time_text(grant.expires_at),

@@ -58,10 +58,15 @@ def looser_calls(before: Decider, after: Decider, *, marks_only: bool) -> Iterat
         yield from _overlapping_globs(before, after)
 
 
+def probe_for(capability: Capability) -> _Probe:
+    """A call that only this op, and the wildcards above it, speak of."""
+    assert capability.kind
+    server, name = (_UNNAMED if it == "*" else it for it in (capability.server, capability.name))
+    return capability.op, capability.kind, server, name
+
+
 def _named(entries: Sequence[Entry]) -> Iterator[_Probe]:
-    for it in (entry.capability for entry in entries):
-        assert it.kind
-        yield it.op, it.kind, _UNNAMED if it.server == "*" else it.server, _UNNAMED if it.name == "*" else it.name
+    return (probe_for(entry.capability) for entry in entries)
 
 
 def _implied(entries: Sequence[Entry]) -> Iterator[_Probe]:

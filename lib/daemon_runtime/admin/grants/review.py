@@ -1,0 +1,163 @@
+"""What a plan means: its diff, and for each agent that it reaches, whether it widens."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+
+from msgspec import Struct
+
+from daemon_runtime.admin.grants.diff import diff_lines
+from daemon_runtime.admin.grants.plan import ApplyPlan, PlannedItem
+from daemon_runtime.admin.history.policy_state import PolicyState
+from daemon_runtime.base.exact_json import encode
+from daemon_runtime.base.spelling import visible_form
+from daemon_runtime.gate.agents import Agent, default_ended, read_agents, read_policy
+from daemon_runtime.policy.acl import AclRow, names_match
+from daemon_runtime.policy.comparison import Difference, Impact, compare, compare_rows, effect_of
+from daemon_runtime.policy.comparison.differences import IMPACTS
+from daemon_runtime.policy.grant import AgentGrant, is_pattern, key_holder
+from daemon_runtime.policy.subject import Identity, SubjectPolicy
+from daemon_runtime.store.entity_table import holder_of, is_raised_flag
+from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, ROLE, Change, EntityStore
+
+# They change no decision.
+_DESCRIPTIVE = frozenset(["match_sub", "aauth_sub", "label", "notes", "status_reason"])
+
+
+class ReviewedChange(Struct, frozen=True):
+    kind: str
+    name: str
+    action: str
+    effect: Impact
+    lines: list[str]
+    agents: list[str]
+    """Those that it reaches. An ACL row also reaches any that match and have no grant."""
+
+
+class ReviewFinding(Struct, frozen=True):
+    effect: Impact
+    text: str
+    agents: list[str]
+
+
+class Review:
+    def __init__(self, plan: ApplyPlan) -> None:
+        self.plan = plan
+        self._keys: dict[str, list[str]] = defaultdict(list)
+        for key in plan.before.of_type(KEY):
+            self._keys[holder_of(KEY, key.snapshot)].append(key_holder(str(key.snapshot.get("thumbprint"))))
+        self._subjects = {holder: subject for subject, holders in self._keys.items() for holder in holders if subject}
+        reached = [(item, self._reached_by(item)) for item in plan.changed]
+        by_agent = self._compare(
+            {agent for item, agents in reached if item.revision.entity_type != ACL for agent in agents}
+        )
+        self.changes: dict[str, ReviewedChange] = {}
+        """By the id of the plan's item."""
+        self._found: dict[str, dict[Difference, list[str]]] = {}
+        for item, agents in reached:
+            revision, found = item.revision, defaultdict(list)
+            if revision.entity_type == ACL:
+                rows = (None if it is None else AclRow.from_fields("", it) for it in (revision.before, revision.after))
+                found |= dict.fromkeys(compare_rows(*rows), agents)
+            for agent in agents if revision.entity_type != ACL else ():
+                for difference in by_agent[agent]:
+                    found[difference].append(agent)
+            self._found[item.entity_id] = found
+            self.changes[item.entity_id] = ReviewedChange(
+                revision.kind, revision.name, item.action, effect_of(found), diff_lines(revision), agents
+            )
+        self.effect = effect_of(difference for found in self._found.values() for difference in found)
+
+    @property
+    def widens(self) -> bool:
+        return self.effect in ("widens", "may widen")
+
+    def findings(self, entity_id: str | None = None) -> list[ReviewFinding]:
+        """Of one item, or of all; the gravest first."""
+        merged: dict[Difference, set[str]] = defaultdict(set)
+        for found in self._found.values() if entity_id is None else [self._found.get(entity_id, {})]:
+            for difference, agents in found.items():
+                merged[difference].update(agents)
+        findings = (ReviewFinding(it.effect, it.text, sorted(agents)) for it, agents in merged.items())
+        return sorted(findings, key=lambda it: IMPACTS.index(it.effect))
+
+    def _reached_by(self, item: PlannedItem) -> list[str]:
+        revision = item.revision
+        holders: Iterable[str]
+        if revision.entity_type == ACL:
+            row = AclRow.from_fields("", revision.fields)
+            holders = (
+                it for it in self.plan.after.holders(GRANT) if names_match(it, row.agent, generous=row.effect == "deny")
+            )
+        elif revision.entity_type == ROLE:
+            holders = self._holders_by_role.get(revision.name, ())
+        elif revision.entity_type in (GRANT, ENFORCED_FLAG):
+            holders = (holder_of(revision.entity_type, it) for it in (revision.before, revision.after) if it)
+        else:
+            holders = ()
+        return sorted({self._subjects.get(holder, holder) for holder in holders})
+
+    @cached_property
+    def _holders_by_role(self) -> dict[str, list[str]]:
+        holders, names_by_text = defaultdict(list), {}
+        for entity in self.plan.after.of_type(GRANT):
+            naming = {key: entity.snapshot[key] for key in ("roles", "subagents") if key in entity.snapshot}
+            if (text := encode(naming)) not in names_by_text:
+                names_by_text[text] = AgentGrant.from_entity(naming).named_roles
+            for name in names_by_text[text]:
+                holders[name].append(holder_of(GRANT, entity.snapshot))
+        return holders
+
+    def _compare(self, subjects: Collection[str]) -> dict[str, list[Difference]]:
+        """Most agents of a fleet are alike, and one stands for each kind."""
+        states = self.plan.before, self.plan.after
+        near = {subject: self._near_subject(subject) for subject in subjects}
+        first: dict[object, str] = {}
+        stand_ins = {
+            it: first.setdefault((near[it], *(self._likeness(state, it) for state in states)), it) for it in subjects
+        }
+        old, new = (read_agents(state, first.values()) for state in states)
+        now = time.time()
+        compared = {
+            it: compare(_policy_of(old[it], states[0], near[it]), _policy_of(new[it], states[1], None), now)
+            for it in first.values()
+        }
+        return {subject: compared[stand_in] for subject, stand_in in stand_ins.items()}
+
+    def _likeness(self, state: PolicyState, subject: str) -> bytes:
+        holders = [subject, *self._keys.get(subject, ())]
+        grants = state.held_by(GRANT, *holders)
+        said = [{key: value for key, value in it.snapshot.items() if key not in _DESCRIPTIVE} for it in grants]
+        ids = [it.entity_id for it in grants if len(grants) > 1]
+        return encode(
+            [said, ids, is_pattern(subject), any(map(is_raised_flag, state.held_by(ENFORCED_FLAG, *holders)))]
+        )
+
+    def _near_subject(self, subject: str) -> str | None:
+        """Without a grant, an agent is denied if its name is close to that of a restricted one."""
+        state = self.plan.before
+        if state.held_by(GRANT, subject) or not self._visible_forms & {visible_form(subject), "*"}:
+            return None
+        return read_policy(state, Identity(subject=subject)).near_subject
+
+    @cached_property
+    def _visible_forms(self) -> set[str]:
+        return {
+            "*" if is_pattern(it) else visible_form(it) for it in self.plan.before.holders(GRANT, ENFORCED_FLAG, KEY)
+        }
+
+
+def _policy_of(agent: Agent, state: PolicyState, near_subject: str | None) -> SubjectPolicy:
+    return SubjectPolicy(
+        identity=Identity(subject=agent.subject), grants=agent.grants, roles=agent.roles,
+        was_enforced=bool(agent.flagged), default_ended=default_ended(state), near_subject=near_subject,
+    )  # fmt: skip
+
+
+def review_changes(store: EntityStore, changes: Sequence[Change]) -> Review:
+    """For a writer that has made its changes itself. Those of stored entities carry their ids."""
+    plan = ApplyPlan(store)
+    for change in changes:
+        plan.add(change)
+    return Review(plan)
