@@ -101,12 +101,12 @@ def test_apply_is_all_or_nothing(host):
 
 def test_apply_upserts_and_prints_the_mode(host):
     grants = [GRANT, {"match_sub": "egret"}, {"match_sub": "stork", "capabilities": []}]
-    rows = [line.split()[:4] for line in apply(host, grants).stdout.splitlines()[1:]]
+    rows = [line.split()[:4] for line in apply(host, grants).stdout.splitlines()[1:4]]
     assert rows == [
         ["created", sub, "active", mode]
         for sub, mode in [(AGENT, "enforced"), ("egret", "permissive"), ("stork", "enforced")]
     ]
-    assert apply(host, GRANT | {"enforcement": "Shadow"}).stdout.split()[-6:-2] == [
+    assert apply(host, GRANT | {"enforcement": "Shadow"}).stdout.splitlines()[1].split()[:4] == [
         "updated",
         AGENT,
         "active",

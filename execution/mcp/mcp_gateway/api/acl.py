@@ -1,10 +1,13 @@
 """The ACL of the agent in the path. A row's `agent` is that subject or glob."""
 
+import re
+
+from msgspec.structs import asdict
 from starlette.responses import Response
 
-from daemon_runtime.admin.acl import NoSuchRow, StoredRow, add_row, find_rows, list_rows, remove_rows
+from daemon_runtime.admin.acl import NoSuchRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.policy.acl import is_glob, matches
+from daemon_runtime.policy.acl import is_glob, listed, matches
 from mcp_gateway.api.routing import AGENT, ApiCall, RequestModel, not_admin, reply, route
 
 
@@ -12,38 +15,49 @@ class _NewRow(RequestModel, frozen=True):
     operator: str
     tool: str
     effect: str
+    reason: str = ""
 
 
 class _RowId(RequestModel, frozen=True):
     id: str = ""
 
 
-def _overlap(one: str, other: str) -> bool:
-    return one == other or matches(one, other) or matches(other, one)
+def _may_overlap(one: str, other: str) -> bool:
+    """Whether some name could match both. When in doubt, yes."""
+    if not (is_glob(one) and is_glob(other)):
+        return matches(one, other) or matches(other, one)
+    (start, *_, end), (other_start, *_, other_end) = (re.split(r"\[.*\]|[*?\[]", it) for it in (one, other))
+    starts_fit = start.startswith(other_start) or other_start.startswith(start)
+    return starts_fit and (end.endswith(other_end) or other_end.endswith(end))
 
 
-def _bears_on(call: ApiCall, row: StoredRow) -> bool:
-    if not is_glob(call.agent):
-        return matches(call.agent, row.agent)
-    # A wider row, such as one for `*`, also binds the agents of a narrower admin.
-    return any(_overlap(glob, row.agent) for glob in call.operator.admin_of) and _overlap(call.agent, row.agent)
+def may_bind_own(call: ApiCall, agents: str) -> bool:
+    """Whether a row for these agents could bind one that the path names, and that the caller administers."""
+    return any(
+        _may_overlap(pattern, call.agent.casefold()) and _may_overlap(pattern, glob.casefold())
+        for pattern in (agents.casefold(), *listed(agents.casefold()))
+        for glob in call.operator.admin_of
+    )
 
 
-def _check_change(call: ApiCall, agent: str) -> None:
+def check_change(call: ApiCall, agent: str) -> None:
     if not call.operator.administers_all(agent):
         raise not_admin(call.operator, agent)
 
 
 def rows(call: ApiCall) -> Response:
     with call.services.store() as store:
-        return reply({"rows": [row for row in list_rows(store) if _bears_on(call, row)]})
+        found = [row for row in list_rows(store) if may_bind_own(call, row.agent)]
+    return reply({"rows": [asdict(row) | {"removable": call.operator.administers_all(row.agent)} for row in found]})
 
 
 def add(call: ApiCall) -> Response:
-    _check_change(call, call.agent)
+    check_change(call, call.agent)
     wanted = call.body(_NewRow)
     with call.services.store() as store:
-        row, is_new = add_row(store, wanted.operator, call.agent, wanted.tool, wanted.effect, call.operator.name)
+        row, is_new = add_row(
+            store, wanted.operator, call.agent, wanted.tool, wanted.effect, call.operator.name, wanted.reason
+        )
     return reply(row, 201 if is_new else 200)
 
 
@@ -53,9 +67,9 @@ def remove(call: ApiCall) -> Response:
         raise InputError("no row is named; add ?id= and the id of one row")
     with call.services.store() as store:
         [row] = find_rows(store, [row_id])
-        if row.agent != call.agent and not (is_glob(call.agent) and _bears_on(call, row)):
+        if row.agent != call.agent and not (is_glob(call.agent) and may_bind_own(call, row.agent)):
             raise NoSuchRow(f"row {row.id} is not a row of {call.agent}; put the row's own `agent` in the path")
-        _check_change(call, row.agent)
+        check_change(call, row.agent)
         remove_rows(store, [row])
     return reply(row)
 

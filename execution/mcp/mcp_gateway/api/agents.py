@@ -31,6 +31,7 @@ class _AgentPageQuery(RequestModel, frozen=True):
 class _NewStatus(RequestModel, frozen=True):
     status: Status
     reason: Annotated[str, Meta(max_length=1000)] = ""
+    grant_id: str | None = None
 
 
 def _capability(capability: Capability) -> dict[str, Any]:
@@ -62,6 +63,7 @@ def _grant(stored: StoredGrant, usage: list[Usage] | None) -> dict[str, Any]:
         "expires_at": grant.expires_at and format_time(grant.expires_at),
         "roles": grant.roles,
         "capabilities": [_capability(capability) for capability in stored.capabilities],
+        "temporary": [_capability(it) for it in grant.permissions.temporary if it.expires_at > time.time()],
         "deny": [_capability(denial) for it in (grant.permissions, *roles) for denial in it.deny],
         "problems": stored.problems,
         "usage": usage,
@@ -92,16 +94,21 @@ def page(call: ApiCall) -> Response:
     return reply({"agents": _agents(call, shown), "total": len(found)})
 
 
-def change_status(call: ApiCall) -> Response:
+def own_grants(call: ApiCall) -> list[StoredGrant]:
+    """Of the one agent in the path, for its admin."""
     if not call.operator.administers(call.agent):
         raise not_admin(call.operator, call.agent)
-    wanted = call.body(_NewStatus)
-    grants = call.services.grants().get(call.agent)
-    if not grants:
+    if not (grants := call.services.grants().get(call.agent)):
         raise HTTPException(404, f"{call.agent} has no grant; write one with `grantgate grant apply`")
-    reason = wanted.reason or f"set to {wanted.status} by {call.operator.name}"
+    return grants
+
+
+def change_status(call: ApiCall) -> Response:
+    grants, wanted = own_grants(call), call.body(_NewStatus)
+    if wanted.grant_id is not None and all(it.grant.grant_id != wanted.grant_id for it in grants):
+        raise HTTPException(404, f"{call.agent} has no grant with that id; read its grants again")
     with call.services.store() as store:
-        set_status(store, call.agent, wanted.status, reason)
+        set_status(store, wanted.grant_id or call.agent, wanted.status, wanted.reason, call.operator.name)
     return reply(_agents(call, [call.services.grants()[call.agent]])[0])
 
 

@@ -113,7 +113,7 @@ def commit_grants(
     store: EntityStore, changes: Sequence[Change], action: str, reason: str = "", *,
     removed: Sequence[Entity] = (), table: EntityTable | None = None,
 ) -> list[Entity]:  # fmt: skip
-    """As `commit_policy`, for changes that may give a grant new fields. `table` is the policy, if not the home's copy."""
+    """As `commit_policy`, for changes that may give a grant new fields. `table` replaces the home's copy."""
     with nullcontext(table) if table else closing(EntityTable(store.location)) as policy:
         completed = with_format(policy, changes)
     return commit_policy(store, completed, action, reason, removed=removed)[: len(changes)]

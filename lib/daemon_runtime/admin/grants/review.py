@@ -11,7 +11,6 @@ from daemon_runtime.admin.grants.diff import diff_lines
 from daemon_runtime.admin.grants.plan import ApplyPlan, PlannedItem
 from daemon_runtime.admin.history.policy_state import PolicyState
 from daemon_runtime.base.exact_json import encode
-from daemon_runtime.base.spelling import visible_form
 from daemon_runtime.gate.agents import Agent, default_ended, read_agents, read_policy
 from daemon_runtime.policy.acl import AclRow, names_match
 from daemon_runtime.policy.comparison import Difference, Impact, compare, compare_rows, effect_of
@@ -137,15 +136,9 @@ class Review:
     def _near_subject(self, subject: str) -> str | None:
         """Without a grant, an agent is denied if its name is close to that of a restricted one."""
         state = self.plan.before
-        if state.held_by(GRANT, subject) or not self._visible_forms & {visible_form(subject), "*"}:
+        if state.held_by(GRANT, subject) or state.holders_like(subject, GRANT, ENFORCED_FLAG, KEY) == [subject]:
             return None
         return read_policy(state, Identity(subject=subject)).near_subject
-
-    @cached_property
-    def _visible_forms(self) -> set[str]:
-        return {
-            "*" if is_pattern(it) else visible_form(it) for it in self.plan.before.holders(GRANT, ENFORCED_FLAG, KEY)
-        }
 
 
 def _policy_of(agent: Agent, state: PolicyState, near_subject: str | None) -> SubjectPolicy:

@@ -13,7 +13,6 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import operator_name
 
-_TOKEN = "GRANTGATE_OPERATOR_TOKEN"
 _authenticated: ContextVar[str | None] = ContextVar("authenticated", default=None)
 
 
@@ -49,7 +48,7 @@ def system_author(environ: Mapping[str, str]) -> Author:
 def current_author(home: Home, environ: Mapping[str, str]) -> Author:
     if operator := _authenticated.get():
         return replace(system_author({}), operator=operator)
-    token = environ.get(_TOKEN, "").strip()
+    token = environ.get(environment.OPERATOR_TOKEN, "").strip()
     return replace(system_author(environ), operator=_holder_of(token, home) if token else None)
 
 
@@ -58,5 +57,7 @@ def _holder_of(token: str, home: Home) -> str:
 
     with closing(Operators(home)) as operators:
         if (operator := operators.authenticate(token)) is None:
-            raise InputError(f"{_TOKEN} is no operator's token here; unset it, or see `grantgate operator add`")
+            raise InputError(
+                f"{environment.OPERATOR_TOKEN} is no operator's token here; unset it, or see `grantgate operator add`"
+            )
     return operator.name

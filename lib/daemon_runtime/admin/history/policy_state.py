@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from daemon_runtime.base.spelling import visible_form
 from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.protocol import Entity
 
@@ -14,6 +15,7 @@ class PolicyState(EntityTable):
         self.by_id = {entity.entity_id: entity for entity in entities}
         self._by_type: dict[str, list[Entity]] = defaultdict(list)
         self._by_holder: dict[str, dict[str, list[Entity]]] = defaultdict(lambda: defaultdict(list))
+        self._by_form: dict[tuple[str, ...], defaultdict[str, list[str]]] = {}
         for entity in self.by_id.values():
             self._by_type[entity.entity_type].append(entity)
             self._by_holder[entity.entity_type][holder_of(entity.entity_type, entity.snapshot)].append(entity)
@@ -29,3 +31,11 @@ class PolicyState(EntityTable):
 
     def holders(self, *entity_types: str) -> list[str]:
         return list(dict.fromkeys(holder for kind in entity_types for holder in self._by_holder[kind]))
+
+    def holders_like(self, subject: str, *entity_types: str) -> list[str]:
+        if entity_types not in self._by_form:
+            self._by_form[entity_types] = by_form = defaultdict(list)
+            for holder in self.holders(*entity_types):
+                by_form["*" if "*" in holder or "," in holder else visible_form(holder)].append(holder)
+        by_form = self._by_form[entity_types]
+        return list(dict.fromkeys([subject, *by_form.get(visible_form(subject), ()), *by_form.get("*", ())]))
