@@ -314,7 +314,7 @@ def test_a_restore_keeps_freezes_and_the_history_and_is_in_it(host, tmp_path):
     ],
 )
 def test_one_bad_file_refuses_its_folder(tmp_path, name, content, message):
-    with pytest.raises(InputError, match="holds no .yaml"):
+    with pytest.raises(InputError, match=r"holds no \.yaml"):
         read_declared(tmp_path)
     for path, text in {"a.json": json.dumps(FLEET), "README.md": "[", ".git/x.yaml": "[", name: None}.items():
         (tmp_path / path).parent.mkdir(exist_ok=True)

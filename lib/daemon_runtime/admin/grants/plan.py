@@ -103,6 +103,9 @@ def _key(entity_type: str, fields: Mapping[str, Any]) -> object:
 
 def _grant_change(plan: ApplyPlan, current: Entity | None, fields: Fields, reason: str) -> Change:
     fields, holder = dict(fields), holder_of(GRANT, fields)
+    if "roles" in fields:
+        # To move entries into a role is to take them out of the grant.
+        fields = {"capabilities": [], **fields, "roles": fields["roles"] or None}
     was = str(current.snapshot.get("status")).strip().lower() if current else "active"
     if current and was == "revoked" != fields.get("status"):
         raise revoked_for_good(AgentGrant.from_entity(current))

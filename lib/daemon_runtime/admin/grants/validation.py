@@ -91,9 +91,8 @@ def _clean_grant(raw: Mapping[str, Any]) -> dict[str, Any]:
         # An empty list would otherwise read as an agent that is not migrated yet.
         "enforcement": grant.enforcement or ("enforced" if declares and not grant.capabilities else None),
         "expires_at": None if grant.expires_at is None else time_text(grant.expires_at),
-        "roles": list(grant.roles) or None,
-        # To move entries into a role is to take them out of the grant.
-        "capabilities": fields["capabilities"] if declares or "roles" in raw else None,
+        "roles": list(grant.roles) if "roles" in raw else None,
+        "capabilities": fields["capabilities"] if declares else None,
     }
 
 

@@ -42,6 +42,7 @@ from daemon_runtime.store.protocol import (
     EntityStore,
     Observation,
 )
+from daemon_runtime.store.sql_store import SqlStore
 
 DIRECT = "direct"
 # A store's own time for a write lies within this of ours.
@@ -162,7 +163,7 @@ def _timeline(store: EntityStore, life: _Life, *, with_log: bool) -> list[tuple[
     entity_type = next(life.versions).entity_type
     log = _log_of(store, life.current) if life.current and with_log else []
     events: list[tuple[str, HistoryEntry | Observation]] = [(it.changed_at or "", it) for it in life.entries]
-    events += [(format_time(parse_time(it.observed_at)), it) for it in log if not _is_ours(store, life, it)]
+    events += [(format_time(parse_time(it.observed_at)), it) for it in _made_by_others(store, life.entries, log)]
     timeline: list[tuple[str, HistoryEntry]] = []
     state: Fields | None = None
 
@@ -213,16 +214,24 @@ def _observed(store: EntityStore, entity_type: str, state: Fields | None, fields
     return fields_after(store, entity_type, state or {}, fields)
 
 
-def _is_ours(store: EntityStore, life: _Life, observation: Observation) -> bool:
-    """Whether it is part of a write that the history has."""
-    at = parse_time(observation.observed_at)
-    for entry in life.entries:
-        if abs(parse_time(entry.changed_at) - at) <= _SAME_WRITE_SECONDS:
-            revision = entry.revision
-            if revision.after is None:
-                # Neotoma deletes by marking an entity, and revoking a grant.
-                if plain_fields("", observation.fields) in ({}, {"status": "revoked"}):
-                    return True
-            elif is_same(_observed(store, revision.entity_type, revision.after, observation.fields), revision.after):
-                return True
-    return False
+def _made_by_others(
+    store: EntityStore, entries: Sequence[HistoryEntry], log: Sequence[Observation]
+) -> Iterator[Observation]:
+    """Each of our writes left one run of observations, and both are in order."""
+    first, is_begun = 0, False
+    for observation in log:
+        found = next((at for at in range(first, len(entries)) if _is_part_of(store, entries[at], observation)), None)
+        if found is None:
+            yield observation
+        first, is_begun = (first + is_begun, False) if found is None else (found, True)
+
+
+def _is_part_of(store: EntityStore, entry: HistoryEntry, observation: Observation) -> bool:
+    revision, delay = entry.revision, parse_time(observation.observed_at) - parse_time(entry.changed_at)
+    # A SQL store is given its times by the writer, and Neotoma has a clock of its own.
+    if not (0 if isinstance(store, SqlStore) else -_SAME_WRITE_SECONDS) <= delay <= _SAME_WRITE_SECONDS:
+        return False
+    if revision.after is None:
+        # Neotoma deletes by marking an entity, and revoking a grant.
+        return plain_fields("", observation.fields) in ({}, {"status": "revoked"})
+    return is_same(_observed(store, revision.entity_type, revision.after, observation.fields), revision.after)
