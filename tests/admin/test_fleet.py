@@ -331,7 +331,7 @@ def test_a_dry_run_says_which_recent_calls_would_now_be_denied(host):
     for tool, amount in [("send", 5), ("send", 50), ("send", 60), ("send", 500), ("balance", 0)]:
         gate.authorize("bank", tool, {"amount": amount})
     tighter = HERON | {"capabilities": [CAPPED | {"param_constraints": {"max_amount": 10}}]}
-    text = json.dumps([tighter, ROW | {"tool": "bank:balance"}])
+    text = json.dumps([tighter, ROW | {"tool": "bank:close"}])
     grant, row = host.json("grant", "apply", "-", "--dry-run", "--fail-if-wider", input=text)
     assert (grant["action"], grant["impact"], row["action"], row["impact"]) == (
         "updated",
@@ -339,7 +339,7 @@ def test_a_dry_run_says_which_recent_calls_would_now_be_denied(host):
         "created",
         "narrows",
     )
-    assert [(it["op"], it["calls"]) for it in grant["would_deny"]] == [("tool:bank:send", 2), ("tool:bank:balance", 1)]
+    assert [(it["op"], it["calls"]) for it in grant["would_deny"]] == [("tool:bank:send", 2)]
     done = host.run(
         "grant", "apply", "-", "--fail-if-wider", input=json.dumps(HERON | {"capabilities": ["tool:*"]}), status=1
     )

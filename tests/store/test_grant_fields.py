@@ -118,4 +118,5 @@ def test_a_role_and_its_grant_change_in_one_request(host, neotoma):  # noqa: F81
     host.apply(role | {"deny": FIRST["deny"]}, grant)
     neotoma.requests.clear()
     host.apply(role, grant | {"deny": FIRST["deny"]})
-    assert [[it["entity_type"] for it in body["entities"]] for body in neotoma.sent("/store")] == [[ROLE, GRANT]]
+    sent = [[it["entity_type"] for it in body["entities"]] for body in neotoma.sent("/store")]
+    assert sent == [["policy_change"], [ROLE, GRANT]]

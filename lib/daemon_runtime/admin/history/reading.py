@@ -220,13 +220,18 @@ def _made_by_others(
     """Each of our writes left one run of observations, and both are in order."""
     first, is_begun = 0, False
     for observation in log:
-        found = next((at for at in range(first, len(entries)) if _is_part_of(store, entries[at], observation)), None)
+        matching = (
+            at
+            for at in range(first, len(entries))
+            if _is_part_of(store, entries[at], observation, is_begun and at == first)
+        )
+        found = next(matching, None)
         if found is None:
             yield observation
         first, is_begun = (first + is_begun, False) if found is None else (found, True)
 
 
-def _is_part_of(store: EntityStore, entry: HistoryEntry, observation: Observation) -> bool:
+def _is_part_of(store: EntityStore, entry: HistoryEntry, observation: Observation, is_begun: bool) -> bool:
     revision, delay = entry.revision, parse_time(observation.observed_at) - parse_time(entry.changed_at)
     # A SQL store is given its times by the writer, and Neotoma has a clock of its own.
     if not (0 if isinstance(store, SqlStore) else -_SAME_WRITE_SECONDS) <= delay <= _SAME_WRITE_SECONDS:
@@ -234,4 +239,8 @@ def _is_part_of(store: EntityStore, entry: HistoryEntry, observation: Observatio
     if revision.after is None:
         # Neotoma deletes by marking an entity, and revoking a grant.
         return plain_fields("", observation.fields) in ({}, {"status": "revoked"})
-    return is_same(_observed(store, revision.entity_type, revision.after, observation.fields), revision.after)
+    leaves_before, leaves_after = (
+        is_same(_observed(store, revision.entity_type, it, observation.fields), it)
+        for it in (revision.before, revision.after)
+    )
+    return leaves_after and (is_begun or not leaves_before)
