@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from daemon_runtime.admin.migration.history import OnProgress
+from daemon_runtime.admin.migration.learn import Forecast
 from daemon_runtime.admin.migration.plans import Plan
 from daemon_runtime.admin.migration.replay import Breakage
 from daemon_runtime.admin.migration.steps import Step
@@ -62,6 +63,16 @@ def print_plan(plan: Plan) -> None:
         say(f"  + {key} {exact_json.encode(items).decode()}")
     for text in plan.notes:
         say(f"  note: {text}")
+
+
+def forecast_text(forecast: Forecast | None) -> str:
+    if forecast is None:
+        return "one run says nothing of how often a new one would be denied; let it run again"
+    text = (
+        f"{forecast.denied / forecast.runs:.1%} of new runs would meet a denial"
+        f" ({forecast.denied:,} of {forecast.runs:,} runs, each judged by what the others teach)"
+    )
+    return text + (f", from {first_few(list(forecast.causes))}" if forecast.causes else "")
 
 
 def plan_json(plan: Plan, applied: bool) -> dict[str, Any]:

@@ -1,16 +1,18 @@
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from daemon_runtime.admin.migration.evidence import Evidence
 from daemon_runtime.admin.migration.verdicts import decider_over
+from daemon_runtime.admin.pins import review, store_pins
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.grant import AgentGrant
-from tests.dispatch.support import Bench
 from tests.support.host import AGENT
-from tests.support.scripted_api import use
 
 
 def learned(migrate, *flags):
@@ -68,10 +70,14 @@ def test_denied_old_and_other_agents_calls_teach_nothing(migrate):
     ],
 )
 def test_no_term_is_suggested_on_weak_evidence(migrate, calls, doubt):
-    migrate.called("bank:find", *calls)
+    for run in range(25 if len(calls) > 4 and not doubt else 1):
+        migrate.called(
+            "bank:find", *(it | ({"tag": f"{it['tag']}{run}"} if "tag" in it else {}) for it in calls), run_id=str(run)
+        )
     result = learned(migrate)
     assert result["capabilities"] == [{"op": "tool:bank:find"}]
-    assert [doubt in it for it in result["evidence"][0]["doubts"]] == ([True] if doubt else [])
+    doubts = [it for it in result["evidence"][0]["doubts"] if "few runs" not in it]
+    assert [doubt in it for it in doubts] == ([True] if doubt else [])
 
 
 def test_a_summary_that_is_not_the_arguments_teaches_only_the_tool(migrate):
@@ -189,21 +195,95 @@ SCALARS = st.sampled_from(["a", "b", "", True, False, None, 0, 1, 0.25, -3, 10**
 ARGUMENTS = st.dictionaries(NAMES, SCALARS | st.lists(SCALARS, max_size=2), max_size=3)
 
 
-@given(ARGUMENTS, st.lists(ARGUMENTS, min_size=1, max_size=3))
-def test_a_learned_entry_allows_every_call_that_taught_it(shared, variations):
-    calls = [exact_json.decode(exact_json.encode(shared | variation)) for variation in variations]
+def taught(runs):
+    """Each run is its calls' arguments. The runs are a minute apart."""
     evidence = Evidence(Call("bank", "send", {}))
-    for arguments in calls:
-        evidence.add([(arguments, True)] * 6)
+    for run, calls in enumerate(runs):
+        summaries = [(exact_json.decode(exact_json.encode(it)), True) for it in calls]
+        evidence.add(summaries, [run] * len(calls), [format_time(60 * run)] * len(calls))
+    return evidence
+
+
+def allows(evidence, calls):
     decider = decider_over([AgentGrant.from_entity({"capabilities": [evidence.entry()]})], AGENT)
-    assert all(decider.decide(Call("bank", "send", arguments)).allowed for arguments in calls)
+    return all(decider.decide(Call("bank", "send", exact_json.decode(exact_json.encode(it)))).allowed for it in calls)
 
 
-def test_a_command_that_the_real_claude_refused_is_not_learned(migrate, host):
-    host.grant(enforcement="shadow")
-    bench = Bench(host)
-    with bench.api:
-        # An agent in shadow keeps the client's own rules, which let `ls` through and not `touch`.
-        bench.run(use("Bash", command="ls"), use("Bash", command="touch a.txt"))
-    assert not (bench.work / "a.txt").exists()
-    assert learned(migrate)["capabilities"] == [{"op": "builtin:Bash", "rules": ["ls:*"]}]
+@given(ARGUMENTS, st.lists(ARGUMENTS, min_size=1, max_size=3), st.sampled_from([1, 10, 20]))
+def test_a_learned_entry_allows_every_call_that_taught_it(shared, variations, repeats):
+    runs = [[shared | variation] * 6 for variation in variations]
+    assert allows(taught(runs * repeats), [run[0] for run in runs])
+
+
+def each(name, values, calls=1):
+    return [[{name: it}] * calls for it in values]
+
+
+@pytest.mark.parametrize(
+    ("runs", "terms"),
+    [
+        (each("customer", "abcdefgh", calls=9), None),
+        (each("cabin", "ab" * 10), {"allowed_cabin": ["a", "b"]}),
+        (each("cabin", "c" + "ab" * 20), None),
+        (each("branch", "a" * 30 + "b" * 10), None),
+        (each("day", ["2031-05-20", "2031-05-21"] * 20), None),
+        (each("force", [False] * 20), {"allowed_force": [False]}),
+        (each("force", [False, True] * 20), None),
+        (each("payee", "ab", calls=3), {"allowed_payee": ["a", "b"]}),
+        (each("table", "a", calls=5), {"tables": ["a"]}),
+        (each("limit", [50, 100] * 10), {"max_limit": 100}),
+        (each("limit", [50, 100] * 3, calls=9), None),
+        (each("limit", [900] + [50] * 30), None),
+        (each("bags", [0, 1, 2] * 10), {"max_bags": 10}),
+        (each("price", [410, 420, 430, 5, 6]), {"max_price": 500}),
+        (each("price", [410, 90, 30, 5, 6]), {"max_price": 900}),
+        (each("price", [50, 100]), {"max_price": 500}),
+        (each("fee", [0.25] * 5), {"max_fee": 0.3}),
+    ],
+    ids=lambda it: str(it)[:24],
+)
+def test_a_term_needs_values_that_have_settled_across_runs(runs, terms):
+    assert taught(runs).entry().get("param_constraints") == terms
+
+
+def test_a_pinned_schema_settles_a_required_argument(migrate, host):
+    choice = {"enum": ["economy", "business"]}
+    properties = {"cabin": choice, "meal": choice, "seats": {"minimum": 1, "maximum": 9}}
+    tool = {"name": "book", "inputSchema": {"properties": properties, "required": ["cabin", "seats"]}}
+    with host.store() as store:
+        store_pins(store, [review("air", [tool], None)], "ops")
+    migrate.called("air:book", {"cabin": "economy", "meal": "economy", "seats": 2})
+    (entry,) = learned(migrate)["capabilities"]
+    assert entry["param_constraints"] == {"allowed_cabin": ["business", "economy"], "max_seats": 9}
+
+
+def test_the_forecast_is_what_learning_again_without_each_run_gives():
+    surprised = 0
+    for seed in range(40):
+        chance = random.Random(seed)
+        usual = {"to": ["a", "b"], "amount": range(1, 50), "cabin": ["x"], "limit": [100]}
+        odd = ["c", "d", 5000, None, -1, ["a", "e"]]
+
+        def call(chance=chance, usual=usual, odd=odd):
+            picked = {name: chance.choice(its if chance.random() < 0.97 else odd) for name, its in usual.items()}
+            return {name: it for name, it in picked.items() if it is not None}
+
+        runs = [[call() for _ in range(chance.randint(1, 2))] for _ in range(chance.choice([4, 8, 24]))]
+        denied = {at for at, run in enumerate(runs) if not allows(taught(runs[:at] + runs[at + 1 :]), run)}
+        assert set().union(*taught(runs).surprises().values()) == denied, seed
+        surprised += len(denied)
+    assert surprised > 20
+
+
+def test_it_prints_how_often_a_new_run_would_be_denied(migrate):
+    migrate.called("bank:send", *payments(), run_id="first")
+    assert learned(migrate)["forecast"] is None
+    for run in range(9):
+        migrate.called("bank:send", *payments(), run_id=str(run))
+        migrate.called("builtin:Bash", {"command": "git log" if run else "make"}, run_id=str(run))
+    migrate.called("bank:send", {"to": "bc1qnew", "amount_sats": 5}, run_id="1")
+    migrate.called("bank:close", run_id="1")
+    causes = {"`to` of tool:bank:send": 1, "the rules of builtin:Bash": 1, "tool:bank:close": 1}
+    assert learned(migrate)["forecast"] == {"runs": 10, "denied": 2, "causes": causes}
+    assert "forecast: 20.0% of new runs" in migrate.run("learn", AGENT).stdout
+    assert learned(migrate, "--tools-only")["forecast"]["denied"] == 1

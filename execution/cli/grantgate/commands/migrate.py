@@ -20,6 +20,7 @@ from grantgate.migration_output import (
     NOBODY,
     conclude,
     first_few,
+    forecast_text,
     plan_json,
     print_breakages,
     print_plan,
@@ -159,11 +160,18 @@ def learn(
         if apply:
             apply_plans(fleet, plans, operator_name())
     for result in results:
-        emit([plan_json(result.plan, apply) | {"capabilities": result.capabilities, "evidence": result.evidence}])
+        emit(
+            [
+                plan_json(result.plan, apply)
+                | {key: getattr(result, key) for key in ("capabilities", "evidence", "forecast")}
+            ]
+        )
         print_plan(result.plan)
         for seen in result.evidence:
             thin = f"; thin evidence: {'; '.join(seen.doubts)}" if seen.doubts else ""
             say(f"  seen: {seen.op}, {seen.calls:,} call{'s' * (seen.calls != 1)}{thin}")
+        if result.evidence:
+            say(f"  forecast: {forecast_text(result.forecast)}")
     conclude(plans, apply)
 
 

@@ -4,106 +4,91 @@ A constraint denies a call that lacks its argument, so only an argument that eve
 """
 
 import re
-from collections import Counter
-from collections.abc import Sequence
-from decimal import ROUND_CEILING, Context, Decimal
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from itertools import compress, islice
 from typing import Any
 
+from daemon_runtime.admin.migration.arguments import ENOUGH_CALLS, ENOUGH_RUNS, Argument, Run, Usage, note_runs
 from daemon_runtime.admin.migration.commands import COMMAND, rule_for, visible_commands
 from daemon_runtime.admin.migration.history import hides
 from daemon_runtime.admin.migration.tool_lists import GrantEntry
-from daemon_runtime.base.spelling import snake_case
 from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.constraints import ALIASES
-from daemon_runtime.policy.fields import Number
 from daemon_runtime.policy.shell.commands import Command
 from daemon_runtime.policy.shell.parser import parse_command_line
 from daemon_runtime.policy.shell.rules import Rule
 
-# Fewer calls than this suggest no terms.
-ENOUGH_CALLS = 5
-# A list is suggested once its values have each come up this often, on average.
-_REPEATS = 3
-_MOST_VALUES = 10
 _MOST_RULES = 200
 _MOST_ARGUMENTS = 64
-_LARGEST_CAP = 10**15
 _PLAIN_NAME = re.compile(r"[\w-]{1,64}")
-_NAME_LIKE = re.compile(r"\S{1,200}")
-# Numbers that name or place something keep growing, so a cap on them is sure to break.
-_NOT_AMOUNTS = frozenset(
-    ["after", "at", "before", "cursor", "date", "end", "id", "index", "issue", "line", "nonce", "number", "offset",
-     "page", "pr", "revision", "seq", "since", "start", "time", "timestamp", "ts", "until", "version", "year"]
-)  # fmt: skip
 
 Summary = tuple[dict[str, Any], bool]
 
 
-class _Argument:
-    __slots__ = ("calls", "hidden", "largest", "values")
-
-    def __init__(self) -> None:
-        self.calls = self.hidden = 0
-        self.largest: Number | None = 0
-        """None once a value was not a number from 0 up."""
-        self.values: set[str | bool] | None = set()
-        """None once there were too many, or one could not be listed."""
-
-    def add(self, values: list[Any]) -> None:
-        self.calls += len(values)
-        types = set(map(type, values))
-        if self.largest is not None:
-            is_amount = types <= {int, Decimal} and min(values) >= 0
-            self.largest = max(self.largest, max(values)) if is_amount else None
-        if self.values is not None:
-            if list in types:
-                values = [item for value in values for item in (value if value and type(value) is list else [value])]
-                types = set(map(type, values))
-            known = self.values.union(values) if types <= {str, bool} else None
-            self.values = known if known and len(known) <= _MOST_VALUES else None
-
-
 class Evidence:
-    def __init__(self, call: Call, held_rules: Sequence[Rule] = ()) -> None:
-        self.call = call
-        self.calls = self.failed = self.incomplete = self.ungranted = 0
-        self._arguments: dict[str, _Argument] = {}
+    def __init__(self, call: Call, held_rules: Sequence[Rule] = (), schema: Mapping[str, Any] = {}) -> None:
+        """`schema` is the tool's `inputSchema`, where its server is pinned."""
+        self.call, self.usage = call, Usage()
+        self.failed = self.incomplete = self.ungranted = 0
+        self._schema = schema
+        self._arguments: dict[str, Argument] = {}
         self._is_shell = call.kind == "builtin" and call.name in COMMAND_TOOLS
         self._held_rules = held_rules
-        self._rules: set[str] = set()
-        self._without_rule = 0
+        self._rules: dict[str, set[Run]] = {}
+        self._without_rule: Counter[Run] = Counter()
 
-    def add(self, summaries: list[Summary], *, failed: bool = False, ungranted: bool = False) -> None:
-        """With `ungranted`, the calls ran only because the agent was in shadow."""
-        self.calls += len(summaries)
+    def add(
+        self, summaries: list[Summary], runs: list[Run], times: list[str], *, failed: bool = False,
+        ungranted: bool = False,
+    ) -> None:  # fmt: skip
+        """Each call has its run and time, oldest first. With `ungranted`, they ran only because of shadow."""
         self.failed += failed * len(summaries)
         self.ungranted += ungranted * len(summaries)
-        partial = [arguments for arguments, complete in summaries if not complete]
+        partial = [at for at, (_, complete) in enumerate(summaries) if not complete]
         self.incomplete += len(partial)
         if self._is_shell:
-            self._add_commands(summaries)
-            return
-        every = [arguments for arguments, _ in summaries]
-        for name in set().union(*every):
-            if name not in self._arguments and len(self._arguments) < _MOST_ARGUMENTS:
-                self._arguments[name] = _Argument()
-            if argument := self._arguments.get(name):
-                argument.add([arguments[name] for arguments in every if name in arguments])
-                argument.hidden += sum(hides(arguments.get(name)) for arguments in partial)
+            self._add_commands(summaries, runs)
+        else:
+            self._add_arguments([arguments for arguments, _ in summaries], partial, runs, times)
+        self.usage.add(runs, times)
 
-    def _add_commands(self, summaries: list[Summary]) -> None:
-        lines = Counter((str(arguments.get(COMMAND, "")), complete) for arguments, complete in summaries)
-        for (text, complete), calls in lines.items():
+    def _add_arguments(
+        self, every: list[dict[str, Any]], partial: list[int], runs: list[Run], times: list[str]
+    ) -> None:
+        for name in islice(
+            sorted(set().union(*every) - self._arguments.keys()), _MOST_ARGUMENTS - len(self._arguments)
+        ):
+            self._arguments[name] = Argument(name, self.usage, self._schema)
+        for name, argument in self._arguments.items():
+            values = [arguments[name] for arguments in every if name in arguments]
+            hidden = {at for at in partial if hides(every[at].get(name))}
+            argument.hidden += len(hidden)
+            if len(values) == len(every) and not hidden:
+                argument.add(values, runs, times)
+                continue
+            shown = [name in arguments and at not in hidden for at, arguments in enumerate(every)]
+            argument.rule_out([run for run, is_shown in zip(runs, shown, strict=True) if not is_shown])
+            if values := [arguments[name] for arguments in compress(every, shown)]:
+                argument.add(values, list(compress(runs, shown)), list(compress(times, shown)))
+
+    def _add_commands(self, summaries: list[Summary], runs: list[Run]) -> None:
+        lines = defaultdict(list)
+        for (arguments, complete), run in zip(summaries, runs, strict=True):
+            lines[str(arguments.get(COMMAND, "")), complete].append(run)
+        for (text, complete), its_runs in lines.items():
             is_whole = complete or not hides(text)
             line = parse_command_line(text) if is_whole else None
             commands = (() if line.unknown else line.commands) if line else visible_commands(text)
             rules = {self._rule_for(it, is_whole) for it in commands if not it.is_free}
-            is_full = len(self._rules) >= _MOST_RULES and not rules <= self._rules
+            is_full = len(self._rules) >= _MOST_RULES and not rules <= self._rules.keys()
             if not commands or None in rules or is_full or self.call.name == "PowerShell":
-                self._without_rule += calls
+                self._without_rule.update(its_runs)
             else:
-                self._rules.update(filter(None, rules))
+                for rule in filter(None, rules):
+                    note_runs(self._rules.setdefault(rule, set()), its_runs)
 
     def _rule_for(self, command: Command, is_whole: bool) -> str | None:
         held = next((rule.text for rule in self._held_rules if rule.permits(command)), None)
@@ -115,27 +100,30 @@ class Evidence:
             return {"op": self.call.op}
         if self._is_shell:
             return {"op": self.call.op, "rules": sorted(self._rules)}
-        constraints = self._constraints() if self.calls >= ENOUGH_CALLS else {}
+        constraints = {}
+        for name, argument in self._checkable():
+            term = argument.term()
+            if term is not None and (key := self._key("allowed" if isinstance(term, list) else "max", name)):
+                constraints[key] = float(term) if isinstance(term, Decimal) else term
         return {"op": self.call.op} | ({"param_constraints": constraints} if constraints else {})
 
-    def _constraints(self) -> dict[str, Any]:
-        constraints: dict[str, Any] = {}
+    def surprises(self, *, with_terms: bool = True) -> dict[str, set[Run]]:
+        """By cause, the runs that would be denied under the entry that all the other runs support."""
+        op = self.call.op
+        found = {op: set(self.usage.by_run) if len(self.usage.by_run) == 1 else set()}
+        if with_terms:
+            held = {rule.text for rule in self._held_rules}
+            rare = (runs for rule, runs in self._rules.items() if len(runs) == 1 and rule not in held)
+            found[f"the rules of {op}"] = set(self._without_rule).union(*rare) - found[op]
+            found |= {f"`{name}` of {op}": argument.surprises() for name, argument in self._checkable()}
+        return {cause: runs for cause, runs in found.items() if runs}
+
+    def _checkable(self) -> Iterator[tuple[str, Argument]]:
         declared = self.call.tool and self.call.tool.properties
         spellings = Counter(name.casefold() for name in self._arguments)
         for name, argument in sorted(self._arguments.items()):
-            is_sure = argument.calls == self.calls and not argument.hidden and spellings[name.casefold()] == 1
-            if not is_sure or not _PLAIN_NAME.fullmatch(name) or (declared and name not in declared):
-                continue
-            largest, values = argument.largest, argument.values
-            if largest and largest < _LARGEST_CAP and _NOT_AMOUNTS.isdisjoint(snake_case(name).split("_")):
-                key, value = self._key("max", name), _rounded_up(largest)
-            elif values and self.calls >= _REPEATS * len(values) and all(map(_is_listable, values)):
-                key, value = self._key("allowed", name), sorted(values, key=str)
-            else:
-                continue
-            if key:
-                constraints[key] = value
-        return constraints
+            if spellings[name.casefold()] == 1 and _PLAIN_NAME.fullmatch(name) and (not declared or name in declared):
+                yield name, argument
 
     def _key(self, kind: str, name: str) -> str | None:
         """A key such as `tables` checks every one of its names, so it fits only where the tool has just one."""
@@ -150,22 +138,17 @@ class Evidence:
     def doubts(self) -> list[str]:
         """Where the evidence is thin."""
         hidden = [f"`{name}`" for name, argument in sorted(self._arguments.items()) if argument.hidden]
+        calls, runs = self.usage.without(None)
+        is_free = any(argument.term() is None for argument in self._arguments.values())
+        without_rule = self._without_rule.total()
         found = {
-            "too few calls to suggest limits": self.calls < ENOUGH_CALLS and bool(self._arguments),
+            "too few calls to suggest limits": calls < ENOUGH_CALLS and is_free,
+            "too few runs to limit more than payees, tables and amounts": (
+                calls >= ENOUGH_CALLS and runs < ENOUGH_RUNS and is_free
+            ),
             f"the records hide {', '.join(hidden) or 'arguments'} in {self.incomplete:,} of them": self.incomplete,
-            f"no rule could be made for {self._without_rule:,} of them": self._without_rule,
+            f"no rule could be made for {without_rule:,} of them": without_rule,
             f"{self.ungranted:,} ran in shadow against the grant": self.ungranted,
-            "every one failed": self.failed == self.calls,
+            "every one failed": self.failed == calls,
         }
         return [doubt for doubt, applies in found.items() if applies]
-
-
-def _is_listable(value: str | bool) -> bool:
-    """Prose repeats by chance, and names by design."""
-    return isinstance(value, bool) or bool(_NAME_LIKE.fullmatch(value))
-
-
-def _rounded_up(number: Number) -> Any:
-    """To one significant digit: 4,200 gives 5,000."""
-    rounded = Context(prec=1, rounding=ROUND_CEILING).create_decimal(max(number, Decimal("1e-30")))
-    return int(rounded) if rounded >= 1 else float(rounded)

@@ -1,7 +1,7 @@
 """The agents of a store, as its policy has them now."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -88,9 +88,13 @@ class Fleet:
             kind = "builtin" if server == BUILTIN else "tool"
         name = current_name(str(name or "")) if kind == "builtin" else str(name or "")
         call = Call(str(server or ""), name, {}, kind=kind)
-        if kind == "tool" and (pin := self._pins.get(call.server)) and (definition := pin.definition(call.name)):
+        if definition := self.pinned_definition(call):
             call.tool = ToolInfo.from_definition(definition)
         return call
+
+    def pinned_definition(self, call: Call) -> Mapping[str, Any]:
+        pin = self._pins.get(call.server) if call.kind == "tool" else None
+        return (pin and pin.definition(call.name)) or {}
 
     def find(self, name: str) -> str:
         """Refuses a name that has neither a grant nor a record: it is most likely a slip."""

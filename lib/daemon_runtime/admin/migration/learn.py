@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from daemon_runtime.admin.migration.arguments import Run
 from daemon_runtime.admin.migration.evidence import Evidence
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.history import OnProgress, hides, read_arguments, read_batches
@@ -23,6 +24,7 @@ from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.protocol import Record
 
 _MOST_OPS = 2000
+_MOST_RUNS_KEPT = 300_000
 _GROUPED = 20_000
 _GROUP_FIELDS = ("agent_sub", "result", "outcome", "decision", "kind", "mcp_server", "tool_name")
 
@@ -33,10 +35,21 @@ class ObservedOp(Struct, frozen=True):
     doubts: list[str]
 
 
+class Forecast(Struct, frozen=True):
+    """Leave-one-out cross-validation: each run is judged by the grant that all the other runs would have taught."""
+
+    runs: int
+    denied: int
+    causes: dict[str, int]
+    """The runs that each would deny, most first."""
+
+
 class Learned(Struct, frozen=True):
     capabilities: list[GrantEntry]
     """The smallest grant that covers the calls, by itself."""
     evidence: list[ObservedOp]
+    forecast: Forecast | None
+    """None with fewer than two runs."""
     plan: Plan
 
 
@@ -44,6 +57,7 @@ class Traffic(Struct):
     """What one agent did."""
 
     by_op: dict[str, Evidence] = {}
+    runs: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     """Calls that teach nothing, by cause."""
     needs: Counter[Need] = field(default_factory=Counter)
@@ -62,6 +76,7 @@ def read_traffic(
         """Only its denies stop a permissive agent."""
         return fleet.decider(Identity(subject=subject), "permissive") if fleet.has_denies(subject) else None
 
+    counted: set[Run] = set()
     while groups := _grouped(islice(records, _GROUPED)):
         for (subject, _, outcome, decision, *target, _), group in groups.items():
             if not subject:
@@ -78,8 +93,14 @@ def read_traffic(
             if call.kind in ("builtin", "network"):
                 own.needs.update(need for record in group for need in needs_of(record))
             if group and call.kind != "network" and (evidence := _evidence_for(fleet, subject, own, call, len(group))):
-                summaries = list(map(read_arguments, group))
-                evidence.add(summaries, failed=outcome == "error", ungranted=decision == "shadow_deny")
+                summaries, times = list(map(read_arguments, group)), [it["observed_at"] for it in group]
+                # A run that goes on for days, such as a service's, counts once for each day.
+                runs = [hash((subject, it.get("run_id"), it["observed_at"][:10])) for it in group]
+                evidence.add(summaries, runs, times, failed=outcome == "error", ungranted=decision == "shadow_deny")
+                own.runs += len(new := set(runs).difference(counted))
+                counted |= new
+        if len(counted) > _MOST_RUNS_KEPT:
+            counted.clear()
     return dict(sorted(traffic.items()))
 
 
@@ -116,7 +137,8 @@ def _evidence_for(fleet: Fleet, agent: str, traffic: Traffic, call: Call, calls:
         held = fleet.holdings(agent).capabilities.entries if call.kind == "builtin" else ()
         sets = (it.capability.rules for it in held if it.capability.op == call.op)
         rules = [rule for it in sets if it is not None for rule in it.rules]
-        evidence = traffic.by_op[call.op] = Evidence(call, rules)
+        schema = fleet.pinned_definition(call).get("inputSchema")
+        evidence = traffic.by_op[call.op] = Evidence(call, rules, schema if isinstance(schema, dict) else {})
     return evidence
 
 
@@ -142,4 +164,13 @@ def learn(fleet: Fleet, agent: str, traffic: Traffic, *, tighten: bool, with_ter
         plan = Plan(agent, mode, mode, notes=["it has no call to learn from; let it run, or give an earlier --since"])
     plan.notes.extend(reach.notes)
     plan.notes.extend(f"calls that {cause} teach nothing: {count:,}" for cause, count in (+traffic.skipped).items())
-    return Learned(wanted, [ObservedOp(it.call.op, it.calls, it.doubts()) for it in seen], plan)
+    observed = [ObservedOp(it.call.op, it.usage.calls, it.doubts()) for it in seen]
+    return Learned(wanted, observed, _forecast(traffic, with_terms), plan)
+
+
+def _forecast(traffic: Traffic, with_terms: bool) -> Forecast | None:
+    if traffic.runs < 2:
+        return None
+    found = [it for evidence in traffic.by_op.values() for it in evidence.surprises(with_terms=with_terms).items()]
+    causes = {cause: len(runs) for cause, runs in sorted(found, key=lambda it: (-len(it[1]), it[0]))}
+    return Forecast(traffic.runs, len(set[Run]().union(*(runs for _, runs in found))), causes)
