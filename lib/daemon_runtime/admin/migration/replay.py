@@ -21,8 +21,6 @@ from daemon_runtime.policy.role import POLICY_FIELDS
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.protocol import Record
 
-# What is denied in every mode is not broken by enforcing.
-_DENIED_ALREADY = ("acl_deny", "tool_changed")
 _TERMS = ("tool_capabilities", "roles", *POLICY_FIELDS)
 _MOST_BREAKAGES = 200
 _MOST_JUDGES = 100_000
@@ -61,6 +59,9 @@ class Tally(Struct):
 
 
 class Replay:
+    denied_already_codes: tuple[str, ...] = ("acl_deny", "tool_changed")
+    """What is denied in every mode is not broken by enforcing."""
+
     def __init__(
         self, fleet: Fleet, agents: Collection[str | None] | None = None, skipped: Collection[str] = ()
     ) -> None:
@@ -126,7 +127,7 @@ class Replay:
                 self._mark(agent, record, judge, decision.marks)
             if decision.allowed:
                 tally.would_ask += decision.asks
-            elif decision.code in _DENIED_ALREADY or (
+            elif decision.code in self.denied_already_codes or (
                 decision.code == "denied" and self._fleet.mode(agent or "") == "permissive"
             ):
                 tally.denied_already += 1
