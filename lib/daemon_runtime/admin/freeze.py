@@ -7,9 +7,10 @@ from msgspec import Struct
 from daemon_runtime.admin.acl import checked_pattern, is_freeze, new_row
 from daemon_runtime.admin.grants.registry import with_reason
 from daemon_runtime.admin.history.writing import changing, commit_policy
+from daemon_runtime.admin.prompts.upkeep import end_lapsed
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.acl import AclRow, listed, names_match
-from daemon_runtime.store.entity_table import EntityTable
+from daemon_runtime.store.entity_table import EntityTable, holder_of
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, Change, Entity, EntityStore
 from daemon_runtime.store.schemas import name_digest
@@ -42,10 +43,11 @@ def local_freezes(location: StoreLocation) -> list[Freeze]:
         return [Freeze.from_entity(entity) for entity in table.of_type(ACL) if is_freeze(entity)]
 
 
-def known_agents(location: StoreLocation, frozen: Freeze) -> list[str]:
-    """Those that it stops among the agents that the store has heard of. It stops any other that matches, too."""
+def stops_a_known_agent(location: StoreLocation, frozen: Freeze) -> bool:
+    """It stops any agent that matches, but one that matches none with a grant is most likely mistyped."""
     with closing(EntityTable(location)) as table:
-        return [holder for holder in table.holders(GRANT, ENFORCED_FLAG, KEY) if frozen.covers(holder)]
+        entities = (entity for entity_type in (GRANT, ENFORCED_FLAG, KEY) for entity in table.of_type(entity_type))
+        return any(frozen.covers(holder_of(it.entity_type, it.snapshot)) for it in entities)
 
 
 def _rows_of(store: EntityStore, glob: str) -> list[Entity]:
@@ -66,7 +68,9 @@ def freeze(store: EntityStore, glob: str, reason: str, by: str) -> Freeze:
         else:
             parts = {"operator": "*", "agent": glob, "tool": "*", "effect": "deny"}
             change = new_row({"rule_id": name_digest("freeze", glob), **parts, "freeze": reason}, by)
-        return Freeze.from_entity(commit_policy(store, [change], "freeze", reason, urgent=True)[0])
+        [written] = commit_policy(store, [change], "freeze", reason, urgent=True)
+    end_lapsed(store.location)
+    return Freeze.from_entity(written)
 
 
 def unfreeze(store: EntityStore, glob: str, reason: str = "") -> Freeze:

@@ -20,6 +20,7 @@ from daemon_runtime.admin.history.author import Author, current_author
 from daemon_runtime.admin.history.changes import OPERATOR, HistoryEntry, Revision, from_stored, to_stored
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.consent.rights import OPERATOR_TABLES, OPERATORS_FILE
 from daemon_runtime.database import Execute, LocalDatabase
 from daemon_runtime.home import Home
 from daemon_runtime.policy.acl import is_glob, listed, matches
@@ -31,10 +32,6 @@ _LONGEST_NAME = 256
 # A token is for programs and lasts. A link's code is traded once for a session, which a browser keeps.
 SecretKind = Literal["token", "link", "session"]
 _LIFETIMES: dict[SecretKind, float] = {"token": inf, "link": LINK_SECONDS, "session": SESSION_SECONDS}
-_TABLES = """
-CREATE TABLE operators (name TEXT PRIMARY KEY, admin_of TEXT NOT NULL, created_at TEXT NOT NULL, revoked_at TEXT);
-CREATE TABLE secrets (digest TEXT PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, expires_at REAL NOT NULL)
-"""
 # Made with its first row, so that the file keeps the format of the first release.
 _HISTORY = "CREATE TABLE IF NOT EXISTS history (change TEXT NOT NULL)"
 
@@ -98,7 +95,7 @@ def _mint(execute: Execute, name: str, kind: SecretKind) -> str:
 class Operators:
     def __init__(self, home: Home, environ: Mapping[str, str] = os.environ) -> None:
         self._home, self._environ = home, environ
-        self._database = LocalDatabase(home, "operators.db", _TABLES)
+        self._database = LocalDatabase(home, OPERATORS_FILE, OPERATOR_TABLES)
 
     def history(self) -> list[HistoryEntry]:
         """The changes of whom this home trusts: its operators, and their signing keys."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from daemon_runtime.admin.freeze import Freeze, freeze, known_agents, local_freezes
+from daemon_runtime.admin.freeze import Freeze, freeze, local_freezes, stops_a_known_agent
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.sync.refresh import refresh
@@ -47,5 +47,5 @@ def main(
     with writing_store() as store:
         frozen = freeze(store, glob, reason, operator_name())
     print_freezes([frozen])
-    if frozen.agents != "*" and not known_agents(store.location, frozen):
+    if frozen.agents != "*" and not stops_a_known_agent(store.location, frozen):
         note(f"warning: no agent with a grant matches `{frozen.agents}`; check its spelling, and put a glob in quotes")

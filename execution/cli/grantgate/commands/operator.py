@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Annotated
@@ -5,7 +6,9 @@ from typing import Annotated
 import typer
 
 from daemon_runtime.admin.operators import Operator, Operators
+from daemon_runtime.admin.prompts.upkeep import end_lapsed
 from daemon_runtime.home import Home
+from daemon_runtime.store.location import locate
 from grantgate.shell import JsonFlag, Reason, new_app, note, print_listing, refuse_inside_agent, say
 from mcp_gateway.address import DEFAULT_URL, PUBLIC_URL, origin_of
 
@@ -45,6 +48,8 @@ def add(
         # With both options the narrower one holds: `--admin --admin-of 'team-*'` reads as a limit.
         say(operators.add(name, admin_of or (["*"] if admin else []), replace=replace, reason=reason))
     note("Keep this token now: only its hash is stored.")
+    if replace:
+        end_lapsed(locate(os.environ))
 
 
 @app.command("list")
@@ -60,6 +65,7 @@ def revoke(name: OperatorName, reason: Reason = "", as_json: JsonFlag = False) -
     refuse_inside_agent()
     with _operators() as operators:
         _print([operators.revoke(name, reason)])
+    end_lapsed(locate(os.environ))
 
 
 @app.command()

@@ -128,6 +128,8 @@ def apply_declared(
         check(plan := plan_apply(store, declared, prune=prune, reason=reason))
         changes = {item.entity_id: item.change for item in plan.items if item.change}
         written = commit_grants(store, [*changes.values()], "apply", reason, removed=plan.removed, table=plan.before)
+    if any(it.revision.fields.get("status", "active") != "active" for it in plan.changed):
+        _end_approvals(store)
     return plan, dict(zip(changes, written, strict=True))
 
 
@@ -164,7 +166,15 @@ def set_status(store: EntityStore, name: str, status: Status, reason: str = "", 
         for entity in commit_policy(store, changes, action, reason, urgent=status != "active"):
             if entity.snapshot.get("status") != status:
                 raise StoreError(f"the store still shows {entity.entity_id} as not {status}; run `grantgate doctor`")
+    if status != "active":
+        _end_approvals(store)
     return select(local_grants(store.location, (it.grant.holder for it in chosen)), name)
+
+
+def _end_approvals(store: EntityStore) -> None:
+    from daemon_runtime.admin.prompts.upkeep import end_lapsed  # loads the whole gate
+
+    end_lapsed(store.location)
 
 
 def with_reason(earlier: str, reason: str) -> str:

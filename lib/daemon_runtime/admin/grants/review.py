@@ -55,7 +55,7 @@ class Review:
         """By the id of the plan's item."""
         self._found: dict[str, dict[Difference, list[str]]] = {}
         for item, agents in reached:
-            revision, found = item.revision, defaultdict(list)
+            revision, found = item.revision, defaultdict[Difference, list[str]](list)
             if revision.entity_type == ACL:
                 rows = (None if it is None else AclRow.from_fields("", it) for it in (revision.before, revision.after))
                 found |= dict.fromkeys(compare_rows(*rows), agents)
@@ -101,7 +101,9 @@ class Review:
     def _holders_by_role(self) -> dict[str, list[str]]:
         holders, names_by_text = defaultdict(list), {}
         for entity in self.plan.after.of_type(GRANT):
-            naming = {key: entity.snapshot[key] for key in ("roles", "subagents") if key in entity.snapshot}
+            naming: dict[str, object] = {
+                key: entity.snapshot[key] for key in ("roles", "subagents") if key in entity.snapshot
+            }
             if (text := encode(naming)) not in names_by_text:
                 names_by_text[text] = AgentGrant.from_entity(naming).named_roles
             for name in names_by_text[text]:

@@ -34,7 +34,7 @@ class PolicyState(EntityTable):
 
     def holders_like(self, subject: str, *entity_types: str) -> list[str]:
         if entity_types not in self._by_form:
-            self._by_form[entity_types] = by_form = defaultdict(list)
+            by_form = self._by_form[entity_types] = defaultdict[str, list[str]](list)
             for holder in self.holders(*entity_types):
                 by_form["*" if "*" in holder or "," in holder else visible_form(holder)].append(holder)
         by_form = self._by_form[entity_types]

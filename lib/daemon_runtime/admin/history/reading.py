@@ -139,7 +139,8 @@ def policy_at(store: EntityStore, identity: Identity, moment: str) -> PastPolicy
     """What the store held for this caller at a time such as a record's `observed_at`. A host's copy may have lagged."""
     lives = _read_lives(store)
     concerns = _concerning(lives, identity.subject or "")
-    entities, changes, is_certain = [], [], True
+    changes: list[tuple[str, HistoryEntry]] = []
+    entities, is_certain = [], True
     for number, life in enumerate(lives):
         entity_type = next(life.versions).entity_type
         if entity_type == STEP or not (entity_type in (PIN, SETTING) or any(map(concerns, life.versions))):

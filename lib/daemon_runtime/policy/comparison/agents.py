@@ -98,10 +98,10 @@ def _looser(before: Decider, after: Decider, old_mode: Mode, new_mode: Mode) -> 
 
 def _foreign_entries(decider: Decider) -> list[dict[str, Any]]:
     """Neotoma's own ops, one entry for each type or repository."""
-    roles = [role for name, role in decider.policy.roles.items() if any(name in grant.roles for grant in decider.live)]
-    entries = (
-        it.entry for source in (*decider.live, *roles) for it in source.permissions.capabilities if it.kind is None
-    )
+    roles = decider.policy.roles
+    sources = [grant.permissions for grant in decider.live]
+    sources += (roles[name].permissions for grant in decider.live for name in grant.roles if name in roles)
+    entries = (it.entry for source in sources for it in source.capabilities if it.kind is None)
     return [
         {"op": entry["op"], key: item}
         for entry in entries

@@ -25,8 +25,9 @@ class _Way(Struct, frozen=True):
 def newly_permitted(before: Levels, after: Levels) -> Iterator[Difference]:
     old_ways = list(_ways(before))
     for way in _ways(after):
-        for rules in [None] if way.rules is None else [(rule,) for rule in way.rules] or [()]:
-            tries = [list(_beyond(old, _Way(way.conditions, rules))) for old in old_ways]
+        # Different old entries may have permitted different rules.
+        for part in [_Way(way.conditions, (rule,)) for rule in way.rules or ()] or [way]:
+            tries = [list(_beyond(old, part)) for old in old_ways]
             if all(tries):
                 nearest = min(tries, key=len)
                 is_sure = all(effect_of(found) == "widens" for found in tries)
