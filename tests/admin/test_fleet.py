@@ -25,6 +25,7 @@ from daemon_runtime.admin.operators import Operators
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.timestamps import format_time, parse_time
+from daemon_runtime.consent.broker import Broker
 from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.decider import Decider
@@ -81,13 +82,14 @@ def test_a_review_names_what_widens_and_whom_a_role_reaches(store):
     before = exported(store), store.entities(HISTORY)
     review = Review(plan_apply(store, map(clean_item, [*wider, WRENS]), prune=True))
     assert [(it.effect, it.text, it.agents) for it in review.findings()] == [
-        ("widens", "tool:bank:send: `max_amount` is gone", [AGENT]),
         ("widens", "tool:bank:list: may now be called", [AGENT, WREN]),
+        ("widens", "tool:bank:send: `max_amount` is gone", [AGENT]),
         ("widens", "the ACL no longer denies bank:wipe for *", [AGENT, WREN]),
     ]
     assert next(iter(review.changes.values())).lines == ["+ capabilities: tool:bank:list"]
     assert (exported(store), store.entities(HISTORY)) == before
-    assert apply(store, HERON | {"capabilities": []}).effect == "narrows"
+    both = apply(store, wider[0], HERON | {"capabilities": []})
+    assert [(it.kind, it.effect) for it in both.changes.values()] == [("role", "widens"), ("grant", "narrows")]
 
 
 def test_an_export_applies_as_it_is_here_and_in_an_empty_store(store, tmp_path):
@@ -331,7 +333,7 @@ def test_a_dry_run_says_which_recent_calls_would_now_be_denied(host):
     for tool, amount in [("send", 5), ("send", 50), ("send", 60), ("send", 500), ("balance", 0)]:
         gate.authorize("bank", tool, {"amount": amount})
     tighter = HERON | {"capabilities": [CAPPED | {"param_constraints": {"max_amount": 10}}]}
-    text = json.dumps([tighter, ROW | {"tool": "bank:close"}])
+    text = json.dumps([tighter, ROW | {"tool": "bank:balance"}])
     grant, row = host.json("grant", "apply", "-", "--dry-run", "--fail-if-wider", input=text)
     assert (grant["action"], grant["impact"], row["action"], row["impact"]) == (
         "updated",
@@ -339,9 +341,24 @@ def test_a_dry_run_says_which_recent_calls_would_now_be_denied(host):
         "created",
         "narrows",
     )
-    assert [(it["op"], it["calls"]) for it in grant["would_deny"]] == [("tool:bank:send", 2)]
+    assert [(it["op"], it["calls"]) for it in grant["would_deny"]] == [("tool:bank:send", 2), ("tool:bank:balance", 1)]
     done = host.run(
         "grant", "apply", "-", "--fail-if-wider", input=json.dumps(HERON | {"capabilities": ["tool:*"]}), status=1
     )
     assert f"widens: tool:*: may now be called  [{AGENT}]" in done.stdout
     assert [gate.authorize("bank", tool, {"amount": 50}).allowed for tool in ("send", "list")] == [True, False]
+
+
+def test_a_running_proxy_gets_temporary_access_and_a_freeze_withdraws_its_prompt(host):
+    grant_id = host.grant({"op": "tool:bank:send", "consent": "always"})
+    gate, wire = host.gate(), host.proxy(GRANT_ID=grant_id)
+    assert wire.call("echo")["result"].get("isError")
+    host.run("grant", "allow", AGENT, "tool:bank:echo", "--for", "1h")
+    assert not wire.call("echo")["result"].get("isError")
+    ticket = gate.begin(Call("bank", "send", {}))
+    with closing(Broker.open(host.location)) as broker, host.store() as store:
+        assert len(broker.pending()) == 1
+        freeze(store, "heron*", "incident", "ops")
+        assert "frozen" in gate.wait(ticket).reason
+        assert broker.pending() == []
+    assert wire.call("echo")["result"].get("isError")

@@ -10,7 +10,10 @@ from daemon_runtime.admin.grants.validation import check_keys, clean_grant, is_r
 from daemon_runtime.admin.history.changes import Fields, key_of
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.exact_json import encode
 from daemon_runtime.policy.entry_checks import GrantError
+from daemon_runtime.policy.grant import is_pattern
+from daemon_runtime.policy.subject import subject_problem
 from daemon_runtime.store.protocol import ACL, GRANT, ROLE
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -42,6 +45,17 @@ def clean_item(raw: object) -> Fields:
         raise GrantError(str(error)) from None
 
 
+def _clean_once(raw: object, cleaned: dict[bytes, Fields]) -> Fields:
+    """Most grants of a fleet differ only in their subject, and checking the rest takes far longer than reading it."""
+    subject = raw.get("match_sub") if isinstance(raw, dict) and "aauth_sub" not in raw else None
+    if not isinstance(subject, str) or subject_problem(subject) or is_pattern(subject):
+        return clean_item(raw)
+    assert isinstance(raw, dict)
+    if (rest := encode({**raw, "match_sub": None})) not in cleaned:
+        cleaned[rest] = clean_item(raw)
+    return {**cleaned[rest], "match_sub": subject.strip()}
+
+
 def read_declared(path: str | Path) -> list[Fields]:
     """Of a folder, every JSON and YAML file in it and below it that is not hidden."""
     if str(path) == "-" or not os.path.isdir(path):
@@ -69,6 +83,7 @@ def _files_in(folder: str | Path) -> Iterator[str]:
 def declared_in(documents: Iterable[Document]) -> list[Fields]:
     """Each document holds one item, or a list of them. The first fault is reported with its line."""
     items: dict[object, tuple[Fields, str]] = {}
+    cleaned: dict[bytes, Fields] = {}
     for document in documents:
         found: list[tuple[tuple[int, ...], Any]] = []
         for index, value in enumerate(document.values):
@@ -81,7 +96,7 @@ def declared_in(documents: Iterable[Document]) -> list[Fields]:
             )
         for place, raw in found:
             try:
-                kind = type_of(fields := clean_item(raw))
+                kind = type_of(fields := _clean_once(raw, cleaned))
                 first, file = items.setdefault(key_of(kind, fields), (fields, document.name))
                 # Two teams may well want the same row.
                 if first is not fields and kind != ACL:

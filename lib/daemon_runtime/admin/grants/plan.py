@@ -59,6 +59,11 @@ class ApplyPlan:
 
     def add(self, change: Change, action: str = "updated") -> None:
         kind, current = change.entity_type, self.before.get(change.entity_id or "")
+        if current and is_same({**current.snapshot, **change.fields}, current.snapshot):
+            # Most of a large folder, so its fields are not worked out twice.
+            fields = plain_fields(kind, current.snapshot)
+            self.items.append(PlannedItem("unchanged", current.entity_id, Revision(kind, fields, fields), change))
+            return
         before = plain_fields(kind, current.snapshot) if current else None
         after = fields_after(self.store, kind, current.snapshot if current else {}, change.fields)
         action = "created" if current is None else "unchanged" if is_same(before, after) else action

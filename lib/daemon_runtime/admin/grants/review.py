@@ -4,8 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from operator import is_
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from daemon_runtime.admin.grants.diff import diff_lines
 from daemon_runtime.admin.grants.plan import ApplyPlan, PlannedItem
@@ -40,6 +42,26 @@ class ReviewFinding(Struct, frozen=True):
     agents: list[str]
 
 
+class _Shares(Struct, frozen=True):
+    """The differences for one agent, by what causes them."""
+
+    grants: list[Difference]
+    roles: list[Difference]
+
+
+def _share_out(before: SubjectPolicy, after: SubjectPolicy) -> _Shares:
+    now = time.time()
+    found = compare(before, after, now)
+    roles_differ = any(after.roles[it].fields != role.fields for it, role in before.roles.items() if it in after.roles)
+    if not roles_differ or [it.fields for it in before.grants] == [it.fields for it in after.grants]:
+        return _Shares(found, found)
+    own = compare(replace(before, roles={**before.roles, **after.roles}), after, now)
+    return _Shares(
+        [it for it in own if it in found or it.effect == "narrows"],
+        [it for it in found if it not in own or it.effect == "narrows"],
+    )
+
+
 class Review:
     def __init__(self, plan: ApplyPlan) -> None:
         self.plan = plan
@@ -48,9 +70,7 @@ class Review:
             self._keys[holder_of(KEY, key.snapshot)].append(key_holder(str(key.snapshot.get("thumbprint"))))
         self._subjects = {holder: subject for subject, holders in self._keys.items() for holder in holders if subject}
         reached = [(item, self._reached_by(item)) for item in plan.changed]
-        by_agent = self._compare(
-            {agent for item, agents in reached if item.revision.entity_type != ACL for agent in agents}
-        )
+        by_agent = self._compare({it for item, agents in reached if item.revision.entity_type != ACL for it in agents})
         self.changes: dict[str, ReviewedChange] = {}
         """By the id of the plan's item."""
         self._found: dict[str, dict[Difference, list[str]]] = {}
@@ -60,7 +80,7 @@ class Review:
                 rows = (None if it is None else AclRow.from_fields("", it) for it in (revision.before, revision.after))
                 found |= dict.fromkeys(compare_rows(*rows), agents)
             for agent in agents if revision.entity_type != ACL else ():
-                for difference in by_agent[agent]:
+                for difference in by_agent[agent].roles if revision.entity_type == ROLE else by_agent[agent].grants:
                     found[difference].append(agent)
             self._found[item.entity_id] = found
             self.changes[item.entity_id] = ReviewedChange(
@@ -110,30 +130,33 @@ class Review:
                 holders[name].append(holder_of(GRANT, entity.snapshot))
         return holders
 
-    def _compare(self, subjects: Collection[str]) -> dict[str, list[Difference]]:
+    def _compare(self, subjects: Collection[str]) -> dict[str, _Shares]:
         """Most agents of a fleet are alike, and one stands for each kind."""
-        states = self.plan.before, self.plan.after
+        before, after = self.plan.before, self.plan.after
         near = {subject: self._near_subject(subject) for subject in subjects}
         first: dict[object, str] = {}
-        stand_ins = {
-            it: first.setdefault((near[it], *(self._likeness(state, it) for state in states)), it) for it in subjects
-        }
-        old, new = (read_agents(state, first.values()) for state in states)
-        now = time.time()
+        stand_ins = {it: first.setdefault((near[it], self._likeness(it)), it) for it in subjects}
+        old, new = (read_agents(state, first.values()) for state in (before, after))
         compared = {
-            it: compare(_policy_of(old[it], states[0], near[it]), _policy_of(new[it], states[1], None), now)
+            it: _share_out(_policy_of(old[it], before, near[it]), _policy_of(new[it], after, None))
             for it in first.values()
         }
         return {subject: compared[stand_in] for subject, stand_in in stand_ins.items()}
 
-    def _likeness(self, state: PolicyState, subject: str) -> bytes:
+    def _likeness(self, subject: str) -> bytes:
         holders = [subject, *self._keys.get(subject, ())]
-        grants = state.held_by(GRANT, *holders)
-        said = [{key: value for key, value in it.snapshot.items() if key not in _DESCRIPTIVE} for it in grants]
-        ids = [it.entity_id for it in grants if len(grants) > 1]
-        return encode(
-            [said, ids, is_pattern(subject), any(map(is_raised_flag, state.held_by(ENFORCED_FLAG, *holders)))]
-        )
+        old, new = (state.held_by(GRANT, *holders) for state in (self.plan.before, self.plan.after))
+        said = [
+            [
+                ({k: v for k, v in it.snapshot.items() if k not in _DESCRIPTIVE}, len(side) > 1 and it.entity_id)
+                for it in side
+            ]
+            for side in ([old] if old == new and all(map(is_, old, new)) else [old, new])
+        ]
+        flags = [
+            [*map(is_raised_flag, it.held_by(ENFORCED_FLAG, *holders))] for it in (self.plan.before, self.plan.after)
+        ]
+        return encode([said, flags, is_pattern(subject)])
 
     def _near_subject(self, subject: str) -> str | None:
         """Without a grant, an agent is denied if its name is close to that of a restricted one."""
