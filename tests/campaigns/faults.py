@@ -7,6 +7,7 @@ The disk faults mount a small tmpfs, so the Makefile runs this in a mount namesp
 import contextlib
 import itertools
 import json
+import os
 import random
 import subprocess
 import threading
@@ -17,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.consent.support import LASTING, Office
 from tests.gateway.support import churn, gateway
 from tests.support.host import AGENT, Host
 from tests.support.keys import Operator
@@ -24,6 +26,7 @@ from tests.support.postgres import Postgres
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
 KILLS = 1000
+APPROVAL_KILLS = int(os.environ.get("APPROVAL_KILLS", 200))
 SESSIONS = 20_000
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}
 numbers = itertools.count()
@@ -33,10 +36,14 @@ def pay(wire, amount=1):
     return wire.call("send", {"amount_sats": amount, "memo": next(numbers)})
 
 
+def calls_that_reached(host):
+    lines = (line for log in host.folder.glob("server*.log") for line in log.read_bytes().split(b"\n")[:-1])
+    return [message["params"] for message in map(json.loads, lines) if message.get("method") == "tools/call"]
+
+
 def check_promises(host):
     """Returns how many calls reached a server."""
-    lines = (line for log in host.folder.glob("server*.log") for line in log.read_bytes().split(b"\n")[:-1])
-    reached = [message["params"] for message in map(json.loads, lines) if message.get("method") == "tools/call"]
+    reached = calls_that_reached(host)
     assert [it for it in reached if it["name"] != "send" or it["arguments"]["amount_sats"] > 100] == []
     eventually(lambda: host.run("sync", status=None).returncode == 0, 120)
     records = host.records()
@@ -93,6 +100,50 @@ def test_kills_of_proxies_and_workers(host):
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.parametrize("store", ["embedded", "postgres"])
+def test_kills_between_approval_and_forwarding(tmp_path, store):
+    """Each payment is approved once, and sent again after every kill. It runs at most once, and only on record."""
+    with contextlib.ExitStack() as stack:
+        env = {"GRANTGATE_STORE": stack.enter_context(Postgres()).database()} if store == "postgres" else {}
+        host = stack.enter_context(contextlib.closing(Host(tmp_path, **env)))
+        office = stack.enter_context(contextlib.closing(Office(host)))
+        host.grant(CAPPED | {"consent": LASTING, "limits": [{"calls": 10**6, "per": "24h"}]})
+        survivor, fates = host.proxy(GRANTGATE_CONSENT_TIMEOUT="0.01"), {}
+
+        for memo in range(APPROVAL_KILLS):
+            chance, wire, arguments = random.Random(memo), host.proxy(), {"amount_sats": 1, "memo": memo}
+            wire.start_call("send", arguments)
+            [prompt] = eventually(office.broker.pending)
+            wire.request("ping")
+            office.answer(prompt.consent_id, "ann", "bob")
+            # Half of the kills are aimed at the few milliseconds after the claim.
+            deadline = time.monotonic() + 10
+            while memo % 2 and office.broker.status(prompt.consent_id).state != "used":
+                assert time.monotonic() < deadline
+            time.sleep(chance.random() * (0.004 if memo % 2 else 0.04))
+            wire.process.kill()
+            wire.process.wait()
+            wire.stop()
+            fates[memo] = "ran again" if denial_of(survivor.call("send", arguments)) is None else "spent"
+            assert denial_of(survivor.call("send", arguments)) == "consent_pending"
+            for later in office.broker.pending():
+                office.broker.withdraw(later.consent_id)
+
+        ran = Counter(it["arguments"]["memo"] for it in calls_that_reached(host))
+        eventually(lambda: host.run("sync", status=None).returncode == 0, 120)
+        records = host.records()
+        allowed = [record for record in records if record["result"] == "allowed"]
+        recorded = Counter(json.loads(record["args_summary"])["memo"] for record in allowed)
+        assert max(ran.values()) == max(recorded.values()) == 1
+        assert ran.keys() <= recorded.keys()
+        assert all(record["approvers"] == ["ann", "bob"] for record in allowed)
+        host.run("audit", "verify")
+        for memo in (it for it, fate in fates.items() if fate == "spent"):
+            fates[memo] = "forwarded" if memo in ran else "recorded, not run" if memo in recorded else "only claimed"
+        abandoned = sum(record["decision"] == "consent_abandoned" for record in records)
+        print(f"\n{store}: {dict(Counter(fates.values()))}; {abandoned} abandoned on record")
+
+
 def test_gateway_sessions_that_open_and_end_side_by_side(host):
     host.grant(CAPPED)
     with Operator() as operator:

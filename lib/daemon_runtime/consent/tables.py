@@ -112,6 +112,9 @@ def statuses(execute: Execute, rights: Rights, where: str, *parameters: Any) -> 
         if (prompt := _prompt(fields)) is None:
             continue
         cast, sent_in = votes[prompt.consent_id], runs[prompt.consent_id]
+        # The first release's console deletes answers after two hours, and must not lift a denial by that.
+        if denial := next((it for it in cast if it.choice.startswith("deny")), None):
+            choice, answered_by = denial.choice, denial.by
         by = tuple(it.by for it in cast if it.approves) if choice is None or allows(choice) else ()
         if allows(choice) and cast and cast[-1].approves:
             choice = cast[-1].choice

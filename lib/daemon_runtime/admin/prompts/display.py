@@ -36,11 +36,10 @@ def prompt_fields(prompt: Prompt, who: Answerer | None = None) -> dict[str, Any]
         "created_at": format_time(prompt.created_at),
         "expires_at": format_time(prompt.expires_at),
         "decisions": choices_for(prompt, who),
-        "why": terms.why,
+        "why": [*terms.why, "approving lets this call pass the limit"] if terms.past_limit else terms.why,
         "lasting": terms.lasts,
         "folder": terms.folder or None,
         "panels": panels,
-        "needs": " and ".join(map(describe, terms.panels)) or None,
         "approved_by": prompt.approvers,
     }
 
