@@ -35,12 +35,18 @@ def test_what_could_open_the_gate_is_refused_by_name(arguments):
 
 @pytest.mark.parametrize(
     "argument",
-    ["--allowedTools=Bash", "--permission-mode=auto", "--dangerously-skip-permissions", "--setting-sources=project"],
+    ["--tools=Bash", "--permission-mode=plan", "--setting-sources=project"],
 )
 def test_only_an_agent_that_is_not_enforced_has_approvals_of_its_own(argument):
     assert checked_arguments([argument], enforced=False) == [argument]
     with pytest.raises(InputError, match="overrule the grant"):
         checked_arguments([argument], enforced=True)
+
+
+def test_flags_that_only_spare_prompts_are_left_out_for_an_enforced_agent():
+    arguments = ["--allowedTools", "Bash", "Write", "--dangerously-skip-permissions", "--permission-mode=auto", "-c"]
+    assert checked_arguments(arguments, enforced=True) == ["--continue"]
+    assert len(checked_arguments(arguments, enforced=False)) == 5
 
 
 def test_no_value_can_be_read_as_a_flag():

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from daemon_runtime import GrantgateError, Refused
+from daemon_runtime import GrantgateError, Refused, run_agent
 from daemon_runtime.identity.key_files import key_paths
 from tests.dispatch.support import Bench, Site, calls, decide_next, decisions, is_gone, read_pid
 from tests.dispatch.test_narrowing import CAPPED, SUBAGENTS, check_subagents, script_subagents
@@ -100,6 +100,19 @@ def test_the_gateway_holds_only_and_tells_sub_agents_apart(bench, agent, gateway
 
     check_subagents(agent, result.allowed + result.denied)
     assert bench.calls_run() == ["send"] * 2 and result.denied[-1]["tool_name"] == "echo"
+
+
+def test_a_run_is_parked_and_resumed_through_the_gateway(bench, agent, operator, request):
+    bench.host.env["GRANTGATE_CONSENT_TIMEOUT"] = "0.2"
+    bench.host.grant({"op": "tool:bank:send", "consent": {"wait": "1h"}})
+    first = agent.run(
+        use("mcp__bank__send", to="bob"), "Paid.", mcp_config=None, gateway=request.getfixturevalue("gateway")
+    )
+    decide_next(bench.host, "allow")
+
+    second = run_agent(resume=first.run_id, environ=agent.env)
+
+    assert (first.ending, second.text, second.denied, bench.calls_run()) == ("parked", "Paid.", [], ["send"])
 
 
 @pytest.mark.parametrize("what", ["grant", "key"])

@@ -55,6 +55,7 @@ def test_only_what_is_granted_runs_and_every_call_is_recorded(bench):
     }
     assert [it["outcome"] for it in result.allowed] == ["ok", "ok"]
     assert events[-1]["type"] == "result"
+    assert {it["session_id"] for it in records} == {result.session_id} and result.allowed[1]["result_bytes"]
 
 
 @pytest.mark.parametrize("mode", ["enforced", "permissive"])
@@ -209,7 +210,7 @@ def test_consent_and_limits_hold_for_built_ins_and_outlast_short_timeouts(bench,
 
 
 def test_resources_need_no_built_in_and_odd_server_names_work(bench):
-    bench.host.grant("resource:bank:bank://public/*", "tool:a__b.c:echo")
+    bench.host.grant("resource:bank:bank://public/*", "tool:a__b.c:echo", subagents={"reviewer": []})
     bench.servers(bank={"command": sys.executable, "args": [SDK_SERVER]}, **{"a__b.c": bench.scripted("odd")})
     reads = [use("ReadMcpResourceTool", server="bank", uri=f"bank://{it}") for it in ("public/rates", "private/keys")]
 
@@ -262,3 +263,16 @@ os.execv({real!r}, sys.argv)"""
     result = bench.run(use("Read", file_path=str(bench.write("notes.txt", "x"))), claude=bench.stand_in(program))
 
     assert decisions(result.denied) == [("builtin:Read", "client_refused")] and bench.api.results()[0].is_error
+
+
+def test_a_launcher_from_shadow_widens_nothing_and_hears_what_is_left_out(bench):
+    bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*"]}, f"tool:bank:{'t' * 120}", env=["STAGE"])
+    bench.servers(bank=bench.scripted("bank", env={"KEY": "${BANK_KEY}"}))
+    bench.env |= {"BANK_KEY": "k", "STAGE": "test", "REGION": "north", "SHLVL": "1"}
+    flags = ["--allowedTools", "Bash", "Write", "--dangerously-skip-permissions", "--permission-mode=acceptEdits"]
+
+    result = bench.run(use("Bash", command="touch made"), use("Bash", command="mkdir one"), claude_args=flags)
+
+    assert result.ok and (bench.work / "one").exists() and not (bench.work / "made").exists()
+    too_long, secret, unlisted = result.notes
+    assert "will not offer" in too_long and secret.endswith(": BANK_KEY") and unlisted.endswith(": REGION")

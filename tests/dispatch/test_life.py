@@ -194,7 +194,7 @@ def test_all_of_several_grants_count_unless_one_is_named(bench):
     [
         ({"claude": "/no/such/claude"}, None, "no program `/no/such/claude`"),
         ({"mcp_config": "/no/such.json"}, None, "cannot read /no/such.json"),
-        ({}, {"type": "sse", "url": "http://127.0.0.1/sse"}, "`sse` transport"),
+        ({}, {"type": "pigeon", "command": "true"}, "server `bank`"),
         ({}, {"type": "http", "url": "${UNSET_BASE}/mcp"}, "`url` of server `bank`"),
         ({}, {"type": "http", "url": "http://bank.invalid/mcp", "headers": {"Authorization": "x"}}, "https"),
         ({"claude_args": ["--bare"]}, None, "`--bare`"),

@@ -11,6 +11,7 @@ from claude_agent_sdk import AgentDefinition, ClaudeSDKError, HookMatcher, Resul
 
 from daemon_runtime import GrantgateError, sdk_options
 from tests.dispatch.support import calls, decisions, is_gone, read_pid
+from tests.dispatch.test_narrowing import CAPPED, SUBAGENTS, check_subagents, script_subagents
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE
 from tests.support.scripted_api import claude, use
@@ -150,6 +151,9 @@ async def test_a_run_with_the_sdk(bench, sdk):
         use("Bash", command=f"env; cat {bench.write('../outside', 'not-granted')}"),
         use("NoSuchTool"),
         "Paid.",
+        allowed_tools=["Write"],
+        permission_mode="bypassPermissions",
+        extra_args={"dangerously-skip-permissions": None},
     )
 
     assert [it.result for it in messages if isinstance(it, ResultMessage)] == ["Paid."]
@@ -184,6 +188,14 @@ async def test_an_orchestrators_own_hook_cannot_overrule_the_gate(bench, sdk):
     assert sorted(os.listdir(bench.work)) == ["a.txt", "servers.json", "three"]
     outcomes = {json.loads(it["args_summary"])["command"]: it.get("outcome") for it in calls(bench.host.records())}
     assert outcomes == {commands[0]: None, "rm a.txt": None, **dict.fromkeys(changes, "refused"), "mkdir three": "ok"}
+
+
+@pytest.mark.anyio
+async def test_only_and_subagents_hold_under_the_sdk(bench, sdk):
+    bench.host.grant("builtin:Agent", "builtin:Read", "builtin:Write", "tool:*", subagents=SUBAGENTS)
+    await sdk(*script_subagents(bench), use("mcp__bank__echo"), only={"capabilities": ["builtin:*", CAPPED]})
+    check_subagents(bench, calls(bench.host.records()))
+    assert bench.calls_run() == ["send"] * 2
 
 
 @pytest.mark.anyio
@@ -226,7 +238,7 @@ async def test_a_revocation_stops_a_run_with_the_sdk(bench, sdk):
     ("options", "name"),
     [
         ({"mcp_servers": {}}, "mcp_servers"),
-        ({"permission_mode": "acceptEdits"}, "permission_mode"),
+        ({"permission_mode": "plan"}, "permission_mode"),
         ({"extra_args": {"bare": None}}, "--bare"),
         ({"agents": {"a": AgentDefinition("d", "p", mcpServers=["x"])}}, "mcpServers"),
     ],

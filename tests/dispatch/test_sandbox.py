@@ -44,7 +44,7 @@ def test_as_an_ordinary_user_with_only_loopback(case, tmp_path):
 def test_run_passes_streams_and_status_and_leaves_the_folder_as_it_was(bench):
     bench.host.grant("builtin:Bash")
     done = bench.shell("yes | head -1; echo $AGENT_SUB >&2; cat $GRANTGATE_MCP_CONFIG; exit 7", status=7)
-    assert done.stdout == 'y\n{"mcpServers": {}}' and done.stderr == f"{AGENT}\n"
+    assert done.stdout == 'y\n{"mcpServers": {}}' and done.stderr.startswith(f"{AGENT}\n")
     assert os.listdir(bench.work) == ["servers.json"] and not list(bench.host.home.path.glob("runs/*"))
     assert (
         "no program `nothing`"

@@ -159,3 +159,20 @@ def test_shared_budgets_and_prompts_work_without_the_password_in_the_agent(tmp_p
         assert not operator.gate().authorize("bank", "send").allowed
         assert len([it for it in calls(operator.records()) if it["run_id"] == result.run_id]) == 3
         operator.close()
+
+
+def test_a_config_may_be_a_dictionary_with_entries_that_are_left_out_and_keep_their_secrets(bench):
+    bench.host.grant("tool:bank:env", "builtin:Bash", env=["OLD_KEY"])
+    bench.env["OLD_KEY"] = MAIL_KEY
+    old = {"type": "carrier-pigeon", "env": {"KEY": "${OLD_KEY}"}}
+    bank = bench.scripted("bank", envFile=str(bench.write("bank.env", f"KEY={BANK_KEY}")))
+
+    result = bench.run(
+        use("Bash", command="env; grep -r KEY ."),
+        use("mcp__bank__env"),
+        mcp_config={"mcpServers": {"bank": bank, "old": old}},
+    )
+
+    shell, server = (it.text for it in bench.api.results())
+    assert result.ok and "server `old`" in result.notes[0] and "AGENT_SUB" in shell
+    assert BANK_KEY in server and BANK_KEY not in shell and MAIL_KEY not in shell + server

@@ -90,7 +90,7 @@ def test_only_granted_servers_are_listed_and_started_until_the_grant_or_the_key_
             assert (response.status_code, "has no grant" in response.text) == (403, True)
         agent, mail = running.agent(), running.agent(server="mail")
         listing = {"servers": ["bank"], "mode": "enforced", "grant_id": grant_id, "builtins": [bash]}
-        listing |= {"tools": ["Bash"], "withheld": [], "hooks_servers": False, "view": None}
+        listing |= {"tools": ["Bash"], "withheld": [], "too_long": [], "hooks_servers": False, "view": None}
         assert agent.request("GET", "/mcp/servers").json() == listing
         assert mail.initialize().status_code == 403
         assert "nothing on mail is granted" in mail.call("echo")["error"]["message"]

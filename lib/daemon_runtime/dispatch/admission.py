@@ -17,7 +17,7 @@ from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, operator_name
 from daemon_runtime.identity.tokens import issue_run_token
-from daemon_runtime.policy.builtins import BUILTINS, current_name
+from daemon_runtime.policy.builtins import BUILTINS, MCP_PREFIX, current_name
 from daemon_runtime.policy.calls import BUILTIN, Workspace
 from daemon_runtime.policy.confinement import View
 from daemon_runtime.policy.decider import Decider
@@ -25,6 +25,8 @@ from daemon_runtime.policy.grant import Mode, subject_of
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import GRANT
+
+LONGEST_TOOL_NAME = 128
 
 
 class Refused(GrantgateError):
@@ -48,10 +50,16 @@ class LaunchPolicy(Struct, frozen=True):
     """Whether the hook must see the calls of MCP tools too: to say whose they are, or to park the run."""
     view: View | None = None
     """What it may touch in the workspace that was asked about."""
+    too_long: list[str] = []
+    """The granted tools that `claude` leaves out in silence."""
 
     @classmethod
     def of(cls, decider: Decider, servers: Iterable[str], workspace: Workspace | None = None) -> "LaunchPolicy":
         entries = (it.capability for it in decider.held.capabilities.entries if not it.ended)
+        deciders = filter(None, [decider, decider.narrowing.only])
+        of_servers = [
+            it.capability for one in deciders for it in one.held.capabilities.entries if it.capability.kind == "tool"
+        ]
         granted = list(map(current_name, decider.builtins))
         is_listed = decider.mode == "enforced" and "*" not in granted
         names = dict.fromkeys(granted if is_listed else map(current_name, BUILTINS))
@@ -65,8 +73,13 @@ class LaunchPolicy(Struct, frozen=True):
             [capability.entry for capability in entries if capability.kind == "builtin"],
             [name for name in names if name not in withheld] if is_listed else None,
             withheld,
-            bool(decider.held.subagents),
+            bool(decider.held.subagents) or any(it.consent and it.consent.wait for it in of_servers),
             decider.confinement(workspace).view if workspace else None,
+            list(
+                dict.fromkeys(
+                    it.op for it in of_servers if len(f"{MCP_PREFIX}{it.server}__{it.name}") > LONGEST_TOOL_NAME
+                )
+            ),
         )
 
     @property

@@ -33,6 +33,8 @@ _APPROVING: Mapping[str, _Arity] = {
     "--dangerously-skip-permissions": "none",
     "--allow-dangerously-skip-permissions": "none",
 }
+# These only spare prompts, so a launcher may keep them when its agent becomes enforced. They are then left out.
+_DROPPED = _APPROVING.keys() - {"--tools", "--permission-prompt-tool", "--setting-sources"}
 _HARMLESS: Mapping[_Arity, str] = {
     "none": """--print --verbose --strict-mcp-config --continue --fork-session --no-session-persistence --no-chrome
         --include-partial-messages --include-hook-events --forward-subagent-text --disable-slash-commands --restricted
@@ -58,7 +60,7 @@ def checked_arguments(arguments: Sequence[str], *, enforced: bool) -> list[str]:
     while words:
         flag, equals, value = words.pop(0).partition("=")
         flag, values = _SHORT.get(flag, flag), [value] if equals else []
-        check_flag(flag, enforced=enforced)
+        check_flag(flag, enforced=enforced and flag not in _DROPPED)
         arity = _ARITY[flag]
         if arity == "one" and words and not values:
             values.append(words.pop(0))
@@ -68,6 +70,10 @@ def checked_arguments(arguments: Sequence[str], *, enforced: bool) -> list[str]:
             raise InputError(f"`{flag}` takes {'no' if values else 'a'} value; see `claude --help`")
         if flag == "--agents":
             check_subagents(json_object(values[0]))
+        if enforced and flag in _DROPPED:
+            # Without its `plan` mode the agent would act where it was meant only to look.
+            check_flag(flag, enforced=flag == "--permission-mode" and values == ["plan"])
+            continue
         checked += [f"{flag}={value}" for value in values] or [flag]
     return checked
 

@@ -55,8 +55,8 @@ class LocalBackend:
         self._opened.callback(self._drain)
         self.answer = hook.HookGate(self._gate).answer
 
-    def ended(self, use_id: str, outcome: Outcome) -> None:
-        self.answer(hook.ended(use_id, outcome))
+    def ended(self, use_id: str, outcome: Outcome, result: object) -> None:
+        self.answer(hook.ended(use_id, outcome, result))
 
     def stop_reason(self) -> str | None:
         decider = self._gate.decider()

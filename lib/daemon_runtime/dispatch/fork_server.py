@@ -19,7 +19,11 @@ from typing import IO, NoReturn, Self
 
 from daemon_runtime.mcp.config import PROXY_MODULE
 
-_PRELOADED = (PROXY_MODULE, f"{PROXY_MODULE.rpartition('.')[0]}.relay", "daemon_runtime.dispatch.control_client")
+# The last two are for `argparse` and for reading text, which load them only when they are first used.
+_PRELOADED = (
+    PROXY_MODULE, f"{PROXY_MODULE.rpartition('.')[0]}.relay", "daemon_runtime.dispatch.control_client",
+    "shutil", "encodings.utf_8_sig",
+)  # fmt: skip
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
 _KILL_SECONDS = 1.0
 
@@ -50,9 +54,9 @@ def ensure_started(*, replacing: socket.socket | None = None) -> socket.socket:
             _channels[key], theirs = socket.socketpair()
             with theirs:
                 server = subprocess.Popen(
-                    [sys.executable, "-E", "-P", "-m", __name__], cwd="/", start_new_session=True, stdin=theirs,
+                    [sys.executable, "-E", "-P", "-m", __name__], cwd="/", start_new_session=True,
                     env={name: os.environ[name] for name in _INHERITED if name in os.environ},
-                    stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+                    stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
                 )  # fmt: skip
             threading.Thread(target=server.wait, name="grantgate-fork-server", daemon=True).start()
         return _channels[key]

@@ -20,20 +20,20 @@ from msgspec.structs import replace
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch import control_client, hook
-from daemon_runtime.dispatch.admission import Refused, identity_variables
+from daemon_runtime.dispatch.admission import LONGEST_TOOL_NAME, Refused, identity_variables
 from daemon_runtime.dispatch.backend import LocalBackend
 from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket, TopicHandler, runtime_folder
 from daemon_runtime.dispatch.egress import Egress, model_access
 from daemon_runtime.dispatch.run_servers import RunServers
 from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap
 from daemon_runtime.dispatch.sandbox.sandbox import Sandbox
-from daemon_runtime.dispatch.variables import for_agent, for_sandbox
+from daemon_runtime.dispatch.variables import for_agent, for_sandbox, withheld
 from daemon_runtime.dispatch.watchdog import watchdog
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.gate.only import Only, only_text
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import Claim, new_run_id, operator_name
-from daemon_runtime.mcp.config import SERVERS, read_config
+from daemon_runtime.mcp.config import SERVERS, Config, ConfigSource
 from daemon_runtime.policy.calls import Call, Workspace
 from daemon_runtime.policy.confinement import View
 from daemon_runtime.policy.files import is_inside
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 DAY_SECONDS = 24 * 3600
 # A token outlasts its run's timeout, and a hook its prompt, by this much.
 MARGIN_SECONDS = 60
+_NAMES_SHOWN = 20
 
 
 class GatedRun:
@@ -54,7 +55,7 @@ class GatedRun:
     """
 
     def __init__(
-        self, subject: str, *, mcp_config: str | Path | None, gateway: str | None, grant_id: str | None,
+        self, subject: str, *, mcp_config: ConfigSource | None, gateway: str | None, grant_id: str | None,
         cwd: str | Path | None, timeout: float | None, no_sandbox: bool, environ: Mapping[str, str],
         only: Only | None = None, run_id: str | None = None, any_program: bool = False,
     ) -> None:  # fmt: skip
@@ -70,24 +71,30 @@ class GatedRun:
             subject=checked_subject(subject), operator=operator_name(environ), grant_id=grant_id,
             run_id=run_id or new_run_id(), only=narrowed,
         )  # fmt: skip
-        self.config = {} if mcp_config is None else read_config(mcp_config)
+        config = None if mcp_config is None else Config(mcp_config)
+        self.config, self._ungated = (config.servers, config.ungated) if config else ({}, {})
+        entries = config.secret_holders() if config else []
         self.home, self._outside, self._any_program = Home.from_environment(environ), environ, any_program
-        self.protected = ProtectedFiles([self.home.path, *filter(None, [mcp_config])])
         user_home = environ.get("HOME") or os.path.expanduser("~")
         workspace = Workspace(os.path.realpath(cwd or "."), os.path.realpath(user_home))
+        secrets = (path for it in entries for path in it.in_folder(workspace.folder).secret_files(environ))
+        self.protected = ProtectedFiles([self.home.path, *filter(None, [config.file if config else None]), *secrets])
         self.handlers: dict[str, TopicHandler] = {}
         """What the agent's own processes may ask."""
+        self._withheld: list[str] = []
         self._checking = threading.Lock()
         with ExitStack() as stack:
             self.backend: LocalBackend | GatewayBackend
             if gateway is None:
-                self.backend = LocalBackend(wanted, self.config, lifetime, workspace, environ)
+                self.backend = LocalBackend(wanted, [*self.config, *self._ungated], lifetime, workspace, environ)
             else:
                 from daemon_runtime.dispatch import gateway as remote  # httpx is slow to import
 
                 self.backend = remote.GatewayBackend(gateway, wanted, lifetime, workspace, environ)
             stack.callback(self.backend.close)
             self.policy, self.id = self.backend.policy, self.backend.claim.run_id or ""
+            for name in self._ungated.keys() & self.policy.servers:
+                raise self._ungated[name]
             self.view = self._checked_view()
             bubblewrap = self._bubblewrap() if self.policy.enforced and not no_sandbox else None
             unconfined = self.policy.enforced and not bubblewrap
@@ -109,7 +116,7 @@ class GatedRun:
                 environment.HOME: str(self.home.path),
                 environment.DISPATCHED: self.id,
             }
-            self.environ = for_agent(environ, self.config.values()) | self.pinned
+            self.environ = for_agent(environ, entries) | self.pinned
             self._access = model_access(environ, claude=not any_program) if bubblewrap else None
             handlers = {topic: partial(self._handle, topic) for topic in ("hook", "attach")}
             self.sandbox: Sandbox | None = None
@@ -193,8 +200,10 @@ class GatedRun:
             try:
                 if self.sandbox and self._access:
                     inside = for_sandbox(self.environ, [*self.view.env, *self._access.variables, *needed]) | variables
+                    self._withheld = withheld(self._outside, inside)
                     process = stack.enter_context(self.sandbox.start(command, inside, self._outside, **streams))
                 else:
+                    self._withheld = withheld(self._outside, self.environ)
                     process = subprocess.Popen(
                         command, env=self.environ | variables, cwd=self.workspace.folder, start_new_session=True,
                         **streams,
@@ -203,6 +212,25 @@ class GatedRun:
                 cause = getattr(error, "strerror", error)
                 raise InputError(f"cannot start {command[0]} ({cause}); check it and its arguments") from error
             yield process
+
+    def notes(self) -> list[str]:
+        """What was left out of the run, once it is over."""
+        notes = [
+            f"claude will not offer `{op}`, whose full name is over {LONGEST_TOOL_NAME} characters; rename its server"
+            for op in (() if self._any_program else self.policy.too_long)
+        ]
+        notes += self.servers.notes() if self.servers and not notes else ()
+        notes += (f"left out, since the agent has no capability on it: {fault}" for fault in self._ungated.values())
+        secrets = [name for name in self._withheld if name not in self.environ]
+        for names, why in (
+            (secrets, "since they hold a secret of a server or of the store"),
+            ([name for name in self._withheld if name in self.environ], "since its grant's `env` does not list them"),
+        ):
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            notes += [f"variables withheld from the agent, {why}: {', '.join(names[:_NAMES_SHOWN])}{more}"] * bool(
+                names
+            )
+        return notes
 
     def stop_reason(self) -> str | None:
         """Why the run may not go on."""

@@ -82,7 +82,7 @@ class GatewayBackend:
         except GrantgateError as error:
             return hook.denial(str(error))
 
-    def ended(self, use_id: str, outcome: Outcome) -> None:
+    def ended(self, use_id: str, outcome: Outcome, result: object) -> None:
         """Only a call that never ran is worth another request."""
         if outcome == "refused":
             self.answer(hook.ended(use_id, outcome))

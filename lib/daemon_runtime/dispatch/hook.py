@@ -17,7 +17,7 @@ from daemon_runtime.gate.gate import Gate, Outcome, Ticket
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.policy.builtins import MCP_PREFIX, current_name
-from daemon_runtime.policy.calls import BUILTIN, NETWORK, Call, Workspace
+from daemon_runtime.policy.calls import BUILTIN, NETWORK, Call, ToolInfo, Workspace
 from daemon_runtime.policy.decider import Decider
 
 HookEvent = Mapping[str, Any]
@@ -25,10 +25,11 @@ HookEvent = Mapping[str, Any]
 # These only send requests to servers, whose proxies decide and record them.
 RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool", "ReadMcpResourceDirTool")
 MOST_EVENT_BYTES = 64 << 20
+PENDING = "consent_pending"
 
 # What a dispatcher adds to an event. A refusal can only deny: the agent's host knows what the gate may not.
-_OURS = _REFUSAL, _WORKSPACE, _CONNECTION, _OUTCOME = (
-    "grantgate_refusal", "grantgate_workspace", "grantgate_connection", "grantgate_outcome",
+_OURS = _REFUSAL, _WORKSPACE, _CONNECTION, _OUTCOME, _PARKING = (
+    "grantgate_refusal", "grantgate_workspace", "grantgate_connection", "grantgate_outcome", "grantgate_parking",
 )  # fmt: skip
 _REFUSAL_CODES = ("protected", "ungated", "client_refused", "outside")
 # Not every call's end is reported. Past this many, the oldest keeps the outcome `unknown`.
@@ -54,11 +55,12 @@ class HookGate:
             with self._lock:
                 ticket = self._open.pop(str(use_id), None)
             if ticket and event[_OUTCOME] in get_args(Outcome):
-                self._gate.finish(ticket, event[_OUTCOME])
+                self._gate.finish(ticket, event[_OUTCOME], event.get("tool_response"))
             return None
         if (ticket := _begin(self._gate, event)) is None:
-            return None
-        self._gate.wait(ticket, has_left)
+            return _output("defer", "it waits for approval") if _stays_pending(self._gate, event, has_left) else None
+        if self._gate.wait(ticket, has_left).decision.code == PENDING and _PARKING in event:
+            return _output("defer", ticket.reason)
         if ticket and current_name(ticket.call.name) == "Agent" and (decider := self._gate.decider()).held.subagents:
             # Without the note, all of the sub-agent's calls are denied.
             with suppress(GrantgateError):
@@ -87,14 +89,19 @@ def refused(event: HookEvent, code: str, reason: str, *, server: str | None = No
     return {**event, _REFUSAL: {"code": code, "reason": reason, "server": server}}
 
 
+def parkable(event: HookEvent, server: str | None = None, tool: str | None = None) -> dict[str, Any]:
+    """The event, marked so that a call whose approval stays pending is put off. For an MCP tool, with its names."""
+    return {**event, _PARKING: [server, tool]}
+
+
 def connection(call: Call, workspace: Workspace) -> dict[str, Any]:
     """An event for a connection out of the sandbox."""
     return in_workspace({"tool_name": call.name, "tool_input": call.arguments}, workspace) | {_CONNECTION: True}
 
 
-def ended(use_id: str, outcome: Outcome) -> dict[str, Any]:
+def ended(use_id: str, outcome: Outcome, result: object = None) -> dict[str, Any]:
     """An event that says how an allowed call ended."""
-    return {"tool_use_id": use_id, _OUTCOME: outcome}
+    return {"tool_use_id": use_id, _OUTCOME: outcome, "tool_response": result}
 
 
 def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
@@ -121,12 +128,30 @@ def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
     try:
         call.subagents = _caller(gate, decider, call, event)
         if is_proxied:
+            from daemon_runtime.gate.run_facts import resource_use
+
+            use_id = resource_use(arguments.get("uri")) if name in RESOURCE_TOOLS else str(event.get("tool_use_id"))
             # Unless the proxy finds this note, it denies the call.
-            gate.run_facts().note_caller(call, str(event.get("tool_use_id")), decider)
+            gate.run_facts().note_caller(call, use_id, decider)
             return None
     except GrantgateError as error:
         return gate.refuse(call, "no_policy", f"this call cannot be decided: {error}")
     return gate.begin(call, decider) if refusal is None else _refuse(gate, call, refusal)
+
+
+def _stays_pending(gate: Gate, event: HookEvent, has_left: Callable[[], bool]) -> bool:
+    """Holds an MCP call here, where it can be put off, rather than at its proxy, where it can only be denied."""
+    try:
+        server, tool = msgspec.convert(event.get(_PARKING), tuple[str, str])
+        call = Call(server, tool, exact_json.decode(exact_json.encode(event["tool_input"])))
+    except (TypeError, msgspec.MsgspecError, *exact_json.DECODE_ERRORS):
+        return False
+    call.session_id, decider = event.get("session_id"), gate.decider()
+    # Only the proxy knows whether the tool is read-only, so a call that asks unless it is waits there.
+    as_read_only = replace(call, tool=ToolInfo(read_only=True, digest=decider.route("tool", server, tool).pin or ""))
+    if decider.decide(call).asks and not decider.decide(as_read_only).asks:
+        return False
+    return gate.foresee(call, has_left) is not None
 
 
 def is_for_server(tool_name: str) -> bool:
@@ -181,6 +206,10 @@ def denial(reason: str) -> dict[str, Any]:
 def denial_reason(output: Mapping[str, Any] | None) -> str | None:
     fields = (output or {}).get("hookSpecificOutput", {})
     return str(fields.get("permissionDecisionReason")) if fields.get("permissionDecision") == "deny" else None
+
+
+def lets_run(output: Mapping[str, Any]) -> bool:
+    return output.get("hookSpecificOutput", {}).get("permissionDecision") not in ("deny", "defer")
 
 
 def _output(decision: str, reason: str) -> dict[str, Any]:

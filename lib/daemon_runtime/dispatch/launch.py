@@ -40,10 +40,10 @@ def _tool_prefix(server_key: str) -> str:
 
 
 class Launch:
-    """`starts_once` is false where any number of clients may start, as under an SDK."""
+    """`starts_once` is false where many clients may start, as under an SDK. A run that `parks` can be resumed."""
 
-    def __init__(self, run: GatedRun, *, starts_once: bool) -> None:
-        self.run, self.starts_once = run, starts_once
+    def __init__(self, run: GatedRun, *, starts_once: bool, parks: bool = False) -> None:
+        self.run, self.starts_once, self.parks = run, starts_once, parks
         self.hooked: set[str] = set()
         """The ids of the tool uses that have reached the hook, and not yet returned."""
         self._hooks_mark = run.temporary / ".hooks-run"
@@ -155,8 +155,8 @@ class Launch:
             event = hook.refused(event, "protected", reason)
         elif name == "Skill" and run.policy.enforced and MENTION.search(str(arguments.get("args", ""))):
             event = hook.refused(event, "ungated", "`@` would read a file with no tool call; name the file without it")
-        output = run.backend.answer(event, has_left) or {}
-        if hook.denial_reason(output):
+        output = run.backend.answer(self._parkable(event), has_left) or {}
+        if not hook.lets_run(output):
             return output
         if name == "WebFetch" and run.sandbox:
             run.sandbox.allow_fetch(str(arguments.get("url")))
@@ -166,27 +166,37 @@ class Launch:
         return output
 
     def _answer_for_server(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any]:
-        return self.run.backend.answer(_without_prefix(hook.in_workspace(event, self.run.workspace)), has_left) or {}
+        event = _without_prefix(hook.in_workspace(event, self.run.workspace))
+        return self.run.backend.answer(self._parkable(event), has_left) or {}
 
-    def ended(self, use_id: str, outcome: Outcome) -> None:
+    def _parkable(self, event: hook.HookEvent) -> hook.HookEvent:
+        """The client cannot put off a sub-agent's call."""
+        if not self.parks or event.get("agent_id") is not None:
+            return event
+        return hook.parkable(event, *self._server_and_tool(str(event.get("tool_name"))))
+
+    def _server_and_tool(self, name: str) -> tuple[str | None, str]:
+        prefix = max((prefix for prefix in self._names if name.startswith(prefix)), key=len, default="")
+        return self._names.get(prefix), name.removeprefix(prefix)
+
+    def ended(self, use_id: str, outcome: Outcome, result: object) -> None:
         """A call that reached the hook has returned."""
         if use_id + _CHANGED in self.hooked:
-            self.ended(use_id + _CHANGED, outcome)
+            self.ended(use_id + _CHANGED, outcome, result)
             outcome = "refused"
         self.hooked.discard(use_id)
-        self.run.backend.ended(use_id, outcome)
+        self.run.backend.ended(use_id, outcome, None if outcome == "refused" else result)
 
-    def record_refusal(self, use: Mapping[str, Any], reason: str, cwd: object) -> None:
+    def record_refusal(self, use: Mapping[str, Any], reason: str, context: Mapping[str, Any]) -> None:
         """For a tool use that the client turned down before any gate saw it."""
         # Read as the hook would have, so that what is not plain JSON is recorded as malformed.
         use = hook.parse_event(json.dumps(use).encode())
-        name = str(use.get("name"))
-        prefix = max((prefix for prefix in self._names if name.startswith(prefix)), key=len, default="")
-        event = {"tool_name": name.removeprefix(prefix), "tool_input": use.get("input"), "cwd": cwd}
+        server, tool = self._server_and_tool(str(use.get("name")))
+        event = {"tool_name": tool, "tool_input": use.get("input"), **context}
         event = _without_prefix(hook.in_workspace(event, self.run.workspace))
-        protected = None if prefix else self.run.protected.touched_by(event)
+        protected = None if server else self.run.protected.touched_by(event)
         code, reason = ("protected", protected) if protected else ("client_refused", reason)
-        self.run.backend.answer(hook.refused(event, code, reason, server=self._names.get(prefix)))
+        self.run.backend.answer(hook.refused(event, code, reason, server=server))
 
 
 def _without_prefix(event: dict[str, Any]) -> dict[str, Any]:

@@ -9,13 +9,16 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import TypedDict, Unpack, cast
 
 from msgspec import Struct
 
+from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.dispatch import parking
+from daemon_runtime.dispatch.admission import Refused
 from daemon_runtime.dispatch.arguments import checked_arguments
 from daemon_runtime.dispatch.gated_run import GatedRun
 from daemon_runtime.dispatch.launch import Launch
@@ -24,15 +27,19 @@ from daemon_runtime.dispatch.sandbox.attach import exit_status
 from daemon_runtime.dispatch.supervisor import Ending, Supervisor
 from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
 from daemon_runtime.gate.only import Only
+from daemon_runtime.home import Home
+from daemon_runtime.mcp.config import ConfigSource
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import Record
 
 _STDERR_BYTES = 64 << 10
 _CANCEL_CHECK_SECONDS = 0.05
+_FIXED_ON_RESUME = ("grant_id", "only", "cwd", "claude_args", "no_sandbox")
 
 
 class RunOptions(TypedDict, total=False):
-    mcp_config: str | Path | None
+    mcp_config: ConfigSource | None
+    """A file, or what it would hold."""
     gateway: str | None
     """A gateway's URL, in place of `mcp_config`."""
     grant_id: str | None
@@ -46,6 +53,8 @@ class RunOptions(TypedDict, total=False):
     """Seconds."""
     no_sandbox: bool
     """Runs an enforced agent unconfined. Its records say so."""
+    resume: str | None
+    """The id of a parked run, which then takes no prompt and keeps its options."""
     environ: Mapping[str, str]
     """In place of `os.environ`, for the store, the config's variables and `claude`."""
 
@@ -66,9 +75,13 @@ class RunResult(Struct, frozen=True, kw_only=True):
     connections: list[Record]
     """Those out of the sandbox that were allowed. The others are among `denied`."""
     sandboxed: bool
+    waiting: list[Record]
+    """The calls for whose approval a parked run waits, each with its `consent_id`."""
     failed_servers: list[str]
     problems: list[str]
     """A sentence for each thing that went wrong. A denied call is not one."""
+    notes: list[str]
+    """A sentence for each thing that was left out of the run, such as a variable or a server."""
     stderr: str
     """The end of what `claude` wrote there."""
 
@@ -78,7 +91,7 @@ class RunResult(Struct, frozen=True, kw_only=True):
 
 
 def run_agent(
-    subject: str, prompt: str, *, on_event: Callable[[StreamEvent], object] | None = None,
+    subject: str = "", prompt: str = "", *, on_event: Callable[[StreamEvent], object] | None = None,
     cancel: threading.Event | None = None, **options: Unpack[RunOptions],
 ) -> RunResult:  # fmt: skip
     """Raises GrantgateError only before anything has started. No process of the run outlives the call.
@@ -87,14 +100,44 @@ def run_agent(
     """
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise TypeError(f"run_agent() has no option {min(unknown)!r}")
+    if not (run_id := options.get("resume")):
+        if not prompt.strip():
+            raise InputError("the prompt is empty; give one (to `grantgate dispatch`, on standard input)")
+        return _run(subject, prompt, options, None, on_event, cancel)
+    home = Home.from_environment(options.get("environ", os.environ))
+    with parking.resuming(home, run_id) as parked:
+        resumed = _as_parked(parked, subject, prompt, options)
+        result = _run(parked.subject, parked.prompt, resumed, parked, on_event, cancel)
+        # One that failed before it made a call can be tried again.
+        if result.ending != "parked" and (result.ok or result.allowed):
+            parking.forget(home, run_id)
+        return result
+
+
+def _as_parked(parked: parking.ParkedRun, subject: str, prompt: str, given: RunOptions) -> RunOptions:
+    stated = {name: value for name, value in given.items() if value}
+    if subject.strip() not in ("", parked.subject):
+        raise InputError(f"this run is one of {parked.subject}; leave the subject out")
+    if fixed := ["the prompt"] * bool(prompt) + [f"`{it}`" for it in _FIXED_ON_RESUME if it in stated]:
+        raise InputError(f"a run goes on as it was started; leave {fixed[0]} out")
+    if parked.needs_config and "mcp_config" not in stated:
+        raise InputError("this run's MCP config was not a file, and so was not kept; give `mcp_config` again")
+    kept = {name: getattr(parked, name) for name in ("mcp_config", "gateway", "claude", "timeout", *_FIXED_ON_RESUME)}
+    kept |= {"only": parked.only and exact_json.decode(parked.only), "claude_args": parked.arguments}
+    return cast(RunOptions, kept | stated)
+
+
+def _run(
+    subject: str, prompt: str, options: RunOptions, parked: parking.ParkedRun | None,
+    on_event: Callable[[StreamEvent], object] | None, cancel: threading.Event | None,
+) -> RunResult:  # fmt: skip
     environ, cwd, timeout = options.get("environ", os.environ), options.get("cwd"), options.get("timeout")
-    program = find_claude(options.get("claude") or "claude", environ)
-    if not prompt.strip():
-        raise InputError("the prompt is empty; give one (to `grantgate dispatch`, on standard input)")
+    program, config = find_claude(options.get("claude") or "claude", environ), options.get("mcp_config")
     with (
         GatedRun(
             subject,
-            mcp_config=options.get("mcp_config"),
+            mcp_config=config,
+            run_id=options.get("resume"),
             gateway=options.get("gateway"),
             grant_id=options.get("grant_id"),
             only=options.get("only"),
@@ -107,7 +150,9 @@ def run_agent(
         tempfile.TemporaryFile() as stderr,
     ):
         extra = checked_arguments(options.get("claude_args", ()), enforced=run.policy.enforced)
-        launch = Launch(run, starts_once=True)
+        if parked and run.id != options.get("resume"):
+            raise Refused("the run token is another run's; make one with `grantgate key token --run-id`")
+        launch = Launch(run, starts_once=True, parks="--no-session-persistence" not in extra)
         stdin.write(prompt.encode(errors="replace"))
         stdin.seek(0)
         # `@path` in a prompt would read that file with no tool call.
@@ -118,11 +163,33 @@ def run_agent(
             ending, why = supervisor.supervise(timeout, cancel or threading.Event())
         stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
         complaints = stderr.read().decode(errors="replace")
-        return _result(launch, supervisor.transcript, process.returncode, ending, why, complaints)
+        transcript, earlier = supervisor.transcript, set(parked.call_ids if parked else ())
+        result = _result(launch, transcript, process.returncode, ending, why, complaints, earlier)
+        if result.ending == "parked":
+            # The call that the client put off, if any, is the last that was left waiting.
+            told = result.waiting[:-1] if transcript.result.get("deferred_tool_use") else result.waiting
+            note = parking.ParkedRun(
+                subject=result.subject,
+                grant_id=result.grant_id,
+                only=run.backend.claim.only,
+                session_id=result.session_id or "",
+                cwd=run.workspace.folder,
+                claude=program,
+                claude_args=extra,
+                mcp_config=os.path.abspath(config) if isinstance(config, str | Path) else None,
+                needs_config=isinstance(config, Mapping),
+                gateway=options.get("gateway"),
+                timeout=timeout,
+                no_sandbox=options.get("no_sandbox", False),
+                to_repeat=list(dict.fromkeys(f"{it['mcp_server']}:{it['tool_name']}" for it in told)),
+                call_ids=[*earlier, *(it["call_id"] for it in (*result.allowed, *result.denied, *result.connections))],
+            )
+            parking.park(run.home, run.id, note)
+        return result
 
 
 async def run_agent_async(
-    subject: str, prompt: str, *, on_event: Callable[[StreamEvent], Awaitable[object] | object] | None = None,
+    subject: str = "", prompt: str = "", *, on_event: Callable[[StreamEvent], Awaitable[object] | object] | None = None,
     **options: Unpack[RunOptions],
 ) -> RunResult:  # fmt: skip
     """`run_agent` for asyncio. `on_event` runs in the loop, and may be async. Cancelling ends the run first."""
@@ -173,7 +240,13 @@ def _flags(launch: Launch) -> list[str]:
 
 
 def _result(
-    launch: Launch, transcript: Transcript, status: int, ending: Ending, why: str | None, stderr: str
+    launch: Launch,
+    transcript: Transcript,
+    status: int,
+    ending: Ending,
+    why: str | None,
+    stderr: str,
+    earlier: Container[str],
 ) -> RunResult:
     last = transcript.result
     claim, failed = launch.run.backend.claim, transcript.failed_servers
@@ -186,10 +259,16 @@ def _result(
         said = launch.run.servers.last_words(name) if launch.run.servers else ""
         problems.append(f"the server `{name}` failed to start{said and f' ({said})'}; try its command or URL by hand")
     try:
-        calls = launch.run.backend.calls()
+        calls = [call for call in launch.run.backend.calls() if call["call_id"] not in earlier]
     except GrantgateError as error:
         calls = []
         problems.append(f"the run's calls are recorded but cannot be listed here: {error}")
+    has_stopped_well = ending == "finished" and not status and launch.parks and last.get("session_id")
+    if waiting := parking.waiting_calls(calls) if has_stopped_well else []:
+        ending, prompts = "parked", ", ".join(call["consent_id"] for call in waiting)
+        problems.append(
+            f"the run waits for an answer to {prompts}; then run `grantgate dispatch --resume {launch.run.id}`"
+        )
     allowed = [call for call in calls if call.get("result") == "allowed"]
     return RunResult(
         run_id=launch.run.id,
@@ -205,6 +284,8 @@ def _result(
         connections=[call for call in allowed if call.get("kind") == "network"],
         sandboxed=launch.run.sandbox is not None,
         denied=[call for call in calls if call.get("result") != "allowed"],
+        waiting=waiting,
+        notes=launch.run.notes(),
         failed_servers=failed,
         problems=problems,
         stderr=stderr,

@@ -151,13 +151,21 @@ class RunServers:
         """The end of what the attached server under this key wrote to standard error, without its secrets."""
         for name, server in self._servers.items():
             if key == (server.alias or name) and self._log(name).exists():
-                with self._log(name).open("rb") as log:
-                    log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-                    text = log.read().decode(errors="replace")
-                for secret in server_secrets([self._run.config[name]], self._backend.environ)[1]:
-                    text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
-                return " ".join(text.strip().splitlines()[-3:])[-400:]
+                return " ".join(self._said(name)[-3:])[-400:]
         return ""
+
+    def notes(self) -> list[str]:
+        """What proxies have said of tools that the client leaves out."""
+        lines = (line for name in self._servers if self._log(name).exists() for line in self._said(name))
+        return list(dict.fromkeys(line[:400] for line in lines if "will not offer" in line))[:10]
+
+    def _said(self, name: str) -> list[str]:
+        with self._log(name).open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            text = log.read().decode(errors="replace")
+        for secret in server_secrets([self._run.config[name]], self._backend.environ)[1]:
+            text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
+        return text.strip().splitlines()
 
     def _hand_over(self, request: ControlRequest) -> Mapping[str, Any] | None:
         """All that the proxy with this ticket needs."""

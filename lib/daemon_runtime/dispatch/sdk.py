@@ -5,6 +5,7 @@ is then started and watched here, as under `dispatch`.
 """
 
 import json
+import logging
 import os
 import shlex
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.terminal import printable
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.arguments import check_flag, check_subagents, checked_arguments
 from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket
@@ -27,6 +29,7 @@ from daemon_runtime.dispatch.run import find_claude
 from daemon_runtime.dispatch.sandbox.attach import exit_status
 from daemon_runtime.dispatch.supervisor import Supervisor
 from daemon_runtime.gate.only import Only
+from daemon_runtime.mcp.config import ConfigSource
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions
@@ -52,7 +55,7 @@ _STOPPED = 3
 
 @contextmanager
 def sdk_options(
-    subject: str, mcp_config: str | Path | None = None, *, gateway: str | None = None, grant_id: str | None = None,
+    subject: str, mcp_config: ConfigSource | None = None, *, gateway: str | None = None, grant_id: str | None = None,
     only: Only | None = None, no_sandbox: bool = False, **options: Any,
 ) -> Iterator["ClaudeAgentOptions"]:  # fmt: skip
     """Options that work inside the `with` block. `options` are your own, such as `model`, `cwd` or `env`.
@@ -69,6 +72,11 @@ def sdk_options(
         subject, mcp_config=mcp_config, gateway=gateway, grant_id=grant_id, cwd=options.get("cwd"), timeout=None,
         only=only, no_sandbox=no_sandbox, environ=environ,
     ) as run:  # fmt: skip
+        if run.policy.enforced:
+            # As with the flags that these stand for.
+            options.pop("allowed_tools", None)
+            if options.get("permission_mode") != "plan":
+                options.pop("permission_mode", None)
         _check(options, run.policy.enforced)
         program = find_claude(options.get("cli_path") or (bundled if bundled.exists() else "claude"), environ)
         launch = Launch(run, starts_once=False)
@@ -99,6 +107,8 @@ def sdk_options(
             left.set()
             watcher.join()
             end_run(run.id)
+            for note in run.notes():
+                logging.getLogger(__name__).warning("grantgate: %s", printable(note))
 
 
 def _run_client(launch: Launch, program: str, given: Mapping[str, str], request: ControlRequest) -> int:
@@ -149,13 +159,14 @@ def _judging_changes(hooks: Mapping[str, Any] | None, launch: Launch) -> Mapping
     return {**hooks, "PreToolUse": matchers}
 
 
-def _check(options: Mapping[str, Any], enforced: bool) -> None:
+def _check(options: dict[str, Any], enforced: bool) -> None:
     for name in sorted(options.keys() & _FLAGS.keys()):
         check_flag(_FLAGS[name], enforced=enforced, spelled=name)
-    checked_arguments(
-        [f"--{name}" + ("" if it is None else f"={it}") for name, it in (options.get("extra_args") or {}).items()],
-        enforced=enforced,
-    )
+    extra = options.get("extra_args") or {}
+    words = {name: f"--{name}" + ("" if it is None else f"={it}") for name, it in extra.items()}
+    options["extra_args"] = {
+        name: it for name, it in extra.items() if checked_arguments([words[name]], enforced=enforced)
+    }
     agents = options.get("agents") or {}
     check_subagents({name: {k: v for k, v in vars(agent).items() if v is not None} for name, agent in agents.items()})
 

@@ -6,15 +6,18 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import IO, Literal
 
 from daemon_runtime.dispatch.hook import json_object
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
 
-Ending = Literal["finished", "timeout", "cancelled", "revoked", "ungated"]
+Ending = Literal["finished", "timeout", "cancelled", "revoked", "ungated", "parked"]
 
 _TICK_SECONDS = 0.05
+# For the first connection and for shipping the records. They are slow, so they load while `claude` starts.
+_NEEDED_LATER = ("daemon_runtime.dispatch.egress.handlers", "importlib.metadata")
 
 
 class Supervisor:
@@ -41,6 +44,8 @@ class Supervisor:
         try:
             reader.start()
             threading.Thread(target=self._await_exit, daemon=True).start()
+            for name in _NEEDED_LATER if self._launch.run.sandbox else _NEEDED_LATER[1:]:
+                import_module(name)
             ending = self._watch(timeout, cancel)
         finally:
             end_run(self._launch.run.id if self._launch.starts_once else None, self._process.pid)

@@ -23,7 +23,7 @@ class Transcript:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._uses: dict[str, Mapping[str, Any]] = {}
-        self._cwd: object = None
+        self._context: dict[str, Any] = {}
         self.result: StreamEvent = {}
         self.failed_servers: list[str] = []
         self.breach: str | None = None
@@ -42,7 +42,7 @@ class Transcript:
                 self._returned(block, event)
 
     def _started(self, event: StreamEvent) -> None:
-        self._cwd = event.get("cwd")
+        self._context = {key: event.get(key) for key in ("cwd", "session_id")}
         failed = [it for it in _objects(event.get("mcp_servers")) if it.get("status") not in ("connected", "pending")]
         self.failed_servers = [str(it.get("name")) for it in (*failed, *_objects(event.get("mcp_server_errors")))]
         # A stand-in for the client, as an orchestrator's tests may use, names no version and has no tools.
@@ -59,7 +59,7 @@ class Transcript:
         use = self._uses.pop(use_id, None) or {"id": use_id}
         if use_id in self._launch.hooked:
             rejected = _permission(use, event).get("decision") == "reject"
-            self._launch.ended(use_id, "refused" if rejected else "error" if failed else "ok")
+            self._launch.ended(use_id, "refused" if rejected else "error" if failed else "ok", block.get("content"))
         elif "name" not in use:
             return
         elif (
@@ -70,7 +70,7 @@ class Transcript:
             self.breach = _NO_HOOKS
         elif failed and not _reached_proxy(use, event):
             said = str(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
-            self._launch.record_refusal(use, f"claude turned it down by itself: {printable(said[:300])}", self._cwd)
+            self._launch.record_refusal(use, f"claude turned it down by itself: {printable(said[:300])}", self._context)
 
 
 def _reached_proxy(use: Mapping[str, Any], event: StreamEvent) -> bool:

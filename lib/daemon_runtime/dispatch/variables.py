@@ -1,11 +1,17 @@
 """Which of the dispatcher's variables `claude`, and so its shell, may have."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 
 from daemon_runtime.base import environment
+from daemon_runtime.dispatch.egress.model import KEY_VARIABLES
 from daemon_runtime.mcp.config import Server
-from daemon_runtime.mcp.environment import BASIC, CERTIFICATES, is_shared, model_prefixes, server_secrets
+from daemon_runtime.mcp.environment import BASIC, CERTIFICATES, PROXIES, is_shared, model_prefixes, server_secrets
 
+# What a shell or a login sets for itself.
+_OF_THE_SESSION = re.compile(
+    "(_|SHLVL|OLDPWD|HOSTNAME|MAIL|DISPLAY|PS1|LS_COLORS)$|XDG_|DBUS_|SSH_C|SSH_TTY|TERM_|LESS"
+)
 _TERMINAL = ("COLORTERM", "NO_COLOR", "LANGUAGE")
 # The client's settings, beside those of its provider.
 _CLIENT_PREFIXES = ("DISABLE_", "ENABLE_", "MCP_TIMEOUT", "MCP_TOOL_", "BASH_DEFAULT_", "BASH_MAX_", "API_TIMEOUT_")
@@ -44,3 +50,9 @@ def client_settings(environ: Mapping[str, str]) -> list[str]:
     """The names of the variables that configure `claude`."""
     prefixes = (*model_prefixes(environ), *_CLIENT_PREFIXES)
     return [name for name in environ if name in _CLIENT_NAMES or name.startswith(prefixes)]
+
+
+def withheld(environ: Mapping[str, str], given: Container[str]) -> list[str]:
+    """The names that an agent might miss. The model's key and a company's proxy have ours in their place."""
+    names = (name for name in environ if name not in given and name not in (*KEY_VARIABLES, *PROXIES))
+    return sorted(name for name in names if name not in environment.SETTINGS and not _OF_THE_SESSION.match(name))

@@ -33,8 +33,9 @@ class RunFacts:
         scopes, now = self._scopes(decider, call), time.time()
         if decider.reads_marks:
             call.marks = {name: by for scope in scopes for name, by in self._state.marks(scope, now).items()}
-        if call.subagents is None and call.use_id and decider.held.subagents:
-            call.subagents = self._state.caller(scopes[0], call.use_id)
+        use_id = call.use_id or (call.kind == "resource" and resource_use(call.name))
+        if call.subagents is None and use_id and decider.held.subagents:
+            call.subagents = self._state.caller(scopes[0], use_id)
 
     def mark(self, call: Call, call_id: str, names: tuple[str, ...], decider: Decider) -> None:
         for scope in self._scopes(decider, call):
@@ -56,3 +57,8 @@ class RunFacts:
 
     def close(self) -> None:
         self._state.close()
+
+
+def resource_use(uri: object) -> str:
+    """The client gives a proxy no id with a read, so all of a run's reads of one resource count as one use."""
+    return name_digest("resource", ascii(uri))

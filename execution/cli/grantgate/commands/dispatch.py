@@ -17,7 +17,7 @@ from daemon_runtime.dispatch import fork_server
 from daemon_runtime.dispatch.run import RunResult, run_agent
 from daemon_runtime.store.protocol import Record
 
-STATUS = {"timeout": 124, "cancelled": 130, "revoked": 3, "ungated": 3}
+STATUS = {"timeout": 124, "cancelled": 130, "revoked": 3, "ungated": 3, "parked": 4}
 _DENIALS_SHOWN = 10
 
 
@@ -31,7 +31,7 @@ def run_parser(name: str, rest: str, description: str, statuses: str) -> argpars
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("subject", metavar="SUB", help="the agent, as its grant names it")
+    add("subject", metavar="SUB", nargs="?", default="", help="the agent, as its grant names it")
     add("--mcp-config", metavar="FILE", help="the servers; each gets a proxy")
     add("--gateway", metavar="URL", help="take the servers and the decisions from there")
     add("--grant-id", metavar="ID", help="count only this one of the agent's grants")
@@ -48,7 +48,10 @@ def parse_options(parser: argparse.ArgumentParser, arguments: list[str]) -> tupl
     options = parser.parse_args(arguments[:split])
     timeout = options.timeout.strip()
     options.timeout = seconds_setting({"--timeout": timeout}, "--timeout", 600) if timeout else None
-    if options.mcp_config:
+    resumes = getattr(options, "resume", None)
+    if not options.subject and not resumes:
+        parser.error("the following arguments are required: SUB")
+    if options.mcp_config or resumes:
         fork_server.start_by_forking()
     return options, arguments[split + 1 :]
 
@@ -67,19 +70,21 @@ def app(arguments: list[str], prog_name: str) -> None:
         prog_name,
         "[-- CLAUDE_ARGS...]",
         "Run `claude` under a grant, with no tool outside the gate. The prompt comes on standard input.",
-        "0 done, 1 claude or a server failed,",
+        "0 done, 1 claude or a server failed, 4 parked until a person answers,",
     )
     parser.add_argument("--claude", metavar="PATH", help="default: the one on the PATH")
     parser.add_argument("--json", action="store_true", help="print each event, then the result, as lines of JSON")
+    parser.add_argument("--resume", metavar="RUN_ID", help="go on with a parked run; it needs no SUB and no prompt")
     options, claude_args = parse_options(parser, arguments)
-    if sys.stdin.isatty():
+    if not options.resume and sys.stdin.isatty():
         raise InputError(f"the prompt comes on standard input; try `echo PROMPT | {prog_name} ...`")
-    prompt = read_text("-")
+    prompt = "" if options.resume else read_text("-")
     cancel = cancelled_by(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     result = run_agent(
         options.subject, prompt, mcp_config=options.mcp_config, gateway=options.gateway, grant_id=options.grant_id,
         claude=options.claude, claude_args=claude_args, cwd=options.cwd, timeout=options.timeout, cancel=cancel,
-        only=options.only, no_sandbox=options.no_sandbox, on_event=_print_event if options.json else None,
+        resume=options.resume, only=options.only, no_sandbox=options.no_sandbox,
+        on_event=_print_event if options.json else None,
     )  # fmt: skip
     notes = result.stderr.splitlines()
     if options.json:
@@ -87,7 +92,7 @@ def app(arguments: list[str], prog_name: str) -> None:
     else:
         _print_text(result.text)
         notes += _summary(result)
-    for note in [*notes, *(f"grantgate: {problem}" for problem in result.problems)]:
+    for note in [*notes, *(f"grantgate: {problem}" for problem in (*result.notes, *result.problems))]:
         print(printable(note), file=sys.stderr)
     sys.exit(STATUS.get(result.ending, int(not result.ok)))
 

@@ -31,7 +31,8 @@ def app(arguments: list[str], prog_name: str) -> None:
         for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH):
             signal.signal(number, lambda received, _: agent.signal(received))
         result = agent.run(options.timeout, cancel)
-    for line in [*denial_lines(result.denied), *([f"grantgate: {result.problem}"] if result.problem else [])]:
+        notes = [*run.notes(), *filter(None, [result.problem])]
+    for line in [*denial_lines(result.denied), *(f"grantgate: {note}" for note in notes)]:
         print(printable(line), file=sys.stderr)
     sys.exit(STATUS.get(result.ending, result.exit_status))
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.findings import Finding
@@ -36,6 +37,12 @@ def find_bubblewrap(environ: Mapping[str, str], writable: Iterable[str] = ()) ->
         raise NoSandbox("the sandbox needs Linux; run the agent in a Linux container or virtual machine")
     if not (program := shutil.which("bwrap", path=trusted_path(environ, writable))):
         raise NoSandbox("bubblewrap is not on the PATH; install it, as with `apt install bubblewrap`")
+    _probe(program)
+    return program
+
+
+@cache  # Only a success is kept.
+def _probe(program: str) -> None:
     root = os.open("/", os.O_PATH)
     mounts = ["--ro-bind-fd", str(root), "/", "--proc", "/proc", "--dev", "/dev"]
     try:
@@ -50,7 +57,6 @@ def find_bubblewrap(environ: Mapping[str, str], writable: Iterable[str] = ()) ->
         os.close(root)
     if cause:
         raise NoSandbox(f"bubblewrap does not work here ({cause}); set it up as docs/sandbox.md shows")
-    return program
 
 
 def examine_sandbox(environ: Mapping[str, str]) -> Finding:
