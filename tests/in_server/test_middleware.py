@@ -173,7 +173,7 @@ def test_alone_it_asks_the_operator_itself_and_believes_no_client(host):
     assert "ran" not in wire.stderr
     assert trail(host, "decision", "consent", "outcome") == [
         ("not_granted", None, None),
-        ("granted", "deny", "ok"),
+        ("granted", "deny", "refused"),
         ("consent_withdrawn", "withdrawn", "cancelled"),
         ("malformed", None, None),
     ]

@@ -187,9 +187,9 @@ class Calls:
         elif messages.read_object(answer.error).get("code") == messages.LOST:
             outcome = "unknown"
         self._exchanges.end(exchange, line)
-        self.ended(exchange, outcome)
+        self.ended(exchange, outcome, answer.result or answer.error or None)
 
-    def ended(self, exchange: Exchange, outcome: Outcome) -> None:
+    def ended(self, exchange: Exchange, outcome: Outcome, result: object = None) -> None:
         """The request is over. A call that was still held will never run."""
         ticket, awaited_list = exchange.ticket, self._awaiting_list.pop(exchange.id, None)
         if ticket is None:
@@ -199,7 +199,7 @@ class Calls:
         if self.awaiting_person.pop(exchange.id, None):
             self._answer_frames(exchange, False)
             self._gate.withdraw(ticket)
-        self._gate.finish(ticket, outcome)
+        self._gate.finish(ticket, outcome, result)
 
     def drop(self, exchange: Exchange) -> None:
         """Ends a request after an unexpected error, at whichever step, and records it if the gate still can."""

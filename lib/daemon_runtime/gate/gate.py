@@ -292,6 +292,8 @@ class Gate:
         if ticket.allowed:
             if ticket.question:
                 self.withdraw(ticket)
+            elif ticket.consent and not ticket.confirmed and outcome in ("ok", "error"):
+                outcome = "refused"  # The server asked, and got a no.
             self._end(ticket, outcome, (time.monotonic() - ticket.allowed_at) * 1000, result)
             if ticket.claimed and ticket.confirmed:
                 self._report(ticket, "allowed", outcome)

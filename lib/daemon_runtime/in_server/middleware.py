@@ -188,6 +188,7 @@ class _Middleware:
         if not ticket.allowed:
             return self._denial(call, ctx, ticket.decision, ticket.call_id)
         outcome: Outcome = "error"
+        result: Message | None = None
         try:
             checked = replace(ctx, params=checked_params(params, ticket.call))
             result = as_message(await _call(checked, call_next, partial(self._confirm, ticket)))
@@ -201,7 +202,7 @@ class _Middleware:
             outcome = "cancelled"
             raise
         finally:
-            gate.finish(ticket, outcome)
+            gate.finish(ticket, outcome, result)
 
     async def _admit(self, call: Call, ctx: Context, call_next: CallNext) -> Ticket:
         """However this ends, the call is on record."""

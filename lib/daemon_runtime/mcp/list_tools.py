@@ -22,7 +22,7 @@ from pydantic import RootModel, ValidationError
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.base.terminal import printable
-from daemon_runtime.mcp.config import HttpServer, Server, StdioServer
+from daemon_runtime.mcp.config import Config, HttpServer, Server, StdioServer
 from daemon_runtime.mcp.environment import server_environment
 from daemon_runtime.mcp.plain_http import check_transport
 from daemon_runtime.mcp.remote.access import NOT_STREAMABLE
@@ -71,6 +71,16 @@ def list_tools(
         return await asyncio.gather(*(ask(servers[name], turns) for name in names))
 
     return dict(zip(names, asyncio.run(ask_all()), strict=True))
+
+
+def list_config(
+    config: Config, environ: Mapping[str, str], only: Iterable[str] | None = None
+) -> dict[str, Definitions | GrantgateError]:
+    """The same for a whole config, in which an entry that cannot be gated costs no other."""
+    names = [*config.servers, *config.ungated] if only is None else list(only)
+    asked = [name for name in names if name in config.servers]
+    listed = list_tools(config.servers, environ, only=asked, others=config.secret_holders())
+    return listed | {name: config.ungated[name] for name in names if name in config.ungated}
 
 
 def _ready(server: Server, config: Iterable[Server], environ: Mapping[str, str]) -> Server:

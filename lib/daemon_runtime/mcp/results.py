@@ -39,7 +39,8 @@ def denial(call: Call, params: Message, decision: Decision, call_id: str | None)
     if call.kind != "tool" or params.get("task") is not None:
         return {"error": {"code": DENIED, "message": f"grantgate: {decision.reason}", "data": details}}
     # A result, not an error, so that the model reads it.
-    content = [{"type": "text", "text": f"grantgate denied this call: {decision.reason}"}]
+    opening = "grantgate" if decision.code == "consent_pending" else "grantgate denied this call"
+    content = [{"type": "text", "text": f"{opening}: {decision.reason}"}]
     return {"result": {"content": content, "isError": True, "resultType": "complete", "_meta": details}}
 
 

@@ -100,7 +100,7 @@ def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_r
 def _review(
     config: Path, only: Sequence[str], pinned: dict[str, pins.Pin]
 ) -> tuple[list[pins.Review], list[GrantgateError]]:
-    from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
+    from daemon_runtime.mcp.list_tools import list_config  # loads the SDK
 
     read = Config(config)
     names = [*read.servers, *read.ungated]
@@ -109,10 +109,8 @@ def _review(
             raise InputError(f"{config} has no server `{name}` switched on{suggestion(name, names)}; correct --server")
     if not names:
         raise InputError(f"{config} has no server that is switched on; add one")
-    reviews: list[pins.Review] = []
-    failures: list[GrantgateError] = [fault for name, fault in read.ungated.items() if name in (only or names)]
-    asked = [name for name in only or names if name in read.servers]
-    for name, listed in list_tools(read.servers, os.environ, only=asked, others=read.secret_holders()).items():
+    reviews, failures = [], []
+    for name, listed in list_config(read, os.environ, only or None).items():
         try:
             if isinstance(listed, GrantgateError):
                 raise listed

@@ -108,7 +108,8 @@ def _stand_in(listed: Listed) -> StdioServer:
 
     given = {str(number): it for number, it in enumerate(under("env", "headers", "http_headers"))}
     named = under("env_vars", "env_http_headers", "bearer_token_env_var")
-    return StdioServer(listed.path[-1], "", tuple(_strings(listed.entry)), given, env_vars=named, origin=listed.origin)
+    words, env_file = tuple(_strings(listed.entry)), next(iter(under("envFile")), None)
+    return StdioServer(listed.path[-1], "", words, given, env_file=env_file, env_vars=named, origin=listed.origin)
 
 
 def read_config(source: ConfigSource) -> dict[str, Server]:

@@ -38,6 +38,12 @@ class _ServerEntry(Struct, frozen=True, kw_only=True):
         """The files from which the entry takes secrets."""
         return [path for text in self.strings() for path in self.origin.files(text, environ)]
 
+    def _file(self, written: str | None, environ: Mapping[str, str]) -> list[str]:
+        try:
+            return [self.origin.path(written, environ)] if written else []
+        except InputError:
+            return []  # Its server cannot start, which must not stop a run that does not need it.
+
     def in_folder(self, folder: str) -> Self:
         """For a run that works in `folder`, which then stands in for the project if the file belongs to none."""
         return replace(self, origin=self.origin.in_folder(folder))
@@ -79,7 +85,7 @@ class StdioServer(_ServerEntry, frozen=True):
         return super().variables() | set(self.env_vars)
 
     def secret_files(self, environ: Mapping[str, str]) -> list[str]:
-        return super().secret_files(environ) + [self.origin.path(it, environ) for it in [self.env_file] if it]
+        return super().secret_files(environ) + self._file(self.env_file, environ)
 
     def _expanded(self, environ: Mapping[str, str]) -> Self:
         origin = self.origin
@@ -126,8 +132,7 @@ class HttpServer(_ServerEntry, frozen=True):
         return super().variables() | {*named, *(it for it in read_by_helper if Origin().variables(f"${{{it}}}"))}
 
     def secret_files(self, environ: Mapping[str, str]) -> list[str]:
-        key = self.access.oauth.private_key_file
-        return super().secret_files(environ) + ([self.origin.path(key, environ)] if key else [])
+        return super().secret_files(environ) + self._file(self.access.oauth.private_key_file, environ)
 
     def _expanded(self, environ: Mapping[str, str]) -> Self:
         origin, access = self.origin, self.access
