@@ -147,9 +147,11 @@ def test_what_is_too_deep_to_read_is_not_shown():
 
 
 @given(
-    st.lists(st.sampled_from(["password", "Cookie", " -u ", " -p", "mysql", "echo ", "token", *"=:'\" \\a1|İ"])).map(
-        "".join
-    )
+    st.lists(
+        st.sampled_from(
+            ["password", "Cookie", " -u ", " -p", "mysql", "echo ", "token", "login ", "A1bcdefg", *"=:'\" \\a1|İ"]
+        )
+    ).map("".join)
 )
 def test_no_text_before_a_command_hides_it(text):
     assert redact_text(f"{text} ; rm -rf /srv/data ; echo {text}").count("rm -rf /srv/data") == 1

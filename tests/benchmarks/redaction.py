@@ -21,6 +21,7 @@ PIECES = [
     "password:\\", "cookie=a", "Cookie: a=b; ", "mysql -p", " -u a:b", "htpasswd -b ", "echo a|passwd -",
     "://a:", "://a:b@", "eyJaaaaaaaaaa-", "eyJaaaaaaaaaa.", "$6$aaaaaaaaaa", "PRIVATE KEY-----",
     "PRIVATE KEY----- aA1aaaaaaaaaa ", "zoo able ", "sk-aaaaaaaaaa1/", "auth('a','b')",
+    "login('a', ", "x add-user a1 -p B2;", "a1 -p ", 'a1 "b', "a1 a:b@a:",
 ]  # fmt: skip
 
 

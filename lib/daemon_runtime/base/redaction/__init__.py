@@ -1,7 +1,7 @@
 """Keeps secrets out of what is recorded or shown, and leaves all else in.
 
-`names` and `values` judge a name and what it holds. `labels`, `commands` and `shapes` find secrets in text, and `text`
-masks them. `arguments` masks a call's arguments, `summary` fits them into a record, and `command_list` does
+`names` and `values` judge a name and what it holds. `labels`, `commands`, `programs` and `shapes` find secrets in text,
+and `text` masks them. `arguments` masks a call's arguments, `summary` fits them into a record, and `command_list` does
 the same for a shell's commands.
 
 This is on the path of every call, so each pattern stands behind a quicker test, and is compiled only once that passes.

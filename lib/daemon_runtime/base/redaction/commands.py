@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from daemon_runtime.base.redaction.labels import value_at
 from daemon_runtime.base.redaction.names import SECRET, pattern
+from daemon_runtime.base.redaction.programs import in_any_command
 from daemon_runtime.base.redaction.values import Span, is_secret, looks_like_password
 
 # The short options that take a password.
@@ -14,20 +15,22 @@ _OPTIONS = {
     "openssl": "kK", "security": "wp",
 }  # fmt: skip
 # These take it only with no space between: after a space comes the database.
-_JOINED = ("mysql", "mysqldump", "mysqladmin", "mariadb", "mariadb-dump", "rar", "unrar")
+_JOINED = ("mysql", "mysqldump", "mysqladmin", "mariadb", "mariadb-dump", "rar", "unrar", "7z", "7za", "7zr")
 _USER_OPTIONS = ("-u", "-U", "--user", "--username", "--proxy-user", "-a")
 _READS_PASSWORD = ("-stdin", "sudo -S", "--with-token", "--passphrase-fd", "passwd")
+_MAY_READ_PASSWORD = ("pass", "login", "auth", "crypt", "secret", "key", "token", "argon", "kinit", "gpg", "vault")
 
 
 def in_commands(text: str) -> Iterator[Span]:
-    if "|" in text and any(map(text.__contains__, _READS_PASSWORD)):
+    if "|" in text and ("echo " in text or "printf " in text):
         yield from _piped(text)
     words = text.split()
     programs = {word.rpartition("/")[2].lstrip("\"'(") for word in words}
-    if programs.isdisjoint(_OPTIONS) and programs.isdisjoint((*_JOINED, *_USER_OPTIONS, "htpasswd")):
-        return
+    is_known = not (programs.isdisjoint(_OPTIONS) and programs.isdisjoint((*_JOINED, *_USER_OPTIONS, "htpasswd")))
     for command in pattern(r"(?:[^;&|\n]|(?<=\\)\n|(?<=\S)[;&|](?=\S))++").finditer(text):
-        yield from _options(text, *command.span())
+        if is_known:
+            yield from _options(text, *command.span())
+        yield from in_any_command(text, *command.span())
 
 
 def _options(text: str, start: int, end: int) -> Iterator[Span]:
@@ -66,7 +69,13 @@ def _after_user(text: str, at: int) -> Span | None:
     user, _, password = text[start:end].partition(":")
     is_owner = password == user or (user.isdigit() and password.isdigit())
     is_web = any(map(text[max(at - 512, 0) : at].__contains__, ("curl", "http", "xh ")))
-    if is_owner or password.startswith("/") or not is_secret(SECRET, password):
+    if (
+        is_owner
+        or user.startswith("+")
+        or password.startswith("/")
+        or "::" in text[start:end]
+        or not is_secret(SECRET, password)
+    ):
         return None
     return (end - len(password), end) if is_web or looks_like_password(password) else None
 
@@ -75,5 +84,10 @@ def _piped(text: str) -> Iterator[Span]:
     for echo in pattern(r"\b(?:echo|printf) (?:-n |'%s' )?").finditer(text):
         for start, end in _value(text, echo.end()):
             reader = pattern(r"""["']? ?\|[^;&|\n]{1,200}""").match(text, end)
-            if reader and any(map(reader[0].__contains__, _READS_PASSWORD)):
+            if not reader or "git " in reader[0]:
+                continue
+            may_read_one = any(map(reader[0].__contains__, _MAY_READ_PASSWORD)) and "grep" not in reader[0]
+            if any(map(reader[0].__contains__, _READS_PASSWORD)) or (
+                may_read_one and looks_like_password(text[start:end])
+            ):
                 yield start, end

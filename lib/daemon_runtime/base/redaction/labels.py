@@ -27,6 +27,7 @@ _CODE = (
     r"|(?:self|this|args|os|env|process|config|settings|var|req|request|params|user)\.[A-Za-z_.]+$"
 )
 _SCHEMES = words_of("bearer basic token bot apikey ssws negotiate")
+_LEADS_TO_VALUE = _SCHEMES | words_of("is was to by value")
 _NOT_VALUES = words_of(
     "true false null none nil undefined yes no str string int bytes bool any optional required await new not the a an"
     " is was please missing invalid expired incorrect unknown expected bearer"
@@ -57,14 +58,18 @@ def labelled(text: str, lower: str) -> Iterator[Span]:
         name = text[start:end]
         if end <= reached or (kind := _kind_at(text, start, name)) in ("", FACT):
             continue
-        link = pattern(_LINK).match(text, end)
+        link = None if name[0] != "-" and _reads_on(text[end : end + 14]) else pattern(_LINK).match(text, end)
         spans = list(_linked(text, text[max(start - 5, 0) : start], name.lower(), kind, link)) if link else []
         if not spans and kind in (SECRET, PHRASE) and "pass" in lower[start:end] and lower[end : end + 1] != ".":
             spans = list(_nearby(text, end))
         reached = spans[-1][1] if spans else reached
         yield from spans
-    if '("' in text or "('" in text:
-        yield from _user_and_password(text, lower)
+
+
+def _reads_on(after: str) -> bool:
+    """Whether plain words follow a name, as in `the auth code path`. That spares compiling the largest pattern."""
+    space, word, _ = [*after.split(" ", 2), "", ""][:3]
+    return not space and len(word) < 12 and word.isalpha() and word.islower() and word not in _LEADS_TO_VALUE
 
 
 def _names(lower: str) -> list[Span]:
@@ -165,8 +170,15 @@ def _nearby(text: str, at: int) -> Iterator[Span]:
             return
 
 
-def _user_and_password(text: str, lower: str) -> Iterator[Span]:
+def in_calls(text: str, lower: str) -> Iterator[Span]:
     """`auth=("ada", "x")` and `Credentials("ada", "x")`."""
     for call in pattern(r"""(?:auth|authentication|credentials?) ?=? ?\(["'][^"'\n]{0,80}+["'], ?""").finditer(lower):
         if (found := value_at(text, call.end())) and found[1] and is_secret(SECRET, text[slice(*found[0])]):
             yield found[0]
+    # `login("ada", "x")` and `connect("db", "ada", "x", "shop")`, where other things may stand too.
+    for call in pattern(r"""(?:login|logon|sign_?in|connect|connection|authenticate)\(["'][^()\n]{0,300}+""").finditer(
+        lower
+    ):
+        for argument in pattern(r""", ?["']([^\s"']++)""").finditer(text, *call.span()):
+            if looks_like_password(argument[1]) and not argument[1].islower():
+                yield argument.span(1)

@@ -23,6 +23,7 @@ def _table(marked: bytes) -> bytes:
 _LOWER = b"abcdefghijklmnopqrstuvwxyz"
 _DIGITS = _table(b"0123456789")
 _LETTERS = _table(_LOWER)
+_LETTERS_AND_DIGITS = bytes.maketrans(_LOWER + _LOWER.upper() + b"0123456789", b"x" * 52 + b"0" * 10)
 _ALPHANUMERIC = _table(_LOWER + _LOWER.upper() + b"0123456789")
 
 
@@ -41,7 +42,11 @@ def find_secrets(text: str, is_fact: bool = False) -> list[Span]:
         from daemon_runtime.base.redaction.labels import labelled
 
         spans += labelled(text, lower)
-    if " -" in text:
+    if ('("' in text or "('" in text) and "," in text:
+        from daemon_runtime.base.redaction.labels import in_calls
+
+        spans += in_calls(text, lower)
+    if " " in text and (" -" in text or " /" in text or "@" in text or "|" in text or _mixes_in_digits(raw)):
         from daemon_runtime.base.redaction.commands import in_commands
 
         spans += in_commands(text)
@@ -61,6 +66,10 @@ def find_secrets(text: str, is_fact: bool = False) -> list[Span]:
         if len(text) >= _SHORTEST_SEED and _has_twelve_words(raw):
             spans += shapes.seed_phrases(text)
     return sorted(spans)
+
+
+def _mixes_in_digits(raw: bytes) -> bool:
+    return b"x0" in raw.translate(_LETTERS_AND_DIGITS, b"!#%+^_")
 
 
 def _has_twelve_words(raw: bytes) -> bool:
