@@ -9,8 +9,10 @@ import pytest
 from daemon_runtime import Gate
 from daemon_runtime.admin.retention import prune
 from daemon_runtime.audit.chain import LINE, all_journal_ids, link
+from daemon_runtime.audit.journal import Journal
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.audit.verify import verify
+from daemon_runtime.base.exact_json import encode
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.calls import Call, Workspace
 from daemon_runtime.store.protocol import RecordQuery
@@ -66,14 +68,17 @@ def test_what_an_agent_wrote_stays_text_in_the_terminal(host):
     assert host.json("audit")[0]["tool_name"] == "\x1b[2J\n\u202egnp"
 
 
-def test_following_shows_each_call_once(host):
+def test_following_shows_a_call_when_it_is_decided_and_when_it_has_ended(host):
     make_calls(host, 1)
+    gate = host.gate("egret")
     with subprocess.Popen([GRANTGATE, "audit", "--follow", "--json"], env=host.env, stdout=subprocess.PIPE) as follower:
         try:
             assert json.loads(follower.stdout.readline())["agent_sub"] == AGENT
-            for sub in ("egret", "stork"):
-                make_calls(host, 1, sub)
-                assert json.loads(follower.stdout.readline())["agent_sub"] == sub
+            for outcome in ("ok", "error"):
+                ticket = gate.authorize("bank", "echo")
+                assert json.loads(follower.stdout.readline())["call_id"] == ticket.call_id
+                gate.finish(ticket, outcome)
+                assert json.loads(follower.stdout.readline())["outcome"] == outcome
         finally:
             follower.terminate()
 
@@ -148,7 +153,13 @@ def test_verify_finds_each_kind_of_tampering_with_a_journal(host):
             " WHERE rowid = 2",
             "differs",
         ),
+        ("UPDATE records SET snapshot = json_set(snapshot, '$.chain_id', 'other') WHERE rowid = 2", "differs"),
         ("DELETE FROM records WHERE rowid = 2", "no longer holds"),
+        (
+            "INSERT INTO records SELECT 'x', '2020', agent_sub, operator, json_set(snapshot, '$.call_id', 'x')"
+            " FROM records WHERE rowid = 2",
+            "in no journal",
+        ),
     ],
 )
 def test_verify_finds_tampering_with_the_store(host, sql, problem):
@@ -157,6 +168,36 @@ def test_verify_finds_tampering_with_the_store(host, sql, problem):
         connection.execute(sql)
     [found] = problems(host)
     assert problem in found
+
+
+def test_verify_follows_a_call_from_one_journal_into_the_next(host):
+    with host.home.locked("worker"), host.store() as store:
+        decision = {"observed_at": format_time(time.time()), "result": "allowed", "outcome": "unknown"}
+        for ended, begun in (None, "a"), ("a", "b"), ("b", "c"):
+            with closing(Journal(host.home)) as journal:
+                if ended:
+                    journal.append(encode({"call_id": ended, "outcome": "ok", "latency_ms": 1.5}))
+                journal.append(encode({"call_id": begun, **decision}))
+            ship(store)
+    assert problems(host) == []
+    with closing(sqlite3.connect(host.home.path / "store.db")) as connection, connection:
+        connection.execute("UPDATE records SET snapshot = json_set(snapshot, '$.outcome', 'error') WHERE call_id = 'b'")
+    assert problems(host) == ["the store's record of call b differs from the journal's"]
+
+
+def test_verify_misses_no_end_that_a_live_writer_gave_to_an_earlier_journals_call(host):
+    decision = {"call_id": "a", "observed_at": format_time(time.time()), "result": "allowed", "outcome": "unknown"}
+    with host.home.locked("worker"), host.store() as store, closing(Journal(host.home)) as live:
+        with closing(Journal(host.home)) as earlier:
+            earlier.append(encode(decision))
+        live.append(encode({"call_id": "a", "outcome": "ok", "latency_ms": 1.5}))
+        ship(store)
+        live.append(encode(decision | {"call_id": "unshipped"}))
+        assert problems(host) == []
+        undone = "json_remove(json_set(snapshot, '$.outcome', 'unknown'), '$.latency_ms')"
+        with closing(sqlite3.connect(host.home.path / "store.db")) as connection, connection:
+            connection.execute(f"UPDATE records SET snapshot = {undone}")
+        assert problems(host) == ["the store's record of call a differs from the journal's"]
 
 
 @pytest.mark.parametrize("outcome", ['error: "x"', "two\nlines", "\udc80", 'ok","result":"denied', None, OSError(), []])

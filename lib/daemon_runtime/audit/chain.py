@@ -18,6 +18,7 @@ import msgspec
 
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.home import Home
+from daemon_runtime.store.protocol import Record
 
 FORMAT_VERSION = 1
 JOURNALS = "journal"
@@ -29,6 +30,8 @@ LINE = b'{"hash":"%b","record":%b}\n'
 _HASH = slice(9, 73)
 _RECORD = slice(84, -2)
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_BATCH_BYTES = 1 << 17
 # Earlier versions wrote an outcome unescaped, so that one with a quotation mark or a line break is not JSON.
 _RAW_OUTCOME_START = rb'\{"hash":"\w{64}","record":\{"call_id":"([\w-]+)","outcome":"'
 _RAW_OUTCOME_END = rb'","latency_ms":(\d+\.\d+)\}\}\n\Z'
@@ -115,7 +118,7 @@ def read_lines(file: BinaryIO, chain_id: str, offset: int = 0, number: int = 0) 
         offset += len(text)
         try:
             record = _decode(text[_RECORD])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except _UNREADABLE:
             record = {}
             if mended := _read_raw_outcome(file, text):
                 whole, record = mended
@@ -127,6 +130,34 @@ def read_lines(file: BinaryIO, chain_id: str, offset: int = 0, number: int = 0) 
             record.update(chain_id=chain_id, chain_seq=number, chain_hash=text[_HASH].decode(errors="replace"))
         yield Line(number, offset, text, record if isinstance(record.get("call_id"), str) else None)
         number += 1
+
+
+def intact_records(file: BinaryIO, chain_id: str, count: int, last_hash: bytes) -> Iterator[list[Record] | None]:
+    """The records of `read_lines` in batches, of a journal that should have `count` lines. None at any flaw."""
+    header = next(read_lines(file, chain_id), None)
+    if header is None or header.record or not header.follows(b"") or chain_id.encode() not in header.text:
+        yield None
+        return
+    number, previous = 1, header.hash
+    while lines := file.readlines(_BATCH_BYTES):
+        records = []
+        for text in lines:
+            body = text[_RECORD]
+            previous = link(previous, body)
+            try:
+                record = _decode(body) if text == LINE % (previous, body) else {}
+            except _UNREADABLE:
+                record = {}
+            if type(record.get("call_id")) is not str:
+                yield None
+                return
+            if "result" in record:
+                record["chain_id"], record["chain_seq"], record["chain_hash"] = chain_id, number, previous.decode()
+            records.append(record)
+            number += 1
+        yield records
+    if (number, previous) != (count, last_hash):
+        yield None
 
 
 def _read_raw_outcome(file: BinaryIO, first: bytes) -> tuple[bytes, dict[str, Any]] | None:

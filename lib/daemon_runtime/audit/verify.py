@@ -1,6 +1,7 @@
 """Checks this home's journals against their hash chains, against what was shipped, and against the store."""
 
 import sqlite3
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from hashlib import sha256
@@ -9,10 +10,9 @@ from msgspec import Struct
 
 from daemon_runtime.audit.chain import Line, all_journal_ids, open_journal, read_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress
-from daemon_runtime.base.exact_json import canonical
+from daemon_runtime.audit.tally import Cleared, awaits_outcome, clear_journals, comparable, journal_of
 from daemon_runtime.home import SHIPPING_LOCK, Home
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, EntityStore, Record, RecordQuery, position, setting_of
-from daemon_runtime.store.schemas import our_schemas
 
 _MOST_PROBLEMS = 1000
 
@@ -34,34 +34,54 @@ class VerifyReport(Struct):
             self.problems.append(TrailProblem(chain_id, None if number is None else number + 1, problem))
 
 
-def verify(home: Home, store: EntityStore | None) -> VerifyReport:
-    """Without a store, only the journals are checked. Shipping waits meanwhile; calls do not."""
+def verify(home: Home, store: EntityStore | None, processes: int = 1) -> VerifyReport:
+    """Without a store, only the journals are checked. Shipping waits meanwhile; calls do not.
+
+    With several `processes` this one may fork, so it must have no other threads.
+    """
     # Only reads, so it makes no lock. Without one, nothing was ever shipped, unless that began meanwhile.
     if not home.lock_path(SHIPPING_LOCK).exists():
-        report = _verify(home, store)
+        report = _verify(home, store, processes)
         if not home.lock_path(SHIPPING_LOCK).exists():
             return report
     with home.locked(SHIPPING_LOCK):
-        return _verify(home, store)
+        return _verify(home, store, processes)
 
 
-def _verify(home: Home, store: EntityStore | None) -> VerifyReport:
+def _verify(home: Home, store: EntityStore | None, processes: int, *, in_bulk: bool = True) -> VerifyReport:
     report = VerifyReport()
     # A temporary database holds each call's possible states, so memory does not grow with the trail.
     with closing(Progress(home)) as progress, closing(sqlite3.connect("")) as states:
         states.execute("CREATE TABLE states (call_id, digest, chain_id, line, observed_at, shipped, seen)")
         cursors = {chain_id: Cursor(chain_id) for chain_id in all_journal_ids(home)} | progress.cursors()
+        since = (store and setting_of(store.entities(SETTING), PRUNED_BEFORE)) or ""
+        cleared = clear_journals(store, cursors, since, processes) if store and in_bulk else Cleared({}, since)
+        report.journals, report.records = len(cleared.calls), sum(cleared.calls.values())
+        cursors = {chain_id: cursor for chain_id, cursor in cursors.items() if chain_id not in cleared.calls}
         calls = _CallStates(states, store.location.url if store else None)
         for _, cursor in sorted(cursors.items()):
-            calls.add(cursor, _checked_lines(home, cursor, report))
+            lines = _checked_lines(home, cursor, report)
+            if store:
+                calls.add(cursor, lines)
+            else:
+                deque(lines, maxlen=0)
         if store:
+            if cleared.calls and any(
+                journal_of(store, it) in cleared.calls for it in calls.amended_late - cleared.amended
+            ):
+                # A journal was cleared without one of its calls' ends.
+                return _verify(home, store, processes, in_bulk=False)
             states.execute("CREATE INDEX by_call ON states (call_id)")
             if calls.amended_late:
                 states.executemany("DELETE FROM states WHERE call_id = ?", [(it,) for it in calls.amended_late])
                 for chain_id, cursor in sorted(cursors.items()):
                     calls.add(cursor, read_journal(home, chain_id), late_only=True)
             states.executemany("DELETE FROM states WHERE call_id = ?", [(row.call_id,) for row in progress.set_aside()])
-            _compare(store, states, set(cursors), report)
+            if cleared.rest_since is not None:
+                stored = store.records(RecordQuery(since=cleared.rest_since or None))
+                rest = (record for record in stored if str(record.get("chain_id")) not in cleared.calls)
+                _compare(rest, home, states, set(cursors), report)
+            _find_missing(states, since, report)
     return report
 
 
@@ -91,17 +111,13 @@ class _CallStates:
             if "result" not in record:
                 self.amended_late.add(call_id)
                 continue
-            awaits_outcome = record.get("outcome") == "unknown" or record.get("consent") == "withdrawn"
-            if late_only or (awaits_outcome and "latency_ms" not in record):
+            if late_only or awaits_outcome(record):
                 self._running[call_id] = record
             yield line.number, record
 
 
 def _digest(record: Record) -> bytes:
-    known = our_schemas()["tool_call_observation"].fields
-    # Some stores write 2.0 as 2.
-    fields = {name: float(value) if type(value) is int else value for name, value in record.items() if name in known}
-    return sha256(canonical(fields)).digest()[:16]
+    return sha256(comparable(record)).digest()[:16]
 
 
 def _checked_lines(home: Home, cursor: Cursor, report: VerifyReport) -> Iterator[Line]:
@@ -124,10 +140,11 @@ def _checked_lines(home: Home, cursor: Cursor, report: VerifyReport) -> Iterator
         report.add(chain_id, cursor.lines - 1, "the journal was cut short or rewritten after this line was shipped")
 
 
-def _compare(store: EntityStore, states: sqlite3.Connection, chain_ids: set[str], report: VerifyReport) -> None:
-    since = setting_of(store.entities(SETTING), PRUNED_BEFORE)
-    home_id = f"-{store.location.home.id}-"
-    for record in store.records(RecordQuery(since=since)):
+def _compare(
+    stored: Iterable[Record], home: Home, states: sqlite3.Connection, chain_ids: set[str], report: VerifyReport
+) -> None:
+    home_id = f"-{home.id}-"
+    for record in stored:
         chain_id, call_id = str(record.get("chain_id")), record["call_id"]
         known = states.execute(
             "UPDATE states SET seen = 1 WHERE call_id = ? RETURNING rowid, digest, shipped, chain_id, line", (call_id,)
@@ -141,10 +158,13 @@ def _compare(store: EntityStore, states: sqlite3.Connection, chain_ids: set[str]
         first = max((index for index, state in enumerate(known) if state[2]), default=0)
         if _digest(record) not in [state[1] for state in known[first:]]:
             report.add(known[0][3], known[0][4], f"the store's record of call {call_id} differs from the journal's")
+
+
+def _find_missing(states: sqlite3.Connection, since: str, report: VerifyReport) -> None:
     missing = states.execute(
         "SELECT call_id, chain_id, min(line) FROM states"
         " WHERE shipped AND NOT seen AND observed_at >= ? GROUP BY call_id",
-        (since or "",),
+        (since,),
     )
     for call_id, chain_id, number in missing:
         report.add(chain_id, number, f"call {call_id} was shipped, and the store no longer holds it")

@@ -3,6 +3,8 @@
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
+from math import inf
+from operator import itemgetter
 
 import msgspec
 
@@ -74,6 +76,14 @@ class EmbeddedStore(SqlStore):
 
     def records(self, query: RecordQuery) -> Iterator[Record]:
         return stream_records(self._file, "records", query)
+
+    def record_texts(self) -> Iterator[tuple[str, bytes]]:
+        """Each record's time and JSON, in the order in which they lie on the disk."""
+        sql = "SELECT rowid, observed_at, CAST(snapshot AS BLOB) FROM records WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        last: float = -inf
+        while rows := self._file.query(sql, (last, self.batch_size)):
+            last = rows[-1][0]
+            yield from map(itemgetter(1, 2), rows)
 
     def policy_stamp(self) -> str:
         return str(self._table.state()["policy_version"])

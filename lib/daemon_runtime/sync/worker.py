@@ -17,6 +17,7 @@ from math import inf
 
 import msgspec
 
+from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.audit.shipper import ship, unshipped_lines
 from daemon_runtime.base.errors import GrantgateError, StoreUnavailable
 from daemon_runtime.base.settings import policy_max_age
@@ -141,6 +142,7 @@ class Worker:
             self._drain.clear()
             began = time.monotonic()
             sweep_local_prompts(self._home)
+            record_abandoned(self._home)
             if ship(store):
                 self._needed_at = max(self._needed_at, began)
             self._errors.pop(self._ship, None)

@@ -12,6 +12,7 @@ import typer
 from msgspec.structs import replace
 
 from daemon_runtime.audit.follower import Follower, Reader
+from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.audit.trail import read_journals, read_trail, tool_filter
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.timestamps import format_time, parse_moment
@@ -26,6 +27,7 @@ _TABLE_ROWS = 100
 _HEADINGS = ["time (UTC)", "agent", "tool", "result", "outcome", "call", "detail"]
 _FOLLOW_WIDTHS = [19, 24, 28, 7, 9, 24, 0]
 _FOLLOW_SECONDS = 0.2
+_MOST_PROCESSES = 8
 _DEFAULT_RETENTION = "90d"
 
 _Local = Annotated[bool, typer.Option("--local", help="Read this home's journals, and not the store.")]
@@ -101,6 +103,7 @@ def _from_trail(
     stack: ExitStack, location: StoreLocation, local: bool, find: Callable[[EntityStore | None, Reader], _Found]
 ) -> _Found:
     """From the store, or else from this home's journals."""
+    record_abandoned(location.home)
     if not local:
         try:
             store = stack.enter_context(closing(open_location(location)))
@@ -169,7 +172,8 @@ def verify_(
 
     location = locate(os.environ)
     with ExitStack() as stack:
-        report = verify(location.home, None if local else stack.enter_context(closing(open_location(location))))
+        store = None if local else stack.enter_context(closing(open_location(location)))
+        report = verify(location.home, store, min(os.cpu_count() or 1, _MOST_PROCESSES))
     problems = report.problems
     emit([{"ok": not problems, "journals": report.journals, "records": report.records, "problems": problems}])
     print_table(["journal", "line", "problem"], ([it.chain_id, it.line, it.problem] for it in problems))

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import backlog, retry_set_aside, ship
 from daemon_runtime.base.errors import StoreError
@@ -24,6 +25,7 @@ def sync(
     """Refresh this home's copy of the policy and ship its records, once. Exits with 1 if any record is left."""
     with reading_store() as store:
         home = store.location.home
+        record_abandoned(home)
         try:
             refresh(store)
             shipped = ship(store) + (retry_set_aside(store) if retry else 0)
