@@ -28,7 +28,7 @@ def test_each_answer(host, wire, server):
         answered = decide(client, held, decision).json()
         assert (answered["decision"], held.denial()) == (decision, denial)
         assert decide(client, held, "allow").status_code == client.get(held.path).status_code == 409
-    assert [denial_of(wire.call(tool)) for tool in ("send", "delete")] == [None, "acl_deny"]
+    assert [denial_of(wire.call(tool, PAYMENT)) for tool in ("send", "delete")] == [None, "acl_deny"]
     assert [row["id"] for row in host.json("acl", "list")] == [answered["acl_row"]]
     assert wire.calls_run() == ["send"] * 3
 

@@ -20,7 +20,7 @@ from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.store.location import StoreLocation
 from mcp_gateway.agents.gateway import Gateway
-from mcp_gateway.api import acl, agents, audit, consent, session
+from mcp_gateway.api import acl, agents, audit, consent, policy, session
 from mcp_gateway.api.routing import ApiCall, explain, reply, route
 from mcp_gateway.feed import Feed
 from mcp_gateway.metrics import Metrics
@@ -30,7 +30,7 @@ from mcp_gateway.services import Services
 from mcp_gateway.webhook import Webhook
 
 _CONSOLE = Path(__file__).with_name("console")
-API_ROUTES = [each for module in (session, consent, acl, audit, agents) for each in module.ROUTES]
+API_ROUTES = [each for module in (session, consent, acl, audit, policy, agents) for each in module.ROUTES]
 
 
 def create_app(
@@ -42,7 +42,7 @@ def create_app(
     feed = Feed(services)
     migration = MigrationReport(location)
     metrics = Metrics(services, lambda: len(gateway.sessions))
-    policy = LivePolicy(location, Claim(subject="health check", operator=""))
+    live = LivePolicy(location, Claim(subject="health check", operator=""))
     stopping = asyncio.Event()
 
     async def drain() -> None:
@@ -55,7 +55,7 @@ def create_app(
         """Needs no token, and so tells nothing but whether a gate here has a policy to decide by."""
         if stopping.is_set():
             return reply({"status": "stopping"}, 503)
-        if policy.current(time.time()).policy.unavailable:
+        if live.current(time.time()).policy.unavailable:
             return reply({"status": "no_policy"}, 503)
         return reply({"status": "ok"})
 
@@ -64,7 +64,7 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[dict[str, float]]:
-        with closing(services), closing(policy):
+        with closing(services), closing(live):
             async with gateway.lifespan(), asyncio.TaskGroup() as group:
                 jobs = [feed.run(), *([webhook.run(feed, url)] if webhook else [])]
                 tasks = [group.create_task(job) for job in jobs]

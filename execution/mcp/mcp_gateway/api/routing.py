@@ -13,6 +13,7 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from daemon_runtime.admin.acl import NoSuchRow
+from daemon_runtime.admin.history.author import acting_as
 from daemon_runtime.admin.operators import Operator
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
@@ -54,6 +55,12 @@ class ApiCall(Struct, frozen=True):
     def agent(self) -> str:
         """The path's subject or, on an admin's route, a glob of subjects."""
         return str(self.request.path_params.get("agent_id", "*")).strip()
+
+    def own_agent(self) -> str:
+        """The path's subject, taken as it is spelt even if it looks like a glob. The caller must be its admin."""
+        if not self.operator.administers(self.agent):
+            raise not_admin(self.operator, self.agent)
+        return self.agent
 
     def reads(self, agent: str) -> bool:
         """Whether the path names that agent, and the caller is its admin."""
@@ -134,7 +141,8 @@ def route(
             raise not_admin(operator, call.agent)
         if len(call.agent) > _LONGEST_AGENT or "\0" in call.agent:
             raise InputError("the path names no agent; give a subject or a glob")
-        return handler(call)
+        with acting_as(operator.name):
+            return handler(call)
 
     async def endpoint(request: Request) -> Response:
         response = await run_in_threadpool(run, request, await _content(request, most_bytes))
