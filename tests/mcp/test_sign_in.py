@@ -10,6 +10,7 @@ import httpx
 import pytest
 from joserfc.jwk import ECKey
 
+from daemon_runtime.admin.home.backup import is_backed_up
 from daemon_runtime.dispatch.wrap import wrap_config
 from daemon_runtime.mcp.config import read_config
 from daemon_runtime.mcp.list_tools import list_tools
@@ -121,6 +122,7 @@ def test_a_person_signs_in_once_for_all_proxies_until_that_is_revoked(host, bank
     seen = printed + first.stderr + second.stderr + json.dumps(host.records())
     seen += "".join(path.read_text("latin-1") for path in kept if path.parent != shared.parent)
     assert not [token for token in bank.paid_with if token in seen]
+    assert not is_backed_up(shared.relative_to(host.home.path))
     assert {path.stat().st_mode & 0o077 for path in shared.parent.iterdir()} == {0}
 
     assert "revoked" in host.run("login", "bank", "--mcp-config", config, "--logout").stderr

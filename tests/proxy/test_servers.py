@@ -159,11 +159,11 @@ def test_a_forgotten_session_is_opened_again_whatever_the_status_and_a_live_one_
 def test_lint_and_pin_name_a_tool_without_a_schema_and_an_entry_without_a_gate_and_go_on(host):
     host.grant("tool:bank:send")
     config = write_config(host, bank=offering(host, [{"name": "bare"}, tool("send")]))
-    linted = host.run("lint", "--mcp-config", config)
     config.write_text(config.read_text().replace('{"bank"', '{"odd": {"type": "ws"}, "bank"'))
-    pinned = host.run("pin", "--mcp-config", config, status=2)
-    assert "bank:bare has no `inputSchema`" in linted.stderr and "checked against: 2" in linted.stderr
-    assert "bank:bare has no `inputSchema`" in pinned.stderr and "server `odd`" in pinned.stderr
+    linted, pinned = (host.run(it, "--mcp-config", config, status=2).stderr for it in ("lint", "pin"))
+    for said in (linted, pinned):
+        assert "bank:bare has no `inputSchema`" in said and "server `odd`" in said
+    assert "checked against: 2" in linted
     assert pins.local_pins(host.location)["bank"].digests.keys() == {"bare", "send"}
 
 

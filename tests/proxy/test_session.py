@@ -427,3 +427,11 @@ def test_a_deny_keeps_even_a_permissive_agent_from_subscribing_and_completing(ho
         ]:
             peers.client({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
         assert len(peers.to_server()) == (3 if "public" in uri else 0)
+
+
+def test_the_record_holds_a_calls_trace_and_the_size_of_its_result(host):
+    peers, trace = Peers(host), "4bf92f3577b34da6a3ce929d0e0e4736"
+    peers.client(call_message(1, "echo", _meta={"traceparent": f"00-{trace}-00f067aa0ba902b7-01"}))
+    peers.server(id=1, result={})
+    [record] = host.records()
+    assert (record["result_bytes"], trace in json.dumps(record)) == (2, True)

@@ -76,12 +76,11 @@ def _arguments(text: str) -> dict[str, Any]:
 def _explainer(config: Path | None, calls: Iterable[Call]) -> Explainer:
     if config is None:
         return Explainer()
-    from daemon_runtime.mcp.config import read_config
-    from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
+    from daemon_runtime.mcp.config import Config
+    from daemon_runtime.mcp.list_tools import list_config  # loads the SDK
 
     wanted, listed = {call.server for call in calls if call.kind == "tool"}, {}
-    servers = read_config(config)
-    for name, tools in list_tools(servers, os.environ, only=wanted & servers.keys()).items():
+    for name, tools in list_config(Config(config), os.environ, wanted).items():
         if isinstance(tools, GrantgateError):
             raise tools
         listed[name] = tools

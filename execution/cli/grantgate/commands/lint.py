@@ -7,7 +7,7 @@ import typer
 
 from daemon_runtime.admin.lint.linter import lint as find_problems
 from daemon_runtime.base.errors import GrantgateError, InputError
-from daemon_runtime.mcp.config import Server, read_config
+from daemon_runtime.mcp.config import Config, Server
 from daemon_runtime.sync.refresh import refresh
 from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store
 
@@ -32,13 +32,15 @@ def lint(
     from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
     servers: dict[str, Server] = {}
-    for config in configs:
-        for name, server in read_config(config).items():
+    read = list(map(Config, configs))
+    for config in read:
+        for name, server in config.servers.items():
             if servers.setdefault(name, server) != server:
-                raise InputError(f"{config} has another server called `{name}`; lint it apart, with --agent")
+                raise InputError(f"{config.name} has another server called `{name}`; lint it apart, with --agent")
     with reading_store() as store:
         refresh(store)
-    listed = list_tools(servers, os.environ)
+    listed = list_tools(servers, os.environ, others=[it for config in read for it in config.secret_holders()])
+    listed |= {name: fault for config in read for name, fault in config.ungated.items()}
     tools = {name: None if isinstance(found, GrantgateError) else found for name, found in listed.items()}
     problems = find_problems(store.location, tools, agents or ())
     print_listing(problems, ["level", "agent", "target", "problem"], attrgetter("level", "agent", "target", "message"))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import httpx2
 
@@ -74,7 +75,8 @@ class EventStream:
         answer = self._awaited[id] = asyncio.Future[AnswerLine]()
         try:
             await self.post(line, repeatable)
-            await asyncio.wait([answer, self._reader], return_when=asyncio.FIRST_COMPLETED)
+            endings: list[asyncio.Future[Any]] = [answer, self._reader]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._awaited.pop(id, None)
         if not answer.done():

@@ -23,7 +23,8 @@ from daemon_runtime.sync.keep_alive import STANDBY, WORKER_LOG
 
 HEADER = "grantgate-backup.json"
 BACKUP_FORMAT = 1
-_LEFT_OUT = (MANIFEST, CONSENT_FILE, DAMAGED, STANDBY, WORKER_LOG, "runs", "lost+found")
+# A refresh token may work only once, so a restored one would be stale, and using it would end the sign-in.
+_LEFT_OUT = (MANIFEST, CONSENT_FILE, DAMAGED, STANDBY, WORKER_LOG, "runs", "oauth", "lost+found")
 
 
 class BackupHeader(msgspec.Struct, frozen=True):
