@@ -191,6 +191,19 @@ def test_temporary_access_ends_by_itself_and_outlives_an_apply(store):
     assert [code(store, "list"), code(store, "send", amount=500)] == ["not_granted", "granted"]
 
 
+def test_raising_a_cap_for_a_time_sheds_no_other_term(host):
+    constraints = {"max_amount": 100, "allowed_to": ["ann"]}
+    budget = [{"sum": "amount", "max": 400, "per": "24h"}]
+    host.grant({"op": "tool:bank:send", "param_constraints": constraints, "limits": budget})
+    gate = host.gate()
+    assert gate.authorize("bank", "send", {"amount": 100, "to": "ann"}).allowed
+    with host.store() as store:
+        allow(store, AGENT, "tool:bank:send", 3600, terms={"param_constraints": {"max_amount": 500}})
+    calls = [(200, "eve"), (350, "ann"), (200, "ann"), (200, "ann")]
+    allowed = [gate.authorize("bank", "send", {"amount": amount, "to": to}).allowed for amount, to in calls]
+    assert allowed == [False, False, True, False]
+
+
 @pytest.mark.parametrize(
     ("sub", "op", "terms", "why"),
     [

@@ -71,7 +71,7 @@ ASKING = pay("tool:s:*", consent="always")
         (has(pay(marks=["private"])), has(pay()), "no longer sets the mark `private`"),
         (has("tool:*", deny=["tool:s:pay"]), has("tool:*"), "the deny of tool:s:pay is gone"),
         (has("tool:*"), has("tool:*", enforcement="shadow"), "from enforced to shadow"),
-        (has("tool:*", expires_at=SOON), has("tool:*"), "does not expire after 2027-06-01"),
+        (has("tool:*", expires_at=SOON), has("tool:*"), "still live after 2027-06-01"),
         (has(pay(expires_at=SOON)), has(pay()), "may now be called after 2027-06-01"),
         (has(pay(), status="suspended"), has("tool:*", status="suspended"), "once it is restored"),
         ([has("tool:s:*"), has(pay(max_amount=10), status="revoked")], [has("tool:s:*")], "`max_amount` is gone"),

@@ -1,16 +1,14 @@
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from daemon_runtime.admin.acl import PARTS
 from daemon_runtime.admin.grants.declared import read_declared
 from daemon_runtime.admin.grants.diff import diff_lines
 from daemon_runtime.admin.grants.export import as_yaml, export_policy
-from daemon_runtime.admin.grants.plan import ApplyPlan, PlannedItem, plan_apply
+from daemon_runtime.admin.grants.plan import ApplyPlan, plan_apply
 from daemon_runtime.admin.grants.registry import (
     StoredGrant,
     apply_declared,
@@ -27,13 +25,13 @@ from daemon_runtime.base import exact_json
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import parse_duration, parse_moment
-from daemon_runtime.gate.agents import default_ended, read_agents
-from daemon_runtime.policy.acl import names_match
+from daemon_runtime.gate.agents import default_ended
 from daemon_runtime.policy.grant import Status
 from daemon_runtime.store.entity_table import EntityTable
-from daemon_runtime.store.protocol import ACL, GRANT, ROLE, Entity
+from daemon_runtime.store.protocol import Entity
 from daemon_runtime.sync.refresh import refresh
 from grantgate.commands.freeze import note_freezes
+from grantgate.grant_output import HEADINGS, grant_fields, grant_row, print_items
 from grantgate.review_output import print_denied, print_diff, print_findings
 from grantgate.shell import (
     JsonFlag,
@@ -59,27 +57,6 @@ Name = Annotated[
 ]
 
 
-def _as_json(stored: StoredGrant) -> dict[str, Any]:
-    grant = stored.grant
-    return stored.entity.snapshot | {
-        "grant_id": grant.grant_id,
-        "match_sub": grant.match_sub,
-        "status": grant.status,
-        "state": grant.state(time.time()),
-        "mode": stored.mode,
-        "capabilities": [capability.entry for capability in grant.capabilities],
-        "problems": stored.problems,
-    }
-
-
-def _row(stored: StoredGrant) -> list[object]:
-    grant = stored.grant
-    return [grant.holder, grant.state(time.time()), stored.mode, len(stored.capabilities), grant.grant_id]
-
-
-# Beyond so many, `apply` only counts what is unchanged.
-_MOST_ROWS = 50
-_HEADINGS = ["subject", "state", "mode", "capabilities", "grant id"]
 _SHOWN = "grant_id match_sub match_iss match_thumbprint label state status_reason mode expires_at".split()  # noqa: SIM905
 
 
@@ -129,7 +106,7 @@ def apply(
                 review = Review(plan)
             except _Widens as refusal:
                 review = refusal.review
-    _print_items(review, written, denied, as_json)
+    print_items(review, written, denied, as_json)
     print_diff(review)
     print_findings(review)
     if dry_run and review.changes:
@@ -142,59 +119,6 @@ def apply(
         raise typer.Exit(1)
     if dry_run:
         hint("This was a dry run: nothing was changed.")
-
-
-def _print_items(review: Review, written: Mapping[str, Entity], denied: Sequence["Breakage"], as_json: bool) -> None:
-    plan = review.plan
-    is_whole = as_json or len(plan.items) <= _MOST_ROWS
-    items = plan.items if is_whole else plan.changed
-    agents = read_agents(plan.after, {it.revision.name for it in items if it.revision.entity_type == GRANT})
-    stored = {grant.grant_id: StoredGrant(grant, agent) for agent in agents.values() for grant in agent.grants}
-    denied_by_agent = defaultdict(list)
-    for breakage in denied:
-        denied_by_agent[breakage.agent_sub or ""].append(breakage)
-
-    def id_of(item: PlannedItem) -> str | None:
-        """None for what is yet to be created."""
-        entity = written.get(item.entity_id) or plan.before.get(item.entity_id)
-        return entity.entity_id if entity else None
-
-    def fields_of(item: PlannedItem) -> dict[str, Any]:
-        revision, change = item.revision, review.changes.get(item.entity_id)
-        own = (
-            _as_json(stored[item.entity_id]) | {"grant_id": id_of(item)}
-            if item.entity_id in stored
-            else revision.fields
-        )
-        reached = change.agents if change else []
-        if change and change.kind == "acl":
-            reached = [it for it in denied_by_agent if names_match(it, revision.name, generous=True)]
-        return own | {
-            "action": item.action, "kind": revision.kind, "name": revision.name,
-            "impact": change.effect if change else "none",
-            "diff": change.lines if change else [], "findings": review.findings(item.entity_id) if change else [],
-            "would_deny": [breakage for agent in reached for breakage in denied_by_agent.get(agent, ())],
-        }  # fmt: skip
-
-    emit(map(fields_of, items))
-    grants = [(item, stored[item.entity_id]) for item in items if item.entity_id in stored]
-    if not as_json:
-        roles, rows = (
-            [(it.action, it.revision.fields) for it in items if it.revision.entity_type == kind] for kind in (ROLE, ACL)
-        )
-        print_table(
-            ["action", "role", "capabilities"],
-            ([action, it.get("role"), len(it.get("capabilities", ()))] for action, it in roles),
-        )
-        print_table(["action", *_HEADINGS], ([item.action, *_row(it)[:-1], id_of(item)] for item, it in grants))
-        print_table(["action", *PARTS], ([action, *map(it.get, PARTS)] for action, it in rows))
-    if unchanged := len(plan.items) - len(items):
-        say(f"{unchanged:,} unchanged")
-    for _, it in grants:
-        for problem in it.problems:
-            note(f"warning: {it.agent.subject} is denied, since {problem}")
-    if any(it.mode == "permissive" and it.grant.is_active for _, it in grants):
-        hint("A permissive agent may call any tool. List its tools, or set `enforcement: enforced`.")
 
 
 @app.command()
@@ -273,7 +197,7 @@ def list_(as_json: JsonFlag = False) -> None:
     with closing(EntityTable(store.location)) as table:
         fate = "denied" if default_ended(table) else "permissive"
     if_none = f"There are no grants, so every agent is {fate}. Add one with `grantgate grant apply FILE`."
-    print_listing(grants, _HEADINGS, _row, _as_json, if_none)
+    print_listing(grants, HEADINGS, grant_row, grant_fields, if_none)
     note_freezes(store.location)
 
 
@@ -284,7 +208,7 @@ def show(name: Name, as_json: JsonFlag = False) -> None:
         grants = find_grants(store, name)
     usages = usages_of(store.location, grants)
     for index, stored in enumerate(grants):
-        usage, fields = usages[stored.grant.grant_id], _as_json(stored)
+        usage, fields = usages[stored.grant.grant_id], grant_fields(stored)
         emit([fields | {"usage": usage}])
         if index:
             say()
@@ -317,7 +241,7 @@ def _entry_rows(stored: StoredGrant) -> Iterator[list[object]]:
 def _set(name: str, status: Status, reason: str) -> None:
     with writing_store() as store:
         grants = set_status(store, name, status, reason)
-    print_listing(grants, _HEADINGS, _row, _as_json)
+    print_listing(grants, HEADINGS, grant_row, grant_fields)
 
 
 @app.command()
@@ -342,4 +266,4 @@ def revoke(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
 def delete(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """Remove an ended grant, and with it what it still restricts."""
     with writing_store() as store:
-        print_listing(delete_grants(store, name, reason), _HEADINGS, _row, _as_json)
+        print_listing(delete_grants(store, name, reason), HEADINGS, grant_row, grant_fields)

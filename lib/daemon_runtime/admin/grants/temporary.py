@@ -10,6 +10,7 @@ from daemon_runtime.admin.grants.plan import ApplyPlan
 from daemon_runtime.admin.grants.registry import commit_grants, find_grants
 from daemon_runtime.admin.history.writing import changing
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.exact_json import canonical
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.policy.acl import AclRow
@@ -21,7 +22,9 @@ from daemon_runtime.policy.comparison.conditions import rule_permits_all_of
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.entry_checks import clean_entry, time_text
 from daemon_runtime.policy.grant import AgentGrant
+from daemon_runtime.policy.holdings import Holdings
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
+from daemon_runtime.policy.value_tests import OneOf
 from daemon_runtime.store.protocol import ACL, GRANT, Change, EntityStore
 
 LONGEST_SECONDS = 30 * 86400
@@ -49,7 +52,7 @@ def allow(
     chosen = find_grants(store, name)
     subject = chosen[0].agent.subject
     wanted = parse_capability({"op": op, **terms, "expires_at": ends}, chosen[0].grant.recipients)
-    entry = clean_entry(wanted)
+    clean_entry(wanted)
     if wanted.kind is None:
         raise InputError(f"`{wanted.op}` is Neotoma's own op, which cannot end by itself; write {OP_FORMS}")
     with changing(store):
@@ -59,16 +62,18 @@ def allow(
         if not live:
             state = grants[0].state(now) if grants else "deleted"
             raise InputError(f"the grant of {subject} is {state}, so it allows nothing; restore it, or apply a new one")
+        identity = Identity(subject=subject, thumbprint=live[0].match_thumbprint, issuer=live[0].match_iss)
+        before = read_policy(plan.before, identity)
+        wanted = _keeping_terms(wanted, before, now)
+        entry = clean_entry(wanted)
         changes = [
             _with_temporary(it, [*(x.entry for x in _lasting(it, now) if not _is_alike(x.entry, entry)), entry])
             for it in live
         ]
         for change in changes:
             plan.add(change)
-        identity = Identity(subject=subject, thumbprint=live[0].match_thumbprint, issuer=live[0].match_iss)
-        before, after = (read_policy(state, identity) for state in (plan.before, plan.after))
         rows = [AclRow.from_fields(it.entity_id, it.snapshot) for it in plan.before.of_type(ACL)]
-        notes = list(_obstacles(before, after, wanted, rows, now))
+        notes = [*dict.fromkeys(_obstacles(before, read_policy(plan.after, identity), wanted, rows, now))]
         commit_grants(store, changes, "allow", reason, table=plan.before)
     if all(grant.expires_at and grant.expires_at < wanted.expires_at for grant in live):
         notes.append("it ends sooner, with its grant")
@@ -87,6 +92,25 @@ def end_temporary(store: EntityStore, name: str, op: str, reason: str = "") -> N
         if not changes:
             raise InputError(f"{name} has no temporary `{op}`; see `grantgate grant show`")
         commit_grants(store, changes, "allow --end", reason)
+
+
+def _keeping_terms(wanted: Capability, policy: SubjectPolicy, now: float) -> Capability:
+    """An entry with conditions permits by itself. So one that raises a cap takes over all else of the capped entry."""
+    temporary = [it for grant in policy.grants for it in grant.permissions.temporary]
+    held = (it.capability for it in Holdings(policy, now).capabilities.entries if not it.ended)
+    alike = (it for it in held if it.op == wanted.op and it.constraints.checks and it not in temporary)
+    siblings = {canonical(it.entry): it for it in alike}
+    if not (siblings and wanted.has_conditions):
+        return wanted
+    sibling, *others = siblings.values()
+    if others or any(limit.purse.role for limit in sibling.limits):
+        what = "several entries with constraints" if others else "a budget that its role shares"
+        raise InputError(f"{wanted.op} has {what}, which a temporary entry would get around; edit the grant instead")
+    # `to_allowlist: true` may stand for a role's recipients.
+    lists = {it.key: it.test.listed for it in sibling.constraints.checks if isinstance(it.test, OneOf)}
+    constraints = {**sibling.entry["param_constraints"], **lists, **(wanted.entry.get("param_constraints") or {})}
+    entry = {**sibling.entry, **wanted.entry, "param_constraints": constraints}
+    return parse_capability(entry, [payee for grant in policy.grants for payee in grant.recipients])
 
 
 def _lasting(grant: AgentGrant, now: float) -> list[Capability]:
@@ -132,7 +156,9 @@ def _obstacles(
             raise useless(f"it is denied by {denial}; a deny beats everything, so edit that entry")
     yield from (f"the deny {it} still applies" for it in route.denials)
     yield from (
-        f"the consent or limits of {it} still apply" for it in entries if it.capability.asks or it.capability.limits
+        f"the consent or limits of {it} still apply to the calls that it covers"
+        for it in entries
+        if it.capability.asks or it.capability.limits
     )
     yield from (f"the constraints of {it} still apply" for it in bounds if it.ended or it.capability.op != wanted.op)
     call = Call(server, name, {}, kind=kind)

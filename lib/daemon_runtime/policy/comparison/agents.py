@@ -14,7 +14,7 @@ from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.grant import MODES, Mode
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 
-_FREED = {"expired": "its grant does not expire", "missing_role": "it is no longer denied for a missing role"}
+_FREED = {"expired": "its grant is still live", "missing_role": "it is no longer denied for a missing role"}
 
 
 def compare(before: SubjectPolicy, after: SubjectPolicy, now: float) -> list[Difference]:
