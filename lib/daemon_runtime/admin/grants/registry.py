@@ -191,7 +191,11 @@ def delete_grants(store: EntityStore, name: str, reason: str = "") -> list[Store
     gone = {it.grant.grant_id for it in ended}
     emptied = {it.agent.subject for it in ended if gone >= {grant.grant_id for grant in it.agent.grants}}
     flags = [Change(ENFORCED_FLAG, flag_fields(subject)) for subject in emptied]
-    commit_grants(store, flags, "delete", reason, removed=[it.entity for it in ended])
+    with changing(store):
+        current = [*filter(None, map(store.get, gone))]
+        if any(AgentGrant.from_entity(it).state(now) == "active" for it in current):
+            raise InputError(f"the grant of {name} has just been made live again; see `grantgate grant history`")
+        commit_grants(store, flags, "delete", reason, removed=current)
     return ended
 
 
