@@ -158,13 +158,13 @@ def test_a_forgotten_session_is_opened_again_whatever_the_status_and_a_live_one_
 
 def test_lint_and_pin_name_a_tool_without_a_schema_and_an_entry_without_a_gate_and_go_on(host):
     host.grant("tool:bank:send")
-    config = write_config(host, bank=offering(host, [{"name": "bare"}, tool("send")]))
+    config = write_config(host, bank=offering(host, [{"name": "bare"}, tool("send"), tool("a" * 118)]))
     config.write_text(config.read_text().replace('{"bank"', '{"odd": {"type": "ws"}, "bank"'))
     linted, pinned = (host.run(it, "--mcp-config", config, status=2).stderr for it in ("lint", "pin"))
     for said in (linted, pinned):
         assert "bank:bare has no `inputSchema`" in said and "server `odd`" in said
-    assert "checked against: 2" in linted
-    assert pins.local_pins(host.location)["bank"].digests.keys() == {"bare", "send"}
+    assert "checked against: 3" in linted and "claude will not offer the tool bank:aaa" in linted
+    assert pins.local_pins(host.location)["bank"].digests.keys() == {"bare", "send", "a" * 118}
 
 
 def test_a_listing_waits_as_long_as_the_entry_says_and_starts_the_server_as_it_says(host):

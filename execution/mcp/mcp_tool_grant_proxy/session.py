@@ -15,7 +15,7 @@ from daemon_runtime.mcp import requests, tasks
 from daemon_runtime.mcp.results import CRASHED, DENIED, filtered
 from daemon_runtime.mcp.roots import Roots, is_about_roots
 from daemon_runtime.mcp.tool_filter import SWITCHED_OFF, ToolFilter
-from daemon_runtime.mcp.tool_pages import named_tools
+from daemon_runtime.mcp.tool_pages import long_name_warning, named_tools
 from daemon_runtime.policy.decider import Decider
 from mcp_tool_grant_proxy import messages
 from mcp_tool_grant_proxy.calls import Calls
@@ -27,7 +27,6 @@ from mcp_tool_grant_proxy.messages import Envelope, Id, Junk, Message, Unreadabl
 
 MOST_JUNK_LINES = 1024
 _IDLE_TICK_SECONDS = 0.25
-_LONGEST_CLAUDE_NAME = 128
 _MOST_WARNINGS = 20
 _CANCELLED = "notifications/cancelled"
 
@@ -58,7 +57,7 @@ class Session:
         self._calls = Calls(gate, self._catalog, self._tasks, self._exchanges, to_server, self._crashed)
         self._known_decider: Decider | None = None
         self._junk_lines = 0
-        self._long_names: set[str] = set()
+        self._warnings: set[str] = set()
 
     def _send_stamped(self, send: Send, key: str, line: bytes) -> None:
         from daemon_runtime.mcp.stamps import Stamp, stamped, terms_of
@@ -307,12 +306,10 @@ class Session:
         self._exchanges.end(exchange, line if amended is None else messages.response(exchange.id, amended))
 
     def _warn_of_long_names(self, page: Message) -> None:
-        room = _LONGEST_CLAUDE_NAME - len(f"mcp__{self._server}__")
-        for name in (tool["name"] for tool in named_tools(page) if len(tool["name"]) > room):
-            if name not in self._long_names and len(self._long_names) < _MOST_WARNINGS:
-                self._long_names.add(name)
-                cause = f"its full name is over {_LONGEST_CLAUDE_NAME} characters"
-                self._log(f"claude will not offer the tool {shorten(name, 200)}: {cause}; shorten the server's name")
+        for warning in filter(None, (long_name_warning(self._server, it["name"]) for it in named_tools(page))):
+            if warning not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+                self._warnings.add(warning)
+                self._log(warning)
 
     def _server_request(self, message: Envelope, line: bytes) -> None:
         """Notifications too."""

@@ -28,7 +28,7 @@ from daemon_runtime.mcp.plain_http import check_transport
 from daemon_runtime.mcp.remote.access import NOT_STREAMABLE
 from daemon_runtime.mcp.remote.credentials import Credentials, NoCredentials, is_challenge
 from daemon_runtime.mcp.requests import Message, member
-from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolPages
+from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolPages, long_name_warning
 from daemon_runtime.store.token import is_loopback
 
 Definitions = list[Message]
@@ -114,6 +114,8 @@ async def _tools_or_error(server: Server, environ: Mapping[str, str], timeout: f
                 return GrantgateError(f"cannot list the tools of `{server.name}` ({cause}); {remedy}")
     tools = [tool for tool in tools if server.tools.offers(tool["name"])]
     for tool in tools:
+        if warning := long_name_warning(server.alias or server.name, tool["name"]):
+            log.warning("grantgate: %s", printable(warning))
         if member(tool, "inputSchema", "type") != "object":
             label = printable(shorten(f"{server.name}:{tool['name']}", _LONGEST_CAUSE))
             log.warning("grantgate: %s has no `inputSchema` of type object, so clients may refuse it", label)

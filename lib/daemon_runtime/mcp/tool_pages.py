@@ -9,6 +9,8 @@ from daemon_runtime.mcp.requests import METHOD_NOT_FOUND, Message, member
 from daemon_runtime.policy.calls import ToolInfo
 
 MOST_TOOLS = 100_000
+# Of mcp__SERVER__TOOL. `claude` drops a tool with a longer name.
+LONGEST_TOOL_NAME = 128
 # As long as Claude Code gives a server to start, which a call may have to wait for.
 LISTING_SECONDS = 30.0
 # While a person is asked about a pinned tool, its definition is fetched again once it has been stale for this long.
@@ -24,6 +26,13 @@ class ListingFailed(GrantgateError):
 def named_tools(page: Message) -> list[Message]:
     tools = page.get("tools")
     return [tool for tool in tools if type(member(tool, "name")) is str] if type(tools) is list else []
+
+
+def long_name_warning(server: str, tool: str) -> str | None:
+    if len(f"mcp__{server}__{tool}") <= LONGEST_TOOL_NAME:
+        return None
+    cause = f"its full name is over {LONGEST_TOOL_NAME} characters"
+    return f"claude will not offer the tool {server}:{tool[:200]}, since {cause}; shorten the server's name"
 
 
 def _fresh_seconds(page: Message) -> float:
