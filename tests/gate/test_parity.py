@@ -85,7 +85,7 @@ class Interfaces:
         verdicts = {"Gate": verdict_of(ticket.allowed, ticket.reason), "check": checked.verdict}
         forwarded = {"Gate": ticket.call.arguments} if ticket else {}
         if case.replayed:
-            verdicts["replay"] = self._replay(ticket, case.subagent)
+            verdicts["replay"] = self._replay(ticket)
         if call.kind == "builtin":
             event = {"tool_name": call.name, "tool_input": arguments, "cwd": str(self.folder), "session_id": "s"}
             hooks = {
@@ -111,13 +111,13 @@ class Interfaces:
             forwarded |= {} if got is None else {name: got}
         return verdicts, forwarded
 
-    def _replay(self, ticket, subagent):
+    def _replay(self, ticket):
         """The gate's own record, as if the call had run while the agent was permissive, in a future of its own."""
         [record] = [it for it in self.host.records(newest_first=True, limit=8) if it["call_id"] == ticket.call_id]
         at = "2999" + record["observed_at"][4:]
         ran = {"call_id": "ran-" + ticket.call_id, "observed_at": at, "result": "allowed", "mode": "permissive"}
         with self.host.store() as store:
-            record = {"subagent": subagent} | record | ran | {"decision": "permissive"}
+            record = record | ran | {"decision": "permissive"}
             store.deliver([*self.ran, record])
             with read_fleet(store) as fleet:
                 tally = Replay(fleet, [AGENT]).run("2999").tallies[AGENT]

@@ -7,12 +7,14 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from daemon_runtime.admin.grants.review import Review
 from daemon_runtime.admin.migration.history import OnProgress
 from daemon_runtime.admin.migration.learn import Forecast
 from daemon_runtime.admin.migration.plans import Plan
 from daemon_runtime.admin.migration.replay import Breakage
 from daemon_runtime.admin.migration.steps import Step
 from daemon_runtime.base import exact_json
+from grantgate.review_output import print_findings
 from grantgate.shell import emit, note, print_table, say
 
 NOBODY = "(no AGENT_SUB)"
@@ -81,7 +83,8 @@ def plan_json(plan: Plan, applied: bool) -> dict[str, Any]:
     return fields | {"changes": changes, "applied": applied and changes}
 
 
-def conclude(plans: Sequence[Plan], applied: bool) -> None:
+def conclude(plans: Sequence[Plan], applied: bool, review: Review) -> None:
+    print_findings(review)
     count = sum(plan.move is not None for plan in plans)
     if not count:
         note("There is nothing to change.")

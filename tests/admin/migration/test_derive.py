@@ -31,8 +31,10 @@ def test_applying_leads_to_shadow_and_repeating_it_changes_nothing(migrate):
     assert len(migrate.json("log")) == 1
 
 
-def test_an_empty_list_grants_nothing_and_a_star_changes_nothing(migrate):
-    migrate.run("derive", migrate.define([]), migrate.define("*", "wren"), "--apply")
+@pytest.mark.parametrize("tools", [[], "*", None])
+def test_an_empty_list_a_star_and_no_list_give_a_shadow_grant_of_nothing(migrate, tools):
+    shown = migrate.run("derive", migrate.define(tools), "--apply").stdout
+    assert ("may use any tool" in shown) == (tools != [])
     (grant,) = migrate.grants().values()
     assert (grant["match_sub"], grant["capabilities"], grant["enforcement"]) == (AGENT, [], "shadow")
 

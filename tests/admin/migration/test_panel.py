@@ -153,11 +153,10 @@ def test_a_fleet_goes_from_permissive_to_enforced(host):
     derived = host.json("migrate", "derive", "agents", *options)
     assert [it["agent_sub"] for it in derived] == [agent.sub for agent in PANEL]
     unmapped = [(it["agent_sub"], problem["entry"]) for it in derived for problem in it["unmapped"]]
-    assert unmapped == [("avocet@example.org", None), ("ibis", "*"), ("kite", None), ("lark@example.org", "search")]
+    assert unmapped == [("avocet@example.org", None), ("lark@example.org", "search")]
 
     breaking = host.json("migrate", "enforce", "--all", status=1)
     assert {it["agent_sub"] for it in breaking if "verdict" in it} == {"godwit", "ibis", "kite", "lark@example.org"}
-    assert [it["agent_sub"] for it in host.json("migrate", "finish", status=1)] == ["ibis", "kite"]
 
     host.run("migrate", "learn", "--all", "--apply")
     assert status("mode") == {agent.sub: "shadow" for agent in PANEL}

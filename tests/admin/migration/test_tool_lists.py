@@ -97,7 +97,7 @@ def test_a_server_behind_another_name_is_granted_by_its_own():
         (None, "mcp__a__b__c", "where the server's name ends"),
         (None, "mcp__*", "no one server"),
         (None, "mcp__a__b*", "--mcp-config"),
-        (None, "Read(./src/**)", "only Bash takes a rule"),
+        (None, "Read(./src/**)", "no such rule"),
         (None, "Bash(git status", "parentheses"),
         (None, "Bash()", "rules"),
         (None, "bash:git log Read", "where the command ends"),
@@ -165,7 +165,7 @@ def test_one_definition_on_each_line():
 def test_the_allowlist_wins_and_what_loses_is_named():
     text = "---\nname: wren\ntools: Bash\ntool_allowlist: [Read, Write]\ndisallowedTools: Write\n---\n"
     (definition,) = parse_definitions(text, "wren.md")
-    assert (definition.entries, definition.source) == (["Read"], "wren.md:4")
+    assert (definition.entries, definition.source) == (["Read", "Write"], "wren.md:4")
     assert [it.reason[:19] for it in definition.problems] == ["`tools` is not read"]
     assert definition.disallowed == ("Write",)
 
@@ -174,8 +174,9 @@ def test_every_file_of_a_folder_is_accounted_for(tmp_path):
     files = {
         "README.md": ("# Agents\n", "no front matter"),
         "a/endless.md": ("---\nname: a\n", "never ends"),
-        "a/listless.MD": ("---\nname: a\n---\n", "no tool list"),
-        "nameless.md": ("---\ntools: Read\n---\n", "names no agent"),
+        "a/listless.MD": ("---\nmodel: a\n---\n", "lists no tools"),
+        "a/SKILL.md": ("---\nname: a\n---\n", "lists no tools"),
+        "package.json": ('{"name": "a", "description": "b"}', "lists no tools"),
         "twice.md": ("---\nname: a\ntools: Read\ntools: Bash\n---\n", "twice.md:4"),
         "zero.md": ("\0", "not UTF-8"),
     }
@@ -211,4 +212,4 @@ LINES = ["---\n", "name: a\n", "tools:", "snapshot:", "<!--", "-->", "- ", "Read
 def test_any_file_gives_definitions_or_a_reason(text, suffix):
     with suppress(InputError):
         for definition in parse_definitions(f"---\n{text}\n---\n" if suffix == ".md" else text, f"a{suffix}"):
-            assert definition.problems or (definition.subject and definition.entries is not None)
+            assert definition.problems or definition.entries is not None

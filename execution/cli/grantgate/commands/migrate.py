@@ -10,9 +10,9 @@ from daemon_runtime.admin.migration import learn as learning
 from daemon_runtime.admin.migration import rollback as undoing
 from daemon_runtime.admin.migration import stages
 from daemon_runtime.admin.migration.fleet import Fleet, read_fleet
-from daemon_runtime.admin.migration.plans import apply_plans
+from daemon_runtime.admin.migration.plans import apply_plans, review_plans
 from daemon_runtime.admin.migration.status import RECENT, fleet_status
-from daemon_runtime.admin.migration.steps import Step, in_force, read_steps
+from daemon_runtime.admin.migration.steps import Step, in_force, read_log
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import parse_moment
 from daemon_runtime.identity.claim import operator_name
@@ -108,11 +108,15 @@ def derive(
     mapping: Annotated[
         str | None, typer.Option(metavar="FILE", help="JSON or YAML that says what entries mean: NAME: SERVER:TOOL.")
     ] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="SUB", help="Whose the files are: needed for settings, which name nobody.")
+    ] = None,
+    domain: Annotated[str | None, typer.Option(metavar="SUFFIX", help="Add @SUFFIX to each name without an @.")] = None,
     tighten: Tighten = False,
     apply: Apply = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make grants from the tool lists of agent definitions. Shows a diff, and changes nothing without --apply."""
+    """Make grants from agent definitions, slash commands and settings. Changes nothing without --apply."""
     from daemon_runtime.admin.migration import definitions  # loads the YAML reader
     from daemon_runtime.admin.migration import derive as deriving
 
@@ -120,8 +124,9 @@ def derive(
     names, failures = deriving.tool_names(mcp_config, mapping, os.environ)
     with _fleet(writing=apply) as fleet:
         found += definitions.read_entities(fleet.store) if entities or not paths else []
-        results = [*deriving.derive(fleet, found, names, tighten=tighten), *failures]
+        results = [*deriving.derive(fleet, found, names, tighten=tighten, agent=agent, domain=domain), *failures]
         plans = [result.plan for result in results if result.plan]
+        review = review_plans(fleet, plans)
         if apply:
             apply_plans(fleet, plans, operator_name())
     for result in results:
@@ -134,9 +139,11 @@ def derive(
     if not plans:
         causes = (str(problem) for result in results for problem in result.unmapped)
         raise InputError(f"found no agent definition: {next(causes, 'there is none; give its file or folder')}")
-    if unmapped := sum(len(result.unmapped) for result in results):
-        note(f"Not mapped, and so not granted: {unmapped}.")
-    conclude(plans, apply)
+    if entries := sum(it.entry is not None for result in results for it in result.unmapped):
+        note(f"Entries that were not mapped: {entries}.")
+    if sources := sum(result.plan is None for result in results):
+        note(f"Files and servers that gave nothing: {sources}.")
+    conclude(plans, apply, review)
 
 
 @app.command()
@@ -157,6 +164,7 @@ def learn(
     with _fleet(writing=apply) as fleet:
         results = [learning.learn(fleet, *it, tighten=tighten, with_terms=not tools_only) for it in traffic.items()]
         plans = [result.plan for result in results]
+        review = review_plans(fleet, plans)
         if apply:
             apply_plans(fleet, plans, operator_name())
     for result in results:
@@ -172,7 +180,7 @@ def learn(
             say(f"  seen: {seen.op}, {seen.calls:,} call{'s' * (seen.calls != 1)}{thin}")
         if result.evidence:
             say(f"  forecast: {forecast_text(result.forecast)}")
-    conclude(plans, apply)
+    conclude(plans, apply, review)
 
 
 def _refuse(text: str) -> typer.Exit:
@@ -258,7 +266,9 @@ def finish(since: Since = RECENT, force: Force = False, as_json: JsonFlag = Fals
 def log(subject: Subject = None, as_json: JsonFlag = False) -> None:
     """List the steps that were taken, and by whom."""
     with reading_store() as store:
-        steps = [step for step in read_steps(store) if subject in (None, step.agent_sub)]
+        logged = read_log(store)
+    steps = [step for step, _ in logged if subject in (None, step.agent_sub)]
+    authors = {step.step_id: str(author) for step, author in logged}
     if not steps:
         note("No step has been taken.")
     live = {step.step_id for step in in_force(steps)}
@@ -267,6 +277,6 @@ def log(subject: Subject = None, as_json: JsonFlag = False) -> None:
         remarks = {"forced": step.forced, "undone": not step.undoes and step.step_id not in live}
         remark = ", ".join(word for word, applies in remarks.items() if applies)
         when = short_time(step.taken_at)
-        return [when, step.taken_by, step.step, step.agent_sub, step.from_mode, step.to_mode, remark]
+        return [when, authors[step.step_id], step.step, step.agent_sub, step.from_mode, step.to_mode, remark]
 
     print_listing(steps, ["time (UTC)", "by", "step", "agent", "from", "to", "remark"], row)

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from daemon_runtime.admin.migration.scoped_rules import granted_folders
 from daemon_runtime.admin.migration.tool_lists import GrantEntry, ToolNames, checked, split_list
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.base.spelling import snake_case
+from daemon_runtime.base.spelling import near_miss, snake_case
 from daemon_runtime.base.text_files import read_text
 from daemon_runtime.policy.calls import KINDS
 from daemon_runtime.policy.subject import checked_subject
@@ -23,7 +25,11 @@ DEFINITION = "agent_definition"
 _LIST_KEYS = ("tool_allowlist", "allowed_tools", "tools")
 _SUBJECT_KEYS = ("aauth_sub", "name")
 _DENY_KEY = "disallowed_tools"
-_READ_KEYS = (*_SUBJECT_KEYS, *_LIST_KEYS, _DENY_KEY)
+_READ_KEYS = (*_SUBJECT_KEYS, *_LIST_KEYS, _DENY_KEY, "permissions")
+# In JSON or YAML, they tell an agent from anything else that has a name.
+_AGENT_KEYS = ("aauth_sub", "prompt", "system_prompt", "instructions")
+_PERMISSIONS_KEYS = ("allow", "ask", "deny", "additional_directories", "default_mode")
+_ALLOWED_BY_MODE = {"acceptEdits": ("Edit", "Write"), "bypassPermissions": ("*",)}
 _DATA_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml")
 _SUFFIXES = (".md", ".markdown", *_DATA_SUFFIXES)
 _SKIPPED_FOLDERS = (".git", "node_modules")
@@ -51,6 +57,15 @@ class AgentDefinition(Struct, frozen=True):
     """None where there is no list to go by."""
     problems: tuple[Unmapped, ...] = ()
     disallowed: tuple[str, ...] = ()
+    asked: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+    """Those that it works in beside the working folder."""
+    notes: tuple[str, ...] = ()
+    file_name: str = ""
+    """What a slash command or a skill goes by, if it has no `name`."""
+    is_settings: bool = False
+    is_broken: bool = False
+    """It could not be read, and may hold a deny."""
 
 
 def read_paths(paths: Iterable[str]) -> list[AgentDefinition]:
@@ -63,7 +78,7 @@ def read_paths(paths: Iterable[str]) -> list[AgentDefinition]:
 
 def read_entities(store: EntityStore) -> list[AgentDefinition]:
     entities = store.entities(DEFINITION)
-    return [_definition(entity.snapshot, f"{DEFINITION} {entity.entity_id}") for entity in entities]
+    return [_definition(entity.snapshot, f"{DEFINITION} {entity.entity_id}", is_agent=True) for entity in entities]
 
 
 def _files(path: str) -> Iterator[str]:
@@ -88,24 +103,29 @@ def _read_file(path: str) -> list[AgentDefinition]:
     try:
         return parse_definitions(read_text(path), path)
     except InputError as error:
-        return [AgentDefinition(path, None, problems=(Unmapped(path, str(error).removeprefix(f"{path}: ")),))]
+        problem = Unmapped(path, str(error).removeprefix(f"{path}: "))
+        return [AgentDefinition(path, None, problems=(problem,), is_broken="settings" in os.path.basename(path))]
 
 
 def parse_definitions(text: str, name: str) -> list[AgentDefinition]:
     """Markdown with front matter, or JSON or YAML that holds definitions or their entities. Pure."""
+    path, file_name = Path(name), ""
     if name.lower().endswith(".jsonl") and text.lstrip().startswith("{"):
         document = Document("[" + re.sub(r"\}(?=[ \t]*\n\s*+\{)", "},", text) + "]", name)
     elif name.lower().endswith(_DATA_SUFFIXES) or text.lstrip().startswith(("{", "[{", "[\n")):
         document = Document(_quote_stars(text), name)
     else:
         document = _front_matter(text, name)
+        file_name = path.absolute().parent.name if path.name == "SKILL.md" else path.stem.removesuffix(".prompt")
+    is_agent = bool(file_name) and path.name != "SKILL.md" and "commands" not in path.parts[-3:]
     definitions = []
     for index, value in enumerate(document.values):
         for place, item in _items(value, (index,)):
             if not isinstance(item, Mapping):
                 raise InputError("it holds something other than definitions; give each a `name` and a `tools` list")
-            key = next(iter(_keys(item, _LIST_KEYS)), "")
-            definitions.append(_definition(item, document.where((*place, key))))
+            key = next(iter(_keys(item, (*_LIST_KEYS, "permissions"))), "")
+            source, own_name = document.where((*place, key)), "" if name == "-" else file_name
+            definitions.append(_definition(item, source, is_agent=is_agent or "snapshot" in place, file_name=own_name))
     if not definitions:
         raise InputError("it holds no definition; give it a `name` and a `tools` list")
     return definitions
@@ -161,24 +181,79 @@ def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _definition(fields: Mapping[str, Any], source: str) -> AgentDefinition:
-    subject = None
+def _definition(fields: Mapping[str, Any], source: str, *, is_agent: bool, file_name: str = "") -> AgentDefinition:
+    """With `is_agent`, one that lists no tools may use any. Elsewhere a `name` may be that of a skill or a package."""
+    subject, keys = None, _keys(fields, _LIST_KEYS)
+    permissions = next((fields[key] for key in _keys(fields, ["permissions"])), None)
     try:
         subject = _subject(fields)
-        if not (keys := _keys(fields, _LIST_KEYS)):
-            raise InputError("it has no tool list; add `tools`, or let it run and use `grantgate migrate learn`")
-        entries = split_list(fields[keys[0]])
-        denied = {entry for key in _keys(fields, [_DENY_KEY]) for entry in split_list(fields[key])}
+        denied = [entry for key in _keys(fields, [_DENY_KEY]) for entry in split_list(fields[key])]
+        if keys:
+            entries = split_list(fields[keys[0]])
+        elif isinstance(permissions, Mapping) or (denied and not subject):
+            entries = []
+        elif subject and (is_agent or _keys(fields, _AGENT_KEYS)):
+            entries = ["*"]
+        else:
+            problem = Unmapped(source, "it lists no tools; add `tools`, `allowed-tools` or `permissions`")
+            return AgentDefinition(source, None, problems=(problem,))
+        unread = (Unmapped(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:])
+        is_command = file_name and not _keys(fields, ["tools"])
+        definition = AgentDefinition(
+            source,
+            subject,
+            entries,
+            tuple(unread),
+            tuple(denied),
+            file_name=checked_subject(file_name) if is_command else "",
+        )
+        return _with_settings(definition, fields, permissions) if isinstance(permissions, Mapping) else definition
     except InputError as error:
-        return AgentDefinition(source, subject, problems=(Unmapped(source, str(error)),))
-    problems = (Unmapped(source, f"`{key}` is not read, since `{keys[0]}` wins; keep one list") for key in keys[1:])
-    allowed = [entry for entry in entries if entry not in denied]
-    return AgentDefinition(source, subject, allowed, tuple(problems), tuple(sorted(denied)))
+        return AgentDefinition(source, subject, problems=(Unmapped(source, str(error)),), is_broken=True)
 
 
-def _subject(fields: Mapping[str, Any]) -> str:
+def _with_settings(
+    definition: AgentDefinition, fields: Mapping[str, Any], permissions: Mapping[str, Any]
+) -> AgentDefinition:
+    """Claude Code's `permissions`, in which each item is one rule, whatever it holds."""
+
+    def listed(holder: Mapping[str, Any], name: str) -> list[str]:
+        lists = [holder[key] for key in _keys(holder, [name])]
+        if not all(isinstance(its, list) and all(isinstance(it, str) for it in its) for its in lists):
+            raise InputError(f'`{_keys(holder, [name])[0]}` is not a list of text; write it as in ["Read", "Edit"]')
+        return list(dict.fromkeys(it.strip() for its in lists for it in its if it.strip()))
+
+    known = _keys(permissions, _PERMISSIONS_KEYS)
+    strays = [key for key, it in permissions.items() if key not in known and isinstance(it, list | dict) and it]
+    if meant := next(filter(None, (near_miss(key, ("deny", "denied", "ask")) for key in strays)), None):
+        raise InputError(f"`permissions` has a key much like `{meant}`; write `allow`, `ask` or `deny`")
+    unread = [*(f"permissions.{key}" for key in strays), *_keys(fields, ["sandbox"])]
+    problems = [
+        Unmapped(definition.source, f"`{key}` is not read; write what it says into the grant") for key in unread
+    ]
+    folders = []
+    for folder in listed(permissions, "additional_directories"):
+        try:
+            folders += granted_folders("/" + folder if folder.startswith("/") else folder)
+        except InputError as error:
+            problems.append(Unmapped(definition.source, str(error), folder))
+    mode = next((str(permissions[key]) for key in _keys(permissions, ["default_mode"])), "")
+    ignored = (f"Read({it})" for it in listed(fields, "ignore_patterns"))
+    return replace(
+        definition,
+        entries=[*(definition.entries or ()), *listed(permissions, "allow"), *_ALLOWED_BY_MODE.get(mode, ())],
+        asked=tuple(listed(permissions, "ask")),
+        disallowed=(*definition.disallowed, *listed(permissions, "deny"), *ignored),
+        folders=tuple(folders),
+        problems=(*definition.problems, *problems),
+        notes=("settings do not list what the client runs unasked, such as Read; `grantgate migrate learn` adds that",),
+        is_settings=True,
+    )
+
+
+def _subject(fields: Mapping[str, Any]) -> str | None:
     if not (keys := _keys(fields, _SUBJECT_KEYS)):
-        raise InputError("it names no agent; add `aauth_sub` or `name`")
+        return None
     if not isinstance(subject := fields[keys[0]], str):
         raise InputError(f"`{keys[0]}` is not text; put it in quotes")
     return checked_subject(subject)

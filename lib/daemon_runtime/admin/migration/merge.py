@@ -22,7 +22,7 @@ _CONSTRAINTS = "param_constraints"
 
 
 def one_per_op(entries: Iterable[GrantEntry]) -> list[GrantEntry]:
-    """Rules add up, and a shell listed without any has none."""
+    """Rules and lists of values add up, and a tool that is listed without any has none."""
     by_op: dict[str, GrantEntry] = {}
     for entry in entries:
         known = by_op.setdefault(entry["op"], dict(entry))
@@ -30,6 +30,11 @@ def one_per_op(entries: Iterable[GrantEntry]) -> list[GrantEntry]:
             known["rules"] = list(dict.fromkeys([*known["rules"], *entry["rules"]]))
         else:
             known.pop("rules", None)
+        if _CONSTRAINTS in known and _CONSTRAINTS in entry:
+            lists = known[_CONSTRAINTS].items()
+            known[_CONSTRAINTS] = {key: list(dict.fromkeys([*its, *entry[_CONSTRAINTS][key]])) for key, its in lists}
+        else:
+            known.pop(_CONSTRAINTS, None)
     return list(by_op.values())
 
 
@@ -70,6 +75,19 @@ class GrantMerge:
         for grant in self._grants:
             kept = [it for it in grant.capabilities if it.op not in self._dropped_ops]
             yield [*(self._amended.get(it, it.entry) for it in kept), *self._added[grant.grant_id]]
+
+    def add_asking(self, entry: GrantEntry) -> None:
+        """It goes beside the others, whose calls then ask too. But its `consent` would replace an inherited one."""
+        wanted = parse_capability(entry)
+        assert wanted.kind
+        speaking = self._held.capabilities.catching(Call(wanted.server, wanted.name, {}, kind=wanted.kind))
+        if any(it.capability.entry == entry for it in speaking):
+            return
+        above = (it for it in speaking if it.capability.op != wanted.op and it.capability.asks)
+        if other := next((it for it in (*above, *(it for it in speaking if it.ended))), None):
+            self.notes.append(f"{wanted.op} is to ask, and {other} has terms of its own; add the consent by hand")
+        else:
+            self._added[self._grants[0].grant_id].append(entry)
 
     def _wildcards_to_drop(self, wanted: list[Capability]) -> set[str]:
         """The wildcards over the servers of the wanted entries, where dropping them lifts no term."""

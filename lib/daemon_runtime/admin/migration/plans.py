@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from daemon_runtime.admin.grants.review import Review, review_changes
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.merge import GrantMerge, holdings_of
 from daemon_runtime.admin.migration.steps import Entries, Move, move_agent, take
@@ -31,7 +32,7 @@ class Plan(Struct, frozen=True):
 
 def plan_for(
     fleet: Fleet, action: str, agent: str, wanted: Sequence[GrantEntry], *,
-    appended: Mapping[str, Any] = {}, tighten: bool, narrow: bool = False,
+    asking: Sequence[GrantEntry] = (), appended: Mapping[str, Any] = {}, tighten: bool, narrow: bool = False,
 ) -> Plan:  # fmt: skip
     """A permissive agent goes into shadow; any other keeps its mode. `appended` holds items for its other lists."""
     mode, state = fleet.mode(agent), fleet.stopped(agent)
@@ -47,6 +48,9 @@ def plan_for(
         merge = GrantMerge(grants, held, wanted, tighten=tighten, narrow=narrow)
     except TooManyEnded:
         return Plan(agent, mode, mode, notes=["it has too many ended grants; run `grantgate grant delete` on some"])
+    for entry in asking:
+        merge.add_asking(entry)
+    appended = _missing(grants[0].fields, appended)
     added, removed, changed = [], [], {}
     for grant, after in zip(grants, merge.entries(), strict=True):
         before = [capability.entry for capability in grant.capabilities]
@@ -60,11 +64,18 @@ def plan_for(
         notes.append("it stays permissive, since in shadow its denies would stop nothing")
     elif mode == "permissive":
         new_mode = "shadow"
-    lists = {key: _extended(grants[0].fields.get(key), items) for key, items in appended.items() if items}
+    lists = {key: _extended(grants[0].fields.get(key), items) for key, items in appended.items()}
     if (changed or lists) and mode == "enforced":
         notes.append("it is enforced, so this binds its very next call")
     move = move_agent(fleet, action, agent, new_mode, changed, lists) if changed or lists or new_mode != mode else None
-    return Plan(agent, mode, new_mode, added, removed, notes, move, {key: appended[key] for key in lists})
+    return Plan(agent, mode, new_mode, added, removed, notes, move, appended)
+
+
+def _missing(stored: Any, items: Any) -> Any:
+    if isinstance(items, Mapping):
+        return {key: new for key, its in items.items() if (new := _missing((stored or {}).get(key), its))}
+    known = set(map(canonical, _extended(stored, [])))
+    return list({canonical(it): it for it in items if canonical(it) not in known}.values())
 
 
 def _extended(stored: Any, items: Any) -> Any:
@@ -76,6 +87,11 @@ def _extended(stored: Any, items: Any) -> Any:
 def _without(entries: Entries, others: Entries) -> list[Mapping[str, Any]]:
     known = set(map(canonical, others))
     return [entry for entry in entries if canonical(entry) not in known]
+
+
+def review_plans(fleet: Fleet, plans: Iterable[Plan]) -> Review:
+    """Whether they widen or narrow, in the words of `grant apply`."""
+    return review_changes(fleet.store, [change for plan in plans if plan.move for change in plan.move.changes])
 
 
 def apply_plans(fleet: Fleet, plans: Iterable[Plan], by: str) -> None:

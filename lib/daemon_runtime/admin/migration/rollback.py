@@ -33,10 +33,8 @@ def rollback(fleet: Fleet, name: str | None, by: str, *, force: bool = False) ->
             f"{drifted[0].drift} of {step.agent_sub} changed after its `{step.step}` step, and a rollback would"
             " lose that; see `grantgate grant show`, and add --force to go on"
         )
-    # Deleting cannot be part of the write. It comes first, so that after a failure the step is still there to undo.
-    for grant_id in (grant_id for undo in undos for grant_id in undo.created):
-        fleet.store.delete(grant_id)
-    return take(fleet, [undo.move for undo in undos], by, for_all=name is None, forced=bool(drifted))
+    created = [grant_id for undo in undos for grant_id in undo.created]
+    return take(fleet, [undo.move for undo in undos], by, for_all=name is None, forced=bool(drifted), deleted=created)
 
 
 def _chosen(steps: list[Step], name: str | None) -> list[Step]:

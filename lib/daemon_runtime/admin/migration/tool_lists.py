@@ -13,13 +13,14 @@ import msgspec
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.policy.acl import escape_glob, matches
-from daemon_runtime.policy.builtins import BUILTINS, COMMAND_TOOLS, MCP_PREFIX, claude_spelling
+from daemon_runtime.policy.builtins import BUILTINS, COMMAND_TOOLS, MCP_PREFIX, claude_spelling, current_name
 from daemon_runtime.policy.capability import parse_capability
 
 GrantEntry = dict[str, Any]
 
 _LONGEST_ENTRY = 1000
 _OLD_BASH = "bash:"
+_NAMED_BY = {"Agent": "allowed_subagent_type", "Skill": "allowed_skill"}
 _MAP_IT = "say what it means in a --mapping file"
 
 
@@ -77,6 +78,12 @@ def _words(piece: str) -> list[str]:
     return ["".join(entry) for entry in entries]
 
 
+def split_scope(entry: str) -> tuple[str, str]:
+    """The tool of `Tool(scope)` and its scope; two empty strings for an entry of another form."""
+    match = re.fullmatch(r"(\w+) ?\((.*)\)", entry, re.DOTALL)
+    return (current_name(match[1]), match[2].strip()) if match else ("", "")
+
+
 class ToolNames:
     """Says what an entry stands for, or why that is not certain."""
 
@@ -116,11 +123,14 @@ class ToolNames:
         if entry == "*":
             raise InputError("the agent is unrestricted; let it run, then use `grantgate migrate learn`")
         if entry.startswith(MCP_PREFIX):
+            if "(" in (entry := entry.removesuffix("(*)")):
+                raise InputError("a server's tool takes no rule; grant it by hand with `param_constraints`")
             return [{"op": op} for op in (self._by_spelling(entry) if self._servers is None else self._by_list(entry))]
         if entry.lower().startswith(_OLD_BASH):
             return [_old_rule(entry[len(_OLD_BASH) :].strip())]
-        if match := re.fullmatch(r"(\w+)\((.*)\)", entry, re.DOTALL):
-            return [_with_rule(match[1], match[2].strip())]
+        tool, scope = split_scope(entry)
+        if tool:
+            return [_with_rule(tool, scope)]
         if "(" in entry or ")" in entry:
             raise InputError("its parentheses do not pair up; write a rule as Bash(git status:*)")
         if entry in BUILTINS:
@@ -184,12 +194,17 @@ def _old_rule(rule: str) -> GrantEntry:
 
 
 def _with_rule(tool: str, rule: str) -> GrantEntry:
+    if tool in BUILTINS and rule == "*":
+        return {"op": f"builtin:{tool}"}
+    names = [re.sub(r"[: ]\*$", "", it.strip()) for it in rule.split(",")]
+    if tool in _NAMED_BY and all(it and "*" not in it for it in names):
+        return {"op": f"builtin:{tool}", "param_constraints": {_NAMED_BY[tool]: names}}
     if tool not in COMMAND_TOOLS:
         raise InputError(
-            f"only Bash takes a rule, and all of {tool} would be more than it says;"
+            f"a grant has no such rule, and all of {tool} would be more than it says;"
             " grant it by hand with `param_constraints`"
         )
-    return {"op": f"builtin:{tool}"} | ({} if rule == "*" else {"rules": [rule]})
+    return {"op": f"builtin:{tool}", "rules": [rule]}
 
 
 def checked(entry: GrantEntry) -> GrantEntry:
