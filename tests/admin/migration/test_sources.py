@@ -42,7 +42,7 @@ SETTINGS = {
                   "Read /srv/data/raw/a", "Edit /srv/data/a", "Read /srv/other"]},
     ),
     "allowed paths": (
-        {"allow": ["Edit(src/**)", "Write(/docs/*)", "Read(docs/**)", "Edit(**/*.md)"]},
+        {"allow": ["Edit(src/**)", "Write(/docs/*)", "Read(**/*.py)", "Edit(**/*.md)"]},
         {"allow": ["Edit src/a/b.py", "Write docs/a", "Read setup.py"], "deny": ["Edit setup.py", "Edit a.md"]},
     ),
     "a bare tool keeps the working folder": (

@@ -12,7 +12,7 @@ from daemon_runtime.admin.migration.plans import Plan, plan_for
 from daemon_runtime.admin.migration.tool_lists import ToolNames
 from daemon_runtime.admin.migration.translation import Translation
 from daemon_runtime.base.errors import GrantgateError, InputError
-from daemon_runtime.mcp.config import read_config
+from daemon_runtime.mcp.config import Config
 from daemon_runtime.policy.subject import checked_subject
 
 _NO_AGENT = "it names no agent; say whose it is with --agent SUB"
@@ -34,18 +34,18 @@ def tool_names(config: str | None, mapping: str | None, environ: Mapping[str, st
 
 
 def _ask_servers(config: str, environ: Mapping[str, str]) -> tuple[ToolNames, list[Derived]]:
-    from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
+    from daemon_runtime.mcp.list_tools import list_config  # loads the SDK
 
-    servers = read_config(config)
+    read = Config(config)
     tools: dict[str, list[str] | None] = {}
     failures = []
-    for name, listed in list_tools(servers, environ).items():
+    for name, listed in list_config(read, environ).items():
         if isinstance(listed, GrantgateError):
             tools[name] = None
             failures.append(Derived([config], None, [Unmapped(config, str(listed))]))
         else:
             tools[name] = [tool["name"] for tool in listed]
-    return ToolNames(tools, {name: server.alias or name for name, server in servers.items()}), failures
+    return ToolNames(tools, {name: server.alias or name for name, server in read.servers.items()}), failures
 
 
 def derive(

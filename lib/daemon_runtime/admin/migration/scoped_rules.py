@@ -38,7 +38,7 @@ def granted_folders(pattern: str) -> list[str]:
     try:
         return [parse_folder("/".join(_anchor(it))) for it in _alternatives(pattern)]
     except ValueError:
-        raise InputError("`files` grants whole folders and single files, which is more than this; name those") from None
+        raise InputError("`files` takes no wildcard inside a path; name the whole folder, or each file") from None
 
 
 def denied_globs(pattern: str) -> list[str]:

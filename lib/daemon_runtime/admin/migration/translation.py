@@ -69,18 +69,22 @@ class Translation:
             self._allowed += resolved
             self._scopes += ((it["op"].removeprefix("builtin:"), "") for it in resolved)
             return
+        # The client reads all of the working folder without a rule.
+        reads_anyway = definition.is_settings and FILE_TOOLS.get(tool, "write") != "write"
         if tool == _FETCH:
             places = [domain if (domain := scoped_rules.domain_of(scope)) != "*" else ""]
+        elif reads_anyway and not scope.startswith(("//", "~", "$")) and ".." not in scope:
+            places = []
         else:
             places = scoped_rules.granted_folders(scope)
+        if re.match(r"/(Users|home|tmp|opt|etc|var|srv)/", scope):
+            self.notes.append(f"`{entry}` starts in the working folder; an absolute path takes two slashes")
         self._allowed.append({"op": f"builtin:{tool}"})
-        self._scopes += ((tool, it) for it in places)
-        if definition.is_settings and FILE_TOOLS.get(tool, "write") != "write":
-            # The client reads all of the working folder without a rule.
-            self._scopes.append((tool, ""))
+        self._scopes += ((tool, it) for it in places + [""] * reads_anyway)
 
     def _ask(self, entry: str) -> None:
         tool, scope = self._scoped(entry)
+        found: list[GrantEntry]
         if tool == _FETCH:
             domain = scoped_rules.domain_of(scope)
             found = [{"op": f"builtin:{tool}", _CONSTRAINTS: {"pattern_url": scoped_rules.url_pattern(domain)}}]
@@ -125,7 +129,7 @@ class Translation:
             tool, rule = split_scope(entry)
             if tool in COMMAND_TOOLS:
                 # Each command of a line is judged by itself, so stopping one stops the line.
-                last = re.split(r"\|+|&&|;", rule)[-1].strip()
+                last = re.split(r"\|+|&&|;", rule)[-1].strip().replace("::*", ":*")
                 start = re.split(r"""[:*<>#'"`$()|&;]""", rule)[0].strip()
                 for nearest in filter(lambda it: re.match(r"\*? ?\w", it), (last, f"{start}:*")):
                     with suppress(InputError):
@@ -186,7 +190,7 @@ class Translation:
 
 
 def _shown(entry: GrantEntry) -> str:
-    return entry["op"] + "".join(f" `{rule}`" for rule in entry.get("rules", ()))
+    return str(entry["op"]) + "".join(f" `{rule}`" for rule in entry.get("rules", ()))
 
 
 def _covers(wide: str, op: str) -> bool:
