@@ -116,11 +116,11 @@ def test_kills_between_approval_and_forwarding(tmp_path, store):
             [prompt] = eventually(office.broker.pending)
             wire.request("ping")
             office.answer(prompt.consent_id, "ann", "bob")
-            # Half of the kills are aimed at the few milliseconds after the claim.
+            # Half of the kills are timed from the claim.
             deadline = time.monotonic() + 10
             while memo % 2 and office.broker.status(prompt.consent_id).state != "used":
                 assert time.monotonic() < deadline
-            time.sleep(chance.random() * (0.004 if memo % 2 else 0.04))
+            time.sleep(chance.random() * chance.choice([0.005, 0.05, 0.15]))
             wire.process.kill()
             wire.process.wait()
             wire.stop()
@@ -141,6 +141,7 @@ def test_kills_between_approval_and_forwarding(tmp_path, store):
         for memo in (it for it, fate in fates.items() if fate == "spent"):
             fates[memo] = "forwarded" if memo in ran else "recorded, not run" if memo in recorded else "only claimed"
         abandoned = sum(record["decision"] == "consent_abandoned" for record in records)
+        assert abandoned
         print(f"\n{store}: {dict(Counter(fates.values()))}; {abandoned} abandoned on record")
 
 
