@@ -79,6 +79,22 @@ def test_for_a_tool_that_moves_nothing_it_binds_what_the_grant_checks(host, offi
     assert not is_covered(gate, {"branch": "next", "amount": 5}, "tag")
 
 
+@pytest.mark.parametrize(
+    ("tool", "name", "given", "later", "covered"),
+    [
+        ("send_message", "text", "hello", "goodbye", True),
+        ("send_message", "text", "hello", '{"to": "bc1qbob"}', False),
+        ("sign_message", "message", "hello", "goodbye", False),
+        ("post", "body", '{"to": "bc1qalice"}', '{"to": "bc1qbob"}', False),
+        ("post", "data", "to=bc1qalice&n=1", "to=bc1qbob&n=1", False),
+    ],
+)
+def test_only_a_letters_text_may_differ(host, office, tool, name, given, later, covered):
+    host.grant({"op": "tool:*", "consent": "always"})
+    allow_for_session(office, gate := host.gate(), {name: given}, tool)
+    assert is_covered(gate, {name: later}, tool) == covered
+
+
 def test_an_allowance_passes_no_limit_and_yields_to_new_terms(host, office):
     limits = [{"sum": "amount_sats", "max": 5500, "per": "24h", "then": "ask"}]
     office.grant("always", limits=limits)

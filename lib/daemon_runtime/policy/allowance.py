@@ -19,9 +19,13 @@ PAYEE_WORDS = words_of("to payee payees recipient recipients receiver beneficiar
 AMOUNT_WORDS = words_of("amount amounts amt sats msats satoshis cents wei lamports quantity qty total")
 _MOVING_ARGUMENTS = words_of("account address iban wallet invoice merchant vendor cc bcc price fee currency value")
 _MOVING_ARGUMENTS |= PAYEE_WORDS | AMOUNT_WORDS
-_MOVING_TOOLS = words_of("pay payment payout send transfer wire withdraw swap buy sell trade order refund charge sign")
+_PAYING_TOOLS = words_of("pay payment payout transfer wire withdraw swap buy sell trade order refund charge sign")
 # Not `memo` or `reference`: an exchange or a bank tells its customers apart by them.
-_NOTES = words_of("note notes description comment reason subject title body text message idempotency_key")
+_NOTES = words_of("note notes description comment reason subject title idempotency_key")
+# Notes in a letter; but where money moves, they may be the transaction itself.
+_LETTER = words_of("body text message")
+# JSON or a form, which may hold a payee out of our sight.
+_ENCODED = re.compile(r"""\s*+\[?\s*+\{\s*+"|\w{1,64}=\S*+$""")
 # A smaller one of these is another account, or a worse deal.
 _NO_AMOUNT_WORDS = words_of("min minimum id number account address out") | PAYEE_WORDS
 _MOST_AMOUNTS = 64
@@ -72,18 +76,21 @@ class Coverage(Struct, frozen=True):
         cls, tool: str, shown: dict[str, Any], checked: Collection[str], why: tuple[str, ...], folder: str = ""
     ) -> "Coverage | None":
         """`shown` are the arguments as a person sees them. None if one that would bind is masked."""
-        moving = not words_in(tool).isdisjoint(_MOVING_TOOLS) or any(
-            not words_in(name).isdisjoint(_MOVING_ARGUMENTS) for name, _ in _leaves(shown, "")
-        )
+        leaves, tool_words = list(_leaves(shown, "")), words_in(tool)
+        words = {word for name in {name for name, _ in leaves} for word in words_in(name)}
+        pays = bool(tool_words & _PAYING_TOOLS or words & AMOUNT_WORDS)
+        pays = pays or any(isinstance(value, str) and _ENCODED.match(value) for _, value in leaves)
+        moving = pays or "send" in tool_words or bool(words & _MOVING_ARGUMENTS)
+        notes = _NOTES if pays else _NOTES | _LETTER
         bound = {
             name: value
             for name, value in shown.items()
-            if name in checked or (moving and not (name in _NOTES and isinstance(value, str)))
+            if name in checked or (moving and not (name in notes and isinstance(value, str)))
         }
         if any(value == MASK for _, value in _leaves(bound, "")):
             return None
         amounts: list[tuple[str, Decimal]] = []
-        same = digest([moving, folder if bound else "", _without_amounts(bound, "", amounts)])
+        same = digest([moving, pays, folder if bound else "", _without_amounts(bound, "", amounts)])
         capped = [f"`{name}` up to {most}" for name, most in amounts]
         parts = [f"the same `{name}`" for name in bound if name not in dict(amounts)] + capped
         free = [f"`{name}`" for name in shown if name not in bound]

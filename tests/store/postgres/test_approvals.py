@@ -110,7 +110,8 @@ def test_a_database_of_the_first_release_opens_whole(postgres, host_on):
 
     operator, host = host_on(url), host_on(url.replace("owner", "first_host", 1))
     with operator.store() as store:
-        for _ in range(2):
+        for is_old in (True, False):
+            assert any("store setup" in finding.detail for finding in store.diagnose()) == is_old
             store.set_up()
     assert [postgres.sql(url, f"SELECT row_to_json({it})::text FROM {it}") for it in tables] == before
     assert [record["tool_name"] for record in operator.records()] == ["pay", "send"]

@@ -177,6 +177,9 @@ class PostgresStore(SqlStore):
         if (skew := max(started - now, now - time.time())) > _MOST_SKEW_SECONDS:
             detail = f"this host's clock is {skew:.0f} s from the database's, so prompts may vanish; set both by NTP"
             yield Finding("clock", "fail", detail)
+        if self.connection.query("SELECT to_regclass('prompt_terms') IS NULL")[0][0]:
+            detail = "an earlier release set it up, so no call can ask for consent; run `grantgate store setup`"
+            yield Finding("store", "fail", detail)
         if fsync != "on":
             yield Finding("store", "warn", "the server runs with fsync off, so a crash can lose records; turn it on")
         if link.is_pooled:
