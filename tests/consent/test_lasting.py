@@ -8,7 +8,6 @@ import pytest
 from daemon_runtime.admin.freeze import freeze
 from daemon_runtime.admin.grants.registry import set_status
 from daemon_runtime.admin.prompts.answering import end_answer
-from daemon_runtime.admin.prompts.upkeep import end_lapsed
 from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.consent.prompt import MayNotAnswer, NoSuchPrompt
 from daemon_runtime.policy.calls import Call
@@ -125,7 +124,6 @@ def test_a_stopped_agents_prompts_and_approvals_end_for_good(host, office):
     park(host, payment(1))
     with host.store() as store:
         set_status(store, AGENT, "suspended", "test")
-        end_lapsed(host.location)
         set_status(store, AGENT, "active", "test")
         assert office.broker.pending() == []
         ticket = begin(gate := host.gate())

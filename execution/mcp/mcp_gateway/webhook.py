@@ -61,8 +61,7 @@ def _answer(status: Status) -> dict[str, Any]:
     by = f" by {_as_code(', '.join(status.by))}" if status.state in ("approved", "denied") else ""
     state = "approved, and is used" if status.state == "used" else status.state
     text = f"The call of {_as_code(prompt.label)} by {_as_code(prompt.agent_sub or '-')} is {state}{by}"
-    fields = prompt_fields(prompt) | status_fields(status) | {"by": status.by, "decisions": []}
-    return {"event": "consent_answer", "text": text} | fields
+    return {"event": "consent_answer", "text": text, "by": status.by} | status_fields(status)
 
 
 class Webhook:

@@ -60,7 +60,9 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     budgets: tuple[Budget, ...] = ()
 
 
-class Prompt(Struct, frozen=True):
+class Scoped(Struct, frozen=True):
+    """Of one tool, in one run of an agent."""
+
     consent_id: str
     operator: str
     agent_sub: str
@@ -68,14 +70,6 @@ class Prompt(Struct, frozen=True):
     kind: str
     mcp_server: str
     tool_name: str
-    asked_by: str
-    """`grant` or `server`."""
-    created_at: float
-    expires_at: float
-    terms: Terms | None = None
-    """None from a host of the first release."""
-    approvers: tuple[str, ...] = ()
-    """Those who have approved so far, proved who they are, and still have their rights."""
 
     @property
     def label(self) -> str:
@@ -84,6 +78,17 @@ class Prompt(Struct, frozen=True):
     @property
     def scope(self) -> tuple[str, ...]:
         return self.operator, self.agent_sub, self.run_id, self.kind, self.mcp_server, self.tool_name
+
+
+class Prompt(Scoped, frozen=True):
+    asked_by: str
+    """`grant` or `server`."""
+    created_at: float
+    expires_at: float
+    terms: Terms | None = None
+    """None from a host of the first release."""
+    approvers: tuple[str, ...] = ()
+    """Those who have approved so far, proved who they are, and still have their rights."""
 
     @property
     def panels(self) -> tuple[Panel, ...]:
@@ -139,14 +144,7 @@ class Status(Struct, frozen=True):
     outcome: str | None = None
 
 
-class Allowance(Struct, frozen=True):
-    consent_id: str
-    operator: str
-    agent_sub: str
-    run_id: str
-    kind: str
-    mcp_server: str
-    tool_name: str
+class Allowance(Scoped, frozen=True):
     by: str
     authenticated: bool
     given_at: float

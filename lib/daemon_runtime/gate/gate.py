@@ -26,11 +26,9 @@ from daemon_runtime.store.location import StoreLocation, locate
 from daemon_runtime.sync.keep_alive import WorkerKeepAlive
 
 if TYPE_CHECKING:  # Loaded on first use: most calls need neither a person nor a budget.
-    from daemon_runtime.audit.held import HeldRecords
     from daemon_runtime.budget.ledger import Ledger
-    from daemon_runtime.consent.broker import Broker
     from daemon_runtime.consent.question import Question
-    from daemon_runtime.consent.request import Request
+    from daemon_runtime.gate.asking import Asking
     from daemon_runtime.gate.guard_files import ProtectedFiles
     from daemon_runtime.gate.only import Only
     from daemon_runtime.gate.run_facts import RunFacts
@@ -42,8 +40,8 @@ Outcome = Literal["ok", "error", "cancelled", "refused", "unknown"]
 Guard = Callable[[Call], str | None]
 
 POLL_SECONDS = 0.02
-# What an operator or the calendar has done to an agent, wherever it runs. Its lasting prompts end with that.
-STOPPED = frozenset(["frozen", "suspended", "revoked", "expired"])
+# What blocks an agent wherever it runs, as a stale copy or an expired token does not. Its lasting prompts end with it.
+STOPPED = frozenset(["frozen", "suspended", "revoked", "expired", "key_revoked", "missing_role", "unreadable"])
 # A first decision waits this long for the worker, unless a running one has tried within `_FRESH_SECONDS`.
 _FIRST_REFRESH_SECONDS = 8.0
 _FRESH_SECONDS = 10.0
@@ -90,8 +88,7 @@ class Gate:
         self._owns_recorder = recorder is None
         self._recorder = recorder or Recorder(self.location, WorkerKeepAlive(self.location))
         self._opening = threading.Lock()
-        self._opened_broker: Broker | None = None
-        self._held: HeldRecords | None = None
+        self._opened_asking: Asking | None = None
         self._opened_ledger: Ledger | None = None
         self._opened_run: RunFacts | None = None
         self._needs_refresh_since: float | None = None
@@ -187,7 +184,7 @@ class Gate:
             return None
         if self._pre_approve(ticket, decider, ticket.decision):
             return None
-        question = self._question(ticket, decider, ticket.decision)
+        question = self._asking().question(ticket, decider, ticket.decision)
         while not question.is_answered():
             if (blocked := self.decider().blocked) or has_left():
                 question.withdraw(for_good=blocked is not None and blocked.code in STOPPED)
@@ -225,7 +222,9 @@ class Gate:
         if not is_answered and decider is question.decider:
             return False
         if question.consent and not question.approved:
-            self._conclude(ticket, decider, question, ticket.decision.denied(question.code, question.reason))
+            # Whoever blocked the agent may have withdrawn its prompt first.
+            blocked = decider.blocked if question.code == "consent_withdrawn" else None
+            self._conclude(ticket, decider, question, blocked or ticket.decision.denied(question.code, question.reason))
             return True
         # The policy may have changed while the person thought.
         decision, checked = self._decide(decider, ticket.call), question.decider
@@ -237,7 +236,7 @@ class Gate:
         elif question.consent is None:
             # An approval of a call that is now denied is spent on that denial, which its approvers then see.
             terms = decision if decision.allowed else ticket.decision
-            request = self._request(ticket, decider, terms)
+            request = self._asking().request(ticket, decider, terms)
             if not is_answered and not question.is_outdated_by(request):
                 return False
             if not is_answered or not question.claim(request, ticket.call_id):
@@ -333,55 +332,17 @@ class Gate:
         """Whether the consent that a running call was given still meets its terms."""
         if not (ticket.confirmed and decision.approval and decision.approval.panels):
             return ticket.confirmed
-        from daemon_runtime.policy.quorum import is_met
-
-        with suppress(GrantgateError):
-            if ticket.consent and (status := self._broker().status(ticket.consent.consent_id or "")):
-                approvers = [name for name in ticket.consent.approvers if name in status.prompt.approvers]
-                return is_met(decision.approval.panels, approvers)
-        return False
+        return ticket.consent is not None and self._asking().still_meets(ticket.consent, decision.approval.panels)
 
     def _ask(self, ticket: Ticket, decider: Decider, decision: Decision) -> None:
-        ticket.question, ticket.confirmed = self._question(ticket, decider, decision), False
+        ticket.question, ticket.confirmed = self._asking().question(ticket, decider, decision), False
         if not (ticket.allowed or ticket.question.consent):
-            self._keep_record(ticket, decider, ticket.question.consent_id)
+            self._asking().keep_record(ticket, decider, ticket.question.consent_id)
         self.poll(ticket)
-
-    def _keep_record(self, ticket: Ticket, decider: Decider, consent_id: str) -> None:
-        """For the case that this process is killed while the call is held."""
-        from daemon_runtime.audit.held import HeldRecords
-
-        with self._opening:
-            held = self._held = self._held or HeldRecords(self.location.home)
-        decision = ticket.decision.denied("consent_abandoned", "the process ended while this call waited for consent")
-        consent = ConsentOutcome("abandoned", consent_id=consent_id)
-        with suppress(RecordError):
-            draft = self._recorder.draft(ticket.call_id, time.time(), decider, ticket.call, decision, consent)
-            held.keep(ticket.call_id, draft)
-        self._recorder.worker.ensure_worker()
-
-    def _question(self, ticket: Ticket, decider: Decider, decision: Decision) -> "Question":
-        from daemon_runtime.consent.question import Question
-
-        question = Question(self._consent_timeout, decider)
-        try:
-            question.ask(self._broker(), self._request(ticket, decider, decision))
-        except GrantgateError as error:
-            question.fail(error)
-        return question
-
-    def _request(self, ticket: Ticket, decider: Decider, decision: Decision) -> "Request":
-        from daemon_runtime.consent.request import Request
-
-        by_server, past_limit = ticket.allowed, ticket.past_limit and not ticket.allowed
-        return Request.of(
-            decider, ticket.call, decision, self._consent_timeout, by_server=by_server, past_limit=past_limit
-        )
 
     def _report(self, ticket: Ticket, code: str, outcome: Outcome | None = None) -> None:
         if ticket.claimed:
-            with suppress(GrantgateError):
-                self._broker().report(ticket.claimed, ticket.call_id, code, outcome)
+            self._asking().report(ticket.claimed, ticket.call_id, code, outcome)
 
     def _note_confirmation(self, ticket: Ticket, consent: ConsentOutcome, confirmed: bool) -> None:
         ticket.consent, ticket.confirmed = consent, False
@@ -399,8 +360,8 @@ class Gate:
             return ticket
         if ticket.decision.marks:
             self._mark(ticket, decider)
-        if self._held:
-            self._held.drop(ticket.call_id)
+        if self._opened_asking:
+            self._opened_asking.held.drop(ticket.call_id)
         # 9. No record, no call.
         try:
             self._recorder.decided(ticket.call_id, time.time(), decider, ticket.call, ticket.decision, ticket.consent)
@@ -468,12 +429,12 @@ class Gate:
             self._opened_run = self._opened_run or RunFacts(self.location.home, self.claim)
             return self._opened_run
 
-    def _broker(self) -> "Broker":
-        from daemon_runtime.consent.broker import Broker
+    def _asking(self) -> "Asking":
+        from daemon_runtime.gate.asking import Asking
 
         with self._opening:
-            self._opened_broker = self._opened_broker or Broker.open(self.location)
-            return self._opened_broker
+            self._opened_asking = self._opened_asking or Asking(self.location, self._recorder, self._consent_timeout)
+            return self._opened_asking
 
     def _ledger(self) -> "Ledger":
         from daemon_runtime.budget.ledger import Ledger
@@ -483,7 +444,7 @@ class Gate:
             return self._opened_ledger
 
     def close(self) -> None:
-        for opened in (self._opened_broker, self._opened_ledger, self._opened_run, self._held):
+        for opened in (self._opened_asking, self._opened_ledger, self._opened_run):
             if opened:
                 opened.close()
         self._policy.close()

@@ -33,7 +33,6 @@ from daemon_runtime.consent.prompt import (
     MayNotAnswer,
     NoSuchPrompt,
     Prompt,
-    Status,
 )
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import operator_name
@@ -104,10 +103,6 @@ def _fields(prompt: Prompt, arguments: dict[str, Any]) -> dict[str, Any]:
     return display.prompt_fields(prompt) | detail | {"arguments": arguments}
 
 
-def _status_fields(status: Status) -> dict[str, Any]:
-    return display.prompt_fields(status.prompt) | {"decisions": []} | display.status_fields(status)
-
-
 def _show(prompt: Prompt, arguments: dict[str, Any]) -> None:
     emit([fields := _fields(prompt, arguments)])
     say(f"prompt {prompt.consent_id}")
@@ -147,7 +142,7 @@ def _answer(broker: Broker, prompt: Prompt, choice: Choice) -> None:
     status = await_outcome(broker, prompt.consent_id)
     done = "approved this call of {}" if prompt.panels and choice == "allow" else _DONE[choice]
     say(done.format(_quoted(prompt.label)) + undo)
-    emit([(_status_fields(status) if status else {"consent_id": prompt.consent_id}) | {"acl_row": row}])
+    emit([(display.status_fields(status) if status else {"consent_id": prompt.consent_id}) | {"acl_row": row}])
     if status and status.state != "denied":
         say(display.summary(status))
 
@@ -170,7 +165,7 @@ def list_(
                 [it for it in found if it.state in ("approved", "denied")],
                 [*headings, "state", "by"],
                 lambda it: [*_cells(it.prompt), it.state, ", ".join(it.by)],
-                _status_fields,
+                display.status_fields,
                 "No answer stands.",
             )
             return
@@ -192,7 +187,7 @@ def show(consent_id: ConsentId, as_json: JsonFlag = False) -> None:
             return
         if (status := broker.status(consent_id)) is None:
             raise NoSuchPrompt
-        emit([_status_fields(status)])
+        emit([display.status_fields(status)])
         say(f"{_quoted(status.prompt.label)}: {display.summary(status)}")
 
 
@@ -218,7 +213,7 @@ def allowances(operator: OperatorFilter = None, as_json: JsonFlag = False) -> No
             ["consent id", "left", "by", "agent", "run", "tool", "covers"],
             lambda it: [
                 it.consent_id, format_duration(it.given_at + SESSION_SECONDS - time.time()), it.by, it.agent_sub,
-                _quoted(it.run_id), _quoted(f"{it.mcp_server}:{it.tool_name}"), it.coverage.text,
+                _quoted(it.run_id), _quoted(it.label), it.coverage.text,
             ],
             display.allowance_fields,
             "Nothing is allowed for a session.",

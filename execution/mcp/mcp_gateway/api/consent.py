@@ -14,7 +14,7 @@ from daemon_runtime.admin.prompts import answering, display
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.timestamps import format_time
-from daemon_runtime.consent.prompt import AlreadyAnswered, NoSuchPrompt, Prompt, Status
+from daemon_runtime.consent.prompt import AlreadyAnswered, NoSuchPrompt, Prompt
 from mcp_gateway.api.routing import AGENT, ApiCall, RequestModel, bearer, reply, route
 from mcp_gateway.feed import Feed
 
@@ -105,10 +105,6 @@ def _detail(call: ApiCall) -> dict[str, Any]:
     )
 
 
-def _standing(status: Status) -> dict[str, Any]:
-    return display.prompt_fields(status.prompt) | {"decisions": []} | display.status_fields(status)
-
-
 def show_pending(call: ApiCall) -> Response:
     return reply(_detail(call))
 
@@ -125,7 +121,7 @@ def show(call: ApiCall) -> Response:
     if status is None:
         return reply(detail | {"state": "pending"})
     _check(call, status.prompt)
-    return reply(_standing(status) | (detail if status.state == "pending" else {}))
+    return reply(display.status_fields(status) | (detail if status.state == "pending" else {}))
 
 
 def answer(call: ApiCall) -> Response:
@@ -133,7 +129,7 @@ def answer(call: ApiCall) -> Response:
     row = answering.answer_prompt(call.services.broker, call.services.location, prompt, choice, call.operator)
     status = answering.await_outcome(call.services.broker, prompt.consent_id)
     taken = {"consent_id": prompt.consent_id, "decision": choice, "by": call.operator.name, "acl_row": row}
-    return reply((_standing(status) if status else {}) | taken)
+    return reply((display.status_fields(status) if status else {}) | taken)
 
 
 def end(call: ApiCall) -> Response:
@@ -145,7 +141,7 @@ def allowances(call: ApiCall) -> Response:
     broker, operator = call.services.broker, call.operator
     given = (it for it in broker.allowances() if operator.may_answer(it.operator, it.agent_sub))
     standing = (it for it in broker.lasting() if it.state in ("approved", "denied"))
-    answered = [_standing(it) for it in standing if answering.may_see(operator, it.prompt)]
+    answered = [display.status_fields(it) for it in standing if answering.may_see(operator, it.prompt)]
     return reply({"allowances": list(map(display.allowance_fields, given)), "answered": answered})
 
 

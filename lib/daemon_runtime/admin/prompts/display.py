@@ -13,7 +13,7 @@ from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.budget.accounts import Spender
 from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.consent.broker import Broker
-from daemon_runtime.consent.prompt import SESSION_SECONDS, Allowance, Prompt, Status, Terms
+from daemon_runtime.consent.prompt import SESSION_SECONDS, Allowance, Prompt, Scoped, Status, Terms
 from daemon_runtime.policy.limits import from_units
 from daemon_runtime.policy.quorum import counted, describe
 from daemon_runtime.store.location import StoreLocation
@@ -22,7 +22,7 @@ _SHORT_VALUE = 120
 _PREVIEW_CHARACTERS = 200
 # Indenting deeply nested values makes them up to 200 times as long.
 _MOST_INDENTED_BYTES = 64 * 1024
-_NAMES = ("consent_id", "operator", "agent_sub", "run_id", "kind", "mcp_server", "tool_name")
+_NAMES = Scoped.__struct_fields__
 
 
 def prompt_fields(prompt: Prompt, who: Answerer | None = None) -> dict[str, Any]:
@@ -73,9 +73,11 @@ def progress(prompt: Prompt) -> list[str]:
 
 
 def status_fields(status: Status) -> dict[str, Any]:
+    """A prompt and what has come of it, with nothing left to answer."""
     result = "waiting" if status.decision is None else "allowed" if status.decision == "allowed" else "denied"
     call = {"call_id": status.call_id, "result": result, "decision": status.decision, "outcome": status.outcome}
-    return {
+    return prompt_fields(status.prompt) | {
+        "decisions": [],
         "state": status.state,
         "answers": [{"by": vote.by, "decision": vote.choice} for vote in status.votes],
         "call": call if status.call_id else None,

@@ -14,7 +14,7 @@ from daemon_runtime.sync.refresh import refresh
 
 
 def withdraw_stopped(broker: Broker, location: StoreLocation, *, refreshes: bool = True) -> None:
-    """Withdraws the lasting prompts and unused approvals of agents that are frozen, suspended, revoked or expired.
+    """Withdraws the lasting prompts and unused approvals of agents that are blocked, as by a freeze.
 
     Without `refreshes`, the caller has seen to it that the home's copy of the policy is recent.
     """
