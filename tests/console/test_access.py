@@ -61,7 +61,8 @@ def test_admin_routes_refuse_all_but_an_admin_of_that_agent(server, method, path
         assert plain.request(method, tried).status_code == 403
     if quote(AGENT) in path:
         assert server.client("other", admin="wren*").request(method, path).status_code == 403
-    assert server.client("own", admin="heron@*").request(method, path).status_code in (200, 400, 404)
+    with server.client("own", admin="heron@*").stream(method, path) as response:
+        assert response.status_code in (200, 400, 404)
 
 
 @pytest.mark.parametrize("path", ["/", "/health", "/consent", f"{HERON}/mcp/servers/bank"])

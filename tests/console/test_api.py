@@ -79,15 +79,18 @@ def test_an_admin_changes_the_acl_of_its_own_agents_only(host, wire, server):
     assert denial_of(wire.call("send")) == "acl_deny"
 
     for path in (HERON, "/agents/*"):
-        assert scoped.get(f"{path}/mcp/acl").json()["rows"] == [added[0].json(), everyone]
+        assert scoped.get(f"{path}/mcp/acl").json()["rows"] == [
+            added[0].json() | {"removable": True},
+            everyone | {"removable": False},
+        ]
         for foreign in (everyone, wrens):
             assert scoped.delete(f"{path}/mcp/acl", params={"id": foreign["id"]}).status_code in (403, 404)
     theirs = admin.post("/agents/wren*/mcp/acl", json=row).json()
-    assert scoped.get("/agents/wren*/mcp/acl").json()["rows"] == [everyone]
+    assert scoped.get("/agents/wren*/mcp/acl").json()["rows"] == [everyone | {"removable": False}]
     assert scoped.delete(f"{HERON}/mcp/acl").status_code == 400
     assert scoped.delete(f"{HERON}/mcp/acl/{added[0].json()['id']}").status_code == 200
     assert admin.delete("/agents/*/mcp/acl", params={"id": everyone["id"]}).status_code == 200
-    assert admin.get("/agents/*/mcp/acl").json()["rows"] == [wrens, theirs]
+    assert [row["id"] for row in admin.get("/agents/*/mcp/acl").json()["rows"]] == [wrens["id"], theirs["id"]]
     Held(host, wire)
 
 

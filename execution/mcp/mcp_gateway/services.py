@@ -1,12 +1,11 @@
 """What the routes share. Every method blocks, and may be called from any thread."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from daemon_runtime.admin.grants.registry import StoredGrant, local_grants
+from daemon_runtime.admin.grants.registry import StoredGrant
 from daemon_runtime.admin.operators import Operators
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.consent.broker import Broker
@@ -14,6 +13,7 @@ from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import EntityStore
+from mcp_gateway.roster import Roster
 
 
 class Services:
@@ -21,9 +21,7 @@ class Services:
         self.location = location
         self.operators = Operators(location.home)
         self._idle_stores: list[EntityStore] = []
-        self._grants_lock = threading.Lock()
-        self._grants_version = None
-        self._grants: dict[str, list[StoredGrant]] = {}
+        self.roster = Roster(location)
 
     @cached_property
     def broker(self) -> Broker:
@@ -52,14 +50,12 @@ class Services:
             return table.state()
 
     def grants(self) -> dict[str, list[StoredGrant]]:
-        """By agent, in order of name. Parsed again only when the policy has changed."""
-        with self._grants_lock:
-            if (version := self.policy_state()["policy_version"]) != self._grants_version:
-                grants: dict[str, list[StoredGrant]] = {}
-                for stored in sorted(local_grants(self.location), key=lambda stored: stored.agent.subject):
-                    grants.setdefault(stored.agent.subject, []).append(stored)
-                self._grants, self._grants_version = grants, version
-            return self._grants
+        """By agent, in order of name."""
+        return {
+            name: [StoredGrant(it, agent) for it in agent.grants]
+            for name, agent in self.roster.agents().items()
+            if agent.grants
+        }
 
     def close(self) -> None:
         if broker := self.__dict__.pop("broker", None):

@@ -1,102 +1,74 @@
-// Builds the page from nodes. Nothing here parses markup, so text from agents and servers stays text.
-
-export const $ = (selector, root = document) => root.querySelector(selector);
-
-/** `el("td.mono", { colSpan: 2 }, "text", node)`. The properties may be left out, and empty children are. */
-export function el(spec, ...children) {
-  const [tag, ...classes] = spec.split(".");
-  const node = document.createElement(tag);
-  node.classList.add(...classes);
-  if (children[0]?.constructor === Object) Object.assign(node, children.shift());
-  node.append(...children.flat().filter(Boolean));
-  return node;
-}
-
-const INVISIBLE = String.raw`[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]`;
-const FOREIGN = String.raw`(?:(?!${INVISIBLE})[^\0-\x7f])+`;
-const UNUSUAL = new RegExp(`((?! )${INVISIBLE}|${FOREIGN}(?: +${FOREIGN})*)`, "u");
-const IS_INVISIBLE = new RegExp(`^${INVISIBLE}`, "u");
+// Views are plain descriptions, and `patch` alone makes the page match them. It parses no markup, so text stays text.
 
 /**
- * Nodes that show `value` as it is. Invisible characters become marked escapes. Other runs of non-ASCII text are
- * isolated, so that right-to-left letters cannot reorder the digits beside them.
+ * `h("td.mono", { colspan: 2 }, "text", child)`. The attributes may be left out, and empty children are.
+ * `key` names a child among its siblings, so that one thing's element is never reused for another.
+ * `after(element)` runs each time that the page has been patched.
  */
-export function literal(value, { keepLines = false } = {}) {
-  return String(value ?? "")
-    .split(UNUSUAL)
-    .map((part, index) => {
-      if (index % 2 === 0 || (keepLines && part === "\n")) return part;
-      if (!IS_INVISIBLE.test(part)) return el("bdi", part);
-      return el("mark", `\\u{${part.codePointAt(0).toString(16)}}`);
-    });
+export function h(spec, ...rest) {
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  const children = rest.flat(Infinity).filter((child) => child || child === 0);
+  return new View(spec, attributes, children);
 }
 
-export const badge = (word) => el("span.badge", { title: word }, literal(String(word).replaceAll("_", "-")));
-export const number = (value) => value.toLocaleString(undefined, { maximumFractionDigits: 18 });
-export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const pairs = (entries) =>
-  entries.flatMap(([name, value]) => [el("dt", literal(name)), el("dd", literal(value))]);
-
-const CLOCK = new Intl.DateTimeFormat(undefined, {
-  month: "short",
-  day: "numeric",
-  hour: "2-digit",
-  minute: "2-digit",
-  second: "2-digit",
-  hourCycle: "h23",
-});
-
-export function moment(iso) {
-  const date = new Date(iso ?? NaN);
-  return isNaN(date) ? "" : el("time", { dateTime: iso, title: iso }, CLOCK.format(date));
-}
-
-let toastTimer;
-
-export function toast(message) {
-  $("#toast").replaceChildren(...literal(message));
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => $("#toast").replaceChildren(), 6000);
-}
-
-export function confirmed(question, action) {
-  const dialog = $("#confirm");
-  $("#confirm-question").replaceChildren(...literal(question));
-  $(".danger", dialog).textContent = action;
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
-}
-
-/** Runs `action`, and shows its failure in the `.problem` of `root`. */
-export async function reporting(root, action) {
-  const problem = $(".problem", root);
-  problem.replaceChildren();
-  try {
-    await action();
-  } catch (error) {
-    if (error.name === "AbortError") return;
-    problem.replaceChildren(...literal(error.message));
-    problem.scrollIntoView({ block: "nearest" });
+class View {
+  constructor(spec, attributes, children) {
+    Object.assign(this, { spec, attributes, children });
   }
 }
 
-/** A function that calls `load(signal)`, and abandons the call before. A slow answer never replaces a newer one. */
-export function latest(root, load) {
-  let controller;
-  return (...rest) => {
-    controller?.abort();
-    controller = new AbortController();
-    return reporting(root, () => load(controller.signal, ...rest));
-  };
+// By node, its key and the attributes that it was last given.
+const drawn = new WeakMap();
+
+function create(view) {
+  if (!(view instanceof View)) return document.createTextNode("");
+  const [tag, ...classes] = view.spec.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  return element;
 }
 
-/** Calls `search` on Enter, and when typing pauses. */
-export function onSearch(form, search) {
-  let timer;
-  form.oninput = form.onsubmit = (event) => {
-    event.preventDefault();
-    clearTimeout(timer);
-    timer = setTimeout(search, event.type === "submit" ? 0 : 200);
-  };
+function setAttribute(element, name, value) {
+  if (name === "key" || name === "after") return;
+  if (name.startsWith("on") || name === "value") element[name] = value ?? "";
+  // The content security policy forbids the attribute, and allows the property.
+  else if (name === "style") element.style.cssText = value ?? "";
+  else if (value === false || value === undefined || value === null) element.removeAttribute(name);
+  else element.setAttribute(name, value === true ? "" : value);
+}
+
+function patchChildren(parent, views, hooks) {
+  const old = new Map([...parent.childNodes].map((node) => [drawn.get(node)?.key, node]));
+  const counts = new Map();
+  const pairs = views.map((view) => {
+    const kind = view instanceof View ? `${view.spec} ${view.attributes.key ?? ""}` : "";
+    counts.set(kind, (counts.get(kind) ?? 0) + 1);
+    const key = `${counts.get(kind)} ${kind}`;
+    return [old.get(key) ?? create(view), view, key];
+  });
+  const kept = new Set(pairs.map(([node]) => node));
+  for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
+  let next = parent.firstChild;
+  for (const [node, view, key] of pairs) {
+    // A node that stays in its place keeps the keyboard's focus.
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+    const before = drawn.get(node)?.attributes ?? {};
+    drawn.set(node, { key, attributes: view.attributes });
+    if (!(view instanceof View)) {
+      if (node.data !== String(view)) node.data = view;
+      continue;
+    }
+    patchChildren(node, view.children, hooks);
+    for (const name in { ...before, ...view.attributes }) {
+      if (before[name] !== view.attributes[name]) setAttribute(node, name, view.attributes[name]);
+    }
+    if (view.attributes.after) hooks.push(() => view.attributes.after(node));
+  }
+}
+
+export function patch(root, ...views) {
+  const hooks = [];
+  patchChildren(root, h("div", views).children, hooks);
+  for (const hook of hooks) hook();
 }

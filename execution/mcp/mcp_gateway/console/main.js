@@ -1,62 +1,123 @@
-// Signs in, and shows the page that the address names.
+// Signs in, and draws the page that the address names.
 
-import { showAcl } from "./acl.js";
-import { showAgents } from "./agents.js";
-import { api, hasSession, signIn, signOut } from "./api.js";
-import { showAudit } from "./audit.js";
-import { $, literal, reporting, toast } from "./dom.js";
-import { followPrompts, showPrompts } from "./prompts.js";
+import { address, href } from "./address.js";
+import { endSessions, fetched, hasSession, hasUnendedSession, isLink, signIn, signOut } from "./api.js";
+import { h } from "./dom.js";
+import { formDialog } from "./form.js";
+import { aclPage } from "./pages/acl.js";
+import { agentPage } from "./pages/agent.js";
+import { auditPage } from "./pages/audit.js";
+import { callPage } from "./pages/call.js";
+import { fleetPage } from "./pages/fleet.js";
+import { runPage } from "./pages/run.js";
+import { button, field, notice, restoreFocus } from "./parts.js";
+import { followPrompts } from "./prompts/feed.js";
+import { promptsPage } from "./prompts/list.js";
+import { sheetDialog } from "./prompts/sheet.js";
+import { show, state, toast, update } from "./state.js";
+import { code, literal, plural, sentence } from "./text.js";
 
-const LINK = "#sign-in=";
-const ADMIN_PAGES = { agents: showAgents, acl: showAcl, audit: showAudit };
-const signInPage = $("#sign-in");
-let pages = {};
-
-function showPage() {
-  if (location.hash.startsWith(LINK)) return location.reload();
-  const [wanted, query] = location.hash.slice(1).split("?");
-  const current = Object.hasOwn(pages, wanted) ? wanted : "prompts";
-  for (const link of document.querySelectorAll("nav a")) {
-    const name = link.hash.slice(1);
-    link.hidden = !pages[name];
-    link.ariaCurrent = name === current ? "page" : null;
-    $(link.hash).hidden = name !== current || !pages[name];
-  }
-  pages[current]?.(new URLSearchParams(query));
-}
-
-async function enter() {
-  const operator = await api("/session");
-  pages = { prompts: showPrompts, ...(operator.admin_of.length ? ADMIN_PAGES : {}) };
-  $("#who").replaceChildren(...literal(operator.name));
-  signInPage.hidden = true;
-  $("nav").hidden = $("#account").hidden = false;
-  showPage();
-  followPrompts(operator.name);
-}
-
-async function start() {
-  if (location.hash.startsWith(LINK)) {
-    const code = location.hash.slice(LINK.length);
-    history.replaceState(null, "", "/");
-    await signIn(code).catch((error) => {
-      if (!hasSession()) throw error;
-      toast("That link no longer works. You are still signed in as before.");
-    });
-  }
-  if (hasSession()) await enter();
-}
-
-$("form", signInPage).onsubmit = (event) => {
-  event.preventDefault();
-  reporting(signInPage, async () => {
-    await signIn(event.target.token.value);
-    event.target.reset();
-    await enter();
-  });
+const SESSION_CHECK_MS = 60_000;
+const TABS = { prompts: "Prompts", agents: "Agents", acl: "ACL", audit: "Audit" };
+// Each with the tab that it is under.
+const ADMIN_PAGES = {
+  agents: [fleetPage, "agents"],
+  agent: [agentPage, "agents"],
+  acl: [aclPage, "acl"],
+  audit: [auditPage, "audit"],
+  run: [runPage, "audit"],
+  call: [callPage, "audit"],
 };
-$("#sign-out").onclick = signOut;
-addEventListener("hashchange", showPage);
 
-await reporting(signInPage, start);
-signInPage.hidden = Boolean(pages.prompts);
+const brand = () =>
+  h("span.brand", h("img", { src: "/console/icon.svg", alt: "", width: 24, height: 24 }), "grantgate");
+
+function signInPage() {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    signIn(event.target.token.value).then(
+      () => update({ signedOut: null }),
+      (error) => update({ signedOut: error.message }),
+    );
+  };
+  return h(
+    "form.card.narrow",
+    { onsubmit },
+    h("h1", { tabindex: -1 }, "Sign in"),
+    state.signedOut && notice("bad", sentence(state.signedOut)),
+    hasUnendedSession() &&
+      notice(
+        "warn",
+        "Your session is valid until the server hears that you signed out. Keep this page open: it goes on trying.",
+      ),
+    h("p.muted", "Paste your operator token, or a link from ", code("grantgate operator link NAME"), "."),
+    field("Token or link", "token", { type: "password", required: true }),
+    h("button.primary", "Sign in"),
+  );
+}
+
+function signedIn(operator) {
+  const { page, query } = address();
+  const isAdmin = operator.admin_of.length > 0;
+  const [view, tab] = isAdmin && Object.hasOwn(ADMIN_PAGES, page) ? ADMIN_PAGES[page] : [promptsPage, "prompts"];
+  const waiting = state.prompts?.length ?? 0;
+  const tabLink = (name) =>
+    h(
+      "a",
+      { href: href(name), "aria-current": name === tab && "page" },
+      TABS[name],
+      name === "prompts" && waiting > 0 && h("span.count", waiting),
+    );
+  return [
+    h(
+      "header",
+      brand(),
+      h("nav", { "aria-label": "Pages" }, (isAdmin ? Object.keys(TABS) : ["prompts"]).map(tabLink)),
+      h("span.account", literal(operator.name), button(".quiet", "Sign out", signOut)),
+    ),
+    state.outage && h("p.banner", { role: "alert" }, sentence(state.outage)),
+    h("main", { key: `${view.name} ${query.name ?? query.id}`, after: restoreFocus }, view(query)),
+    h(
+      "div.messages",
+      { role: "status" },
+      state.toast && h("p.toast", state.toast),
+      tab !== "prompts" &&
+        waiting > 0 &&
+        h("a.waiting-link", { href: href("prompts") }, `${plural(waiting, "call")} waiting for an answer`),
+    ),
+    state.form && formDialog(state.form),
+    state.sheet && sheetDialog(state.sheet),
+  ];
+}
+
+function wholePage() {
+  const session = hasSession() && fetched("/session", {}, () => SESSION_CHECK_MS);
+  state.operator = session ? session.data : null;
+  followPrompts();
+  document.title = state.prompts?.length ? `(${state.prompts.length}) grantgate` : "grantgate";
+  if (state.operator) return signedIn(state.operator);
+  const outage =
+    session.error && notice("warn", sentence(session.error.message), " You are still signed in. Trying again…");
+  return [h("header", brand()), h("main", session ? outage : signInPage())];
+}
+
+async function followLink() {
+  const link = location.hash;
+  history.replaceState(null, "", "/");
+  await signIn(link).catch((error) => {
+    if (hasSession()) toast("That link did not work. You are still signed in as before.");
+    else state.signedOut = error.message;
+  });
+}
+
+addEventListener("hashchange", ({ oldURL, newURL }) => {
+  if (isLink(location.hash)) return location.reload();
+  update({ sheet: null, form: null });
+  if (oldURL.split("?")[0] === newURL.split("?")[0] && document.activeElement.matches("th a")) return;
+  scrollTo(0, 0);
+  queueMicrotask(() => document.activeElement === document.body && document.querySelector("h1")?.focus());
+});
+
+if (isLink(location.hash)) await followLink();
+endSessions();
+show(wholePage);
