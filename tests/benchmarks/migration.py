@@ -13,7 +13,7 @@ from tests.support.host import AGENT, Host
 from tests.support.peers import GRANTGATE
 
 RECORDS = int(os.environ.get("BENCH_RECORDS", 1_000_000))
-AGENTS = 10_000
+AGENTS = int(os.environ.get("BENCH_AGENTS", 10_000))
 
 
 def _record(number, at):
@@ -70,6 +70,13 @@ def run(folder):
     for number in range(AGENTS):
         tools = ", ".join(f"mcp__server{number % 20}__tool{tool}" for tool in range(8))
         (definitions / f"{number}.md").write_text(f"---\nname: agent{number}\ntools: Read, {tools}\n---\n")
+    with host.store() as store:
+        store.deliver(
+            [
+                made_up_record(it, time.time(), f"agent{it}", "tool0", mcp_server=f"server{it % 20}")
+                for it in range(AGENTS)
+            ]
+        )
     for what, *arguments in [
         ("derive", definitions, "--apply"),
         ("status",),

@@ -21,7 +21,7 @@ NOBODY = "(no AGENT_SUB)"
 
 
 @contextmanager
-def progress_bar() -> Iterator[OnProgress | None]:
+def progress_bar(things: str = "records") -> Iterator[OnProgress | None]:
     if not sys.stderr.isatty():
         yield None
         return
@@ -29,8 +29,8 @@ def progress_bar() -> Iterator[OnProgress | None]:
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("Reading records", total=1)
-        yield lambda count, share: bar.update(task, completed=share, description=f"{count:,} records")
+        task = bar.add_task(f"Reading {things}", total=1)
+        yield lambda count, share: bar.update(task, completed=share, description=f"{count:,} {things}")
 
 
 def short_time(moment: str | None) -> str | None:

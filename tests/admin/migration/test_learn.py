@@ -129,6 +129,12 @@ def test_each_command_that_needs_a_rule_gets_one(migrate, command, rules):
     assert learned(migrate)["capabilities"] == [{"op": "builtin:Bash", "rules": rules}]
 
 
+def test_a_command_after_a_long_message_gets_its_rule(migrate, host):
+    gate, command = host.gate(), "git commit -m '" + "word " * 900 + "' && make test && git tag -m '" + "b " * 900 + "'"
+    gate.finish(gate.authorize("builtin", "Bash", {"command": command}, kind="builtin"), "ok")
+    assert learned(migrate)["capabilities"][0]["rules"] == ["git commit:*", "git tag:*", "make test:*"]
+
+
 def test_only_what_is_known_to_have_run_teaches(migrate):
     folder = {"folder": "/srv/work"}
     migrate.called("builtin:Bash", {"command": "git status"}, **folder)
@@ -165,6 +171,32 @@ def test_it_learns_the_folders_that_enforcement_would_close(migrate, host):
     for _ in range(2):
         migrate.run("rollback", AGENT)
     assert migrate.grants() == before
+
+
+@pytest.mark.parametrize("mode", ["permissive", "shadow"])
+def test_one_pass_learns_new_tools_together_with_their_folders_and_hosts(migrate, host, mode):
+    host.grant(enforcement=mode, hosts=["a.test"])
+    calls = {
+        "Grep": {"pattern": "a", "path": "/srv/data/sets"},
+        "Bash": {"command": "make > /srv/logs/build/out"},
+        "WebFetch": {"url": "https://b.test/a"},
+    }
+    gate = host.gate()
+    for tool, arguments in calls.items():
+        gate.finish(gate.authorize("builtin", tool, arguments, kind="builtin"), "ok")
+    files = {"read": ["/srv/data/sets"], "write": ["${CWD}", "/srv/logs/build"]}
+    assert learned(migrate, "--apply")["appended"] == {"files": files, "hosts": ["b.test"]}
+    migrate.run("enforce", AGENT)
+    assert all(migrate.allows(f"builtin:{tool}", arguments) for tool, arguments in calls.items())
+
+    assert not migrate.allows("builtin:WebFetch", {"url": "https://c.test/"})
+    result = learned(migrate)
+    assert not result["changes"] and 'hosts: ["c.test"]' in result["notes"][0]
+
+
+def test_enforcing_says_that_a_shell_will_reach_no_host(migrate, host):
+    host.grant("builtin:Bash", enforcement="shadow")
+    assert "will reach no host" in migrate.run("enforce", AGENT).stderr
 
 
 def test_it_keeps_existing_constraints_and_adds_to_them(migrate, host):

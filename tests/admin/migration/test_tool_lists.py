@@ -60,6 +60,7 @@ def test_what_is_no_list_is_refused(written):
         ("Bash(gh pr view:*)", bash("gh pr view:*")),
         ("Bash(npm run eval:tier1:*)", bash("npm run eval:tier1:*")),
         ("bash:gh pr create", bash("gh pr create")),
+        ("Bash(git\u00a0push:*)", bash("git push:*")),
         ("Bash(*)", {"op": "builtin:Bash"}),
         ("tool:ledger:store", {"op": "tool:ledger:store"}),
     ],
@@ -99,6 +100,7 @@ def test_a_server_behind_another_name_is_granted_by_its_own():
         (None, "mcp__a__b*", "--mcp-config"),
         (None, "Read(./src/**)", "no such rule"),
         (None, "Bash(git status", "parentheses"),
+        (None, "Bash(git\u200b push)", "invisible"),
         (None, "Bash()", "rules"),
         (None, "bash:git log Read", "where the command ends"),
         (SERVERS, "search", "tool:ledger:search or tool:Web in Browser:search"),
@@ -178,6 +180,8 @@ def test_every_file_of_a_folder_is_accounted_for(tmp_path):
         "a/SKILL.md": ("---\nname: a\n---\n", "lists no tools"),
         "package.json": ('{"name": "a", "description": "b"}', "lists no tools"),
         "twice.md": ("---\nname: a\ntools: Read\ntools: Bash\n---\n", "twice.md:4"),
+        "blank.json": ("\n", "it is empty"),
+        "settings.json": ('{\n// ours\n"permissions": {"deny": []}\n}', "no comments"),
         "zero.md": ("\0", "not UTF-8"),
     }
     (tmp_path / "a").mkdir()

@@ -120,7 +120,8 @@ def derive(
     from daemon_runtime.admin.migration import definitions  # loads the YAML reader
     from daemon_runtime.admin.migration import derive as deriving
 
-    found = definitions.read_paths(paths or [])
+    with progress_bar("files") as on_progress:
+        found = definitions.read_paths(paths or [], on_progress)
     names, failures = deriving.tool_names(mcp_config, mapping, os.environ)
     with _fleet(writing=apply) as fleet:
         found += definitions.read_entities(fleet.store) if entities or not paths else []
@@ -212,6 +213,9 @@ def enforce(
     name = _one_or_all(subject, everyone)
     with _fleet() as fleet, progress_bar() as on_progress:
         result = stages.enforce(fleet, name, _moment(since), operator_name(), force=force, on_progress=on_progress)
+        offline = [
+            it.agent_sub for it in result.steps if it.agent_sub and stages.has_offline_shell(fleet, it.agent_sub)
+        ]
     tallies = result.tallies.values()
     breakages = [breakage for tally in tallies for breakage in tally.breakages.values()]
     emit(breakages)
@@ -233,6 +237,11 @@ def enforce(
     if result.steps:
         replayed = sum(tally.calls - tally.denied for tally in tallies)
         note(f"Calls replayed: {replayed:,}. `grantgate migrate rollback` undoes this step.")
+    if offline:
+        note(
+            f"The commands of {first_few(offline)} will reach no host, and records do not show whether they need one;"
+            " if they do, add it to the grant's `hosts`."
+        )
     if asks := sum(tally.would_ask for tally in tallies):
         note(f"Calls that may now wait for a person's consent: {asks:,}.")
     if idle := [agent for agent, tally in result.tallies.items() if agent and not tally.calls]:

@@ -2,10 +2,10 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from daemon_runtime.admin.migration.history import visible_start
+from daemon_runtime.admin.migration.history import hides, visible_start
 from daemon_runtime.policy.shell.commands import Command
 from daemon_runtime.policy.shell.parser import parse_command_line
 from daemon_runtime.policy.shell.programs import SETS_VARIABLES
@@ -32,6 +32,14 @@ def visible_commands(command: str) -> Sequence[Command]:
         plain = _PLAIN_START.match(shown)
         line = parse_command_line(plain[0].rstrip("&| \n") if plain else "")
     return () if line.unknown else line.commands
+
+
+def listed_commands(texts: Iterable[str]) -> Iterator[tuple[Command, bool] | None]:
+    """Of a line or of a record's `commands`, each with whether all of it shows. None for what cannot be read."""
+    for text in texts:
+        line = None if hides(text) else parse_command_line(text)
+        commands = (() if line.unknown else line.commands) if line else visible_commands(text)
+        yield from [(it, line is not None) for it in commands] or [None]
 
 
 def rule_for(command: Command, *, is_whole: bool = True) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from daemon_runtime.admin.migration.history import OnProgress
 from daemon_runtime.admin.migration.scoped_rules import granted_folders
 from daemon_runtime.admin.migration.tool_lists import GrantEntry, ToolNames, checked, split_list
 from daemon_runtime.base.documents import Document
@@ -68,12 +69,17 @@ class AgentDefinition(Struct, frozen=True):
     """It could not be read, and may hold a deny."""
 
 
-def read_paths(paths: Iterable[str]) -> list[AgentDefinition]:
+def read_paths(paths: Iterable[str], on_progress: OnProgress | None = None) -> list[AgentDefinition]:
     """Every file gives at least one result, so that none is passed over in silence."""
     files: dict[str, str] = {}
     for file in (file for path in paths for file in _files(path)):
         files.setdefault(os.path.realpath(file), file)
-    return [definition for file in files.values() for definition in _read_file(file)]
+    definitions = []
+    for count, file in enumerate(files.values(), 1):
+        definitions += _read_file(file)
+        if on_progress:
+            on_progress(count, count / len(files))
+    return definitions
 
 
 def read_entities(store: EntityStore) -> list[AgentDefinition]:
@@ -100,11 +106,16 @@ def _files(path: str) -> Iterator[str]:
 
 
 def _read_file(path: str) -> list[AgentDefinition]:
+    text = None
     try:
-        return parse_definitions(read_text(path), path)
+        if (text := read_text(path)).strip():
+            return parse_definitions(text, path)
+        return [AgentDefinition(path, None, problems=(Unmapped(path, "it is empty; list tools in it, or remove it"),))]
     except InputError as error:
-        problem = Unmapped(path, str(error).removeprefix(f"{path}: "))
-        return [AgentDefinition(path, None, problems=(problem,), is_broken="settings" in os.path.basename(path))]
+        has_comment = path.endswith(".json") and re.search(r"(?m)^[ \t]*/[/*]", text or "")
+        reason = "JSON has no comments; remove them" if has_comment else str(error).removeprefix(f"{path}: ")
+        is_settings = "settings" in os.path.basename(path)
+        return [AgentDefinition(path, None, problems=(Unmapped(path, reason),), is_broken=is_settings)]
 
 
 def parse_definitions(text: str, name: str) -> list[AgentDefinition]:

@@ -11,19 +11,21 @@ from itertools import compress, islice
 from typing import Any
 
 from daemon_runtime.admin.migration.arguments import ENOUGH_CALLS, ENOUGH_RUNS, Argument, Run, Usage, note_runs
-from daemon_runtime.admin.migration.commands import COMMAND, rule_for, visible_commands
+from daemon_runtime.admin.migration.commands import COMMAND, listed_commands, rule_for
 from daemon_runtime.admin.migration.history import hides
 from daemon_runtime.admin.migration.tool_lists import GrantEntry
 from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.constraints import ALIASES
 from daemon_runtime.policy.shell.commands import Command
-from daemon_runtime.policy.shell.parser import parse_command_line
 from daemon_runtime.policy.shell.rules import Rule
 
 _MOST_RULES = 200
 _MOST_ARGUMENTS = 64
 _PLAIN_NAME = re.compile(r"[\w-]{1,64}")
+
+# Among a shell's arguments, the record's `commands` as a tuple, which no JSON holds.
+LISTED = "commands"
 
 Summary = tuple[dict[str, Any], bool]
 
@@ -77,14 +79,13 @@ class Evidence:
     def _add_commands(self, summaries: list[Summary], runs: list[Run]) -> None:
         lines = defaultdict(list)
         for (arguments, complete), run in zip(summaries, runs, strict=True):
-            lines[str(arguments.get(COMMAND, "")), complete].append(run)
-        for (text, complete), its_runs in lines.items():
-            is_whole = complete or not hides(text)
-            line = parse_command_line(text) if is_whole else None
-            commands = (() if line.unknown else line.commands) if line else visible_commands(text)
-            rules = {self._rule_for(it, is_whole) for it in commands if not it.is_free}
+            text, listed = str(arguments.get(COMMAND, "")), arguments.get(LISTED)
+            # Where the summary lost part of the line, the record's own list still has the start of every command.
+            lines[listed if isinstance(listed, tuple) and not complete and hides(text) else (text,)].append(run)
+        for texts, its_runs in lines.items():
+            rules = {it and self._rule_for(*it) for it in listed_commands(texts) if not (it and it[0].is_free)}
             is_full = len(self._rules) >= _MOST_RULES and not rules <= self._rules.keys()
-            if not commands or None in rules or is_full or self.call.name == "PowerShell":
+            if None in rules or is_full or self.call.name == "PowerShell":
                 self._without_rule.update(its_runs)
             else:
                 for rule in filter(None, rules):

@@ -2,29 +2,32 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from typing import Any
 
 from msgspec import Struct, field
 
 from daemon_runtime.admin.migration.arguments import Run
-from daemon_runtime.admin.migration.evidence import Evidence
+from daemon_runtime.admin.migration.evidence import LISTED, Evidence
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.history import OnProgress, hides, read_arguments, read_batches
 from daemon_runtime.admin.migration.plans import Plan, plan_for
-from daemon_runtime.admin.migration.reach import Need, needs_of, suggest_reach
+from daemon_runtime.admin.migration.reach import Need, ReachProbe, suggest_reach
 from daemon_runtime.admin.migration.tool_lists import GrantEntry, checked
 from daemon_runtime.admin.migration.verdicts import Judge
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.decider import Decider
+from daemon_runtime.policy.reach import line_to_add, named_line
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.protocol import Record
 
 _MOST_OPS = 2000
 _MOST_RUNS_KEPT = 300_000
+_MOST_REFUSALS = 1000
+_SHOWN_REFUSALS = 20
 _GROUPED = 20_000
 _GROUP_FIELDS = ("agent_sub", "result", "outcome", "decision", "kind", "mcp_server", "tool_name")
 
@@ -62,6 +65,8 @@ class Traffic(Struct):
     """Calls that teach nothing, by cause."""
     needs: Counter[Need] = field(default_factory=Counter)
     """The folders and hosts that enforcement would have kept it from."""
+    refused: set[str] = set()
+    """What would lift each refusal of a folder or a host, while it was enforced."""
 
 
 def read_traffic(
@@ -76,6 +81,10 @@ def read_traffic(
         """Only its denies stop a permissive agent."""
         return fleet.decider(Identity(subject=subject), "permissive") if fleet.has_denies(subject) else None
 
+    @lru_cache(maxsize=64)
+    def probe(subject: str) -> ReachProbe:
+        return ReachProbe(fleet.holdings(subject).reach)
+
     counted: set[Run] = set()
     while groups := _grouped(islice(records, _GROUPED)):
         for (subject, _, outcome, decision, *target, _), group in groups.items():
@@ -84,6 +93,10 @@ def read_traffic(
             own, call = traffic[subject], fleet.call_to(*target)
             if cause := _cause_to_skip(call, group[0]):
                 own.skipped[cause] += len(group)
+                if decision == "out_of_reach":
+                    own.refused.update(
+                        islice(filter(None, map(_remedy, group)), max(0, _MOST_REFUSALS - len(own.refused)))
+                    )
                 continue
             if decider := denier(subject):
                 judge = Judge(decider, call)
@@ -91,9 +104,12 @@ def read_traffic(
                 own.skipped["a deny now catches"] += len(group) - len(kept)
                 group = kept
             if call.kind in ("builtin", "network"):
-                own.needs.update(need for record in group for need in needs_of(record))
+                own.needs.update(probe(subject).needs(call, group))
             if group and call.kind != "network" and (evidence := _evidence_for(fleet, subject, own, call, len(group))):
                 summaries, times = list(map(read_arguments, group)), [it["observed_at"] for it in group]
+                for (arguments, _), record in zip(summaries, group, strict=True) if call.name in COMMAND_TOOLS else ():
+                    if call.kind == "builtin" and record.get("commands"):
+                        arguments[LISTED] = tuple(map(str, record["commands"]))
                 # A run that goes on for days, such as a service's, counts once for each day.
                 runs = [hash((subject, it.get("run_id"), it["observed_at"][:10])) for it in group]
                 evidence.add(summaries, runs, times, failed=outcome == "error", ungranted=decision == "shadow_deny")
@@ -115,6 +131,11 @@ def _cause_to_skip(call: Call, record: Record) -> str:
     # Records without a `folder` are from a release that wrote a refusal down as an error.
     may_be_refused = "folder" not in record if outcome == "error" else call.name in COMMAND_TOOLS
     return "may never have run" if may_be_refused else ""
+
+
+def _remedy(record: Record) -> str | None:
+    line = named_line(record.get("reason") or "")
+    return line and line_to_add(*line)
 
 
 def _grouped(records: Iterable[Record]) -> dict[tuple[Any, ...], list[Record]]:
@@ -163,6 +184,7 @@ def learn(fleet: Fleet, agent: str, traffic: Traffic, *, tighten: bool, with_ter
     else:
         plan = Plan(agent, mode, mode, notes=["it has no call to learn from; let it run, or give an earlier --since"])
     plan.notes.extend(reach.notes)
+    plan.notes.extend(f"a call was refused; {it}" for it in sorted(traffic.refused)[:_SHOWN_REFUSALS])
     plan.notes.extend(f"calls that {cause} teach nothing: {count:,}" for cause, count in (+traffic.skipped).items())
     observed = [ObservedOp(it.call.op, it.usage.calls, it.doubts()) for it in seen]
     return Learned(wanted, observed, _forecast(traffic, with_terms), plan)

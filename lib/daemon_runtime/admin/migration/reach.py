@@ -8,9 +8,16 @@ from typing import Any
 from msgspec import Struct
 
 from daemon_runtime.admin.migration.history import hides, read_arguments
+from daemon_runtime.admin.migration.verdicts import Judge, decider_over
+from daemon_runtime.policy.builtins import COMMAND_TOOLS
+from daemon_runtime.policy.calls import Call
+from daemon_runtime.policy.capability import parse_capability
+from daemon_runtime.policy.file_calls import FILE_TOOLS, path_arguments
 from daemon_runtime.policy.files import CWD, is_inside, parse_folder
+from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.hosts import any_covers, parse_destination, url_destination
 from daemon_runtime.policy.reach import Reach, named_line
+from daemon_runtime.policy.role import Permissions
 from daemon_runtime.store.protocol import Record
 
 # One entry of `read`, `write` or `hosts`, after its key.
@@ -19,6 +26,8 @@ Need = tuple[str, str]
 # A host that WebFetch reached freely. It needs an entry once `hosts` is stated.
 _FETCHED = "fetched"
 _MOST_ENTRIES = 50
+_MOST_KNOWN = 10_000
+_UNWEIGHED = ("permissive", "shadow_deny", "shadow_ask")
 _SENSITIVE = re.compile(r"/[^/]*$|/(etc|proc|sys|dev|run|root|boot)/|/(home|Users|var)/[^/]+$|\$\{HOME\}$|.*/\.")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 
@@ -38,6 +47,40 @@ def needs_of(record: Record) -> Iterator[Need]:
     elif record.get("tool_name") == "WebFetch":
         with suppress(ValueError):
             yield _FETCHED, url_destination(read_arguments(record)[0].get("url")).entry
+
+
+class ReachProbe:
+    """Works out the needs of calls whose files and hosts the gate did not weigh, since it never got that far."""
+
+    def __init__(self, stated: Sequence[Reach]) -> None:
+        parts = [Permissions((parse_capability({"op": "builtin:*"}),)), *(Permissions(reach=it) for it in stated)]
+        self._decider = decider_over([AgentGrant("", permissions=it) for it in parts], "agent")
+        self._known: dict[object, list[Need]] = {}
+
+    def needs(self, call: Call, records: Iterable[Record]) -> Iterator[Need]:
+        judge = Judge(self._decider, call)
+        for record in records:
+            if recorded := list(needs_of(record)):
+                yield from recorded
+            if record.get("decision") not in _UNWEIGHED or any(key != _FETCHED for key, _ in recorded):
+                continue
+            if not (places := _places(call, read_arguments(record)[0])) and call.name not in FILE_TOOLS:
+                continue
+            if len(self._known) > _MOST_KNOWN:
+                self._known.clear()
+            if (key := (call.name, record.get("folder"), record.get("cwd"), *places)) not in self._known:
+                decision = judge.decide_record(record)
+                line = named_line(decision.reason) if decision.code == "out_of_reach" else None
+                self._known[key] = [(line[0], entry) for entry in line[1]] if line else []
+            yield from self._known[key]
+
+
+def _places(call: Call, arguments: dict[str, Any]) -> list[str]:
+    """The arguments that say which files or hosts a call touches. Of a command, only a redirection does."""
+    if call.name in COMMAND_TOOLS:
+        return [command] if re.search("[<>]", command := str(arguments.get("command"))) else []
+    named = arguments.get("pattern" if call.name == "Glob" else "url")
+    return [*path_arguments(arguments).values(), *([str(named)] if named else [])]
 
 
 def suggest_reach(needs: Mapping[Need, int], stated: Sequence[Reach]) -> ReachSuggestion:

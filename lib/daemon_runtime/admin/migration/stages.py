@@ -10,6 +10,7 @@ from daemon_runtime.admin.migration.replay import Replay, Tally
 from daemon_runtime.admin.migration.steps import Move, Step, move_agent, take
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import DEFAULT_ENDED, SETTING, Change
 
@@ -71,6 +72,12 @@ def enforce(
     breaks = any(tally.would_deny or tally.undecided for tally in tallies.values())
     moves = [move_agent(fleet, "enforce", agent, "enforced") for agent in agents] if force or not breaks else []
     return Enforcement(tallies, breaks, take(fleet, moves, by, for_all=name is None, forced=breaks), idle)
+
+
+def has_offline_shell(fleet: Fleet, agent: str) -> bool:
+    """Shadow cannot see the hosts that its commands reach, and once it is enforced they reach none."""
+    held = fleet.holdings(agent)
+    return not held.builtins.keys().isdisjoint(("*", *COMMAND_TOOLS)) and not any(it.hosts for it in held.reach)
 
 
 def dependants(fleet: Fleet, since: str, on_progress: OnProgress | None = None) -> list[Dependant]:

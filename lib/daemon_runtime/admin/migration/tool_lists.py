@@ -117,7 +117,11 @@ class ToolNames:
             return [dict(it) for it in self.mapping[entry]]
         if len(entry) > _LONGEST_ENTRY:
             raise InputError(f"it is longer than {_LONGEST_ENTRY} characters; look for an unclosed parenthesis")
-        return [checked(it) for it in self._resolve(entry)]
+        # Text that was copied from a web page has no-break spaces, with which a rule would match nothing.
+        plain = re.sub(r"[^\S\n]", lambda it: it[0] if it[0].isascii() else " ", entry)
+        if not re.sub(r"[\t\n]", "", plain).isprintable():
+            raise InputError("it holds an invisible character; type it again")
+        return [checked(it) for it in self._resolve(plain)]
 
     def _resolve(self, entry: str) -> list[GrantEntry]:
         if entry == "*":
