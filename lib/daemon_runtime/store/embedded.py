@@ -13,7 +13,7 @@ from daemon_runtime.home import LOSS_REMEDY
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import Entity, Record, RecordQuery
-from daemon_runtime.store.record_sql import LATER_INDEXES, stream_records
+from daemon_runtime.store.record_sql import LATER_INDEXES, count_records, stream_records
 from daemon_runtime.store.sql_store import ObservationRow, SqlStore, json_text
 
 _WATCH_SECONDS = 0.1
@@ -76,6 +76,9 @@ class EmbeddedStore(SqlStore):
 
     def records(self, query: RecordQuery) -> Iterator[Record]:
         return stream_records(self._file, "records", query)
+
+    def count(self, query: RecordQuery) -> int:
+        return count_records(self._file, query)
 
     def record_texts(self) -> Iterator[tuple[str, bytes]]:
         """Each record's time and JSON, in the order in which they lie on the disk."""

@@ -13,7 +13,9 @@ _PAGE = 2000
 # For a SQLite file that lacks them. Queries give the same answers without. postgres/rules.sql has the same two.
 LATER_INDEXES = (
     "CREATE INDEX IF NOT EXISTS records_by_run ON records (json_extract(snapshot, '$.run_id'), observed_at, call_id)",
-    "CREATE INDEX IF NOT EXISTS denied_records ON records (observed_at, call_id, agent_sub, operator)"
+    # Without the first column, which never varies, SQLite would prefer the index of all records.
+    "CREATE INDEX IF NOT EXISTS denied_records"
+    " ON records (json_extract(snapshot, '$.result'), observed_at, call_id, agent_sub, operator)"
     " WHERE json_extract(snapshot, '$.result') = 'denied'",
 )
 
