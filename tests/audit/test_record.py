@@ -131,3 +131,17 @@ def test_what_a_client_says_of_itself_is_checked_and_stays_text(host):
         gate.begin(Call("bank", "pay", {}, session_id=session_id, traceparent=traceparent))
     found = [(it.get("session_id"), it.get("traceparent")) for it in host.records()]
     assert found == [('"}\n?', TRACEPARENT), (None, None)]
+
+
+def test_a_narrowed_run_says_to_what(host):
+    host.grant("tool:mail:*")
+    only = '{"capabilities":["tool:mail:read"]}'
+    record = recorded(host, host.gate(GRANTGATE_ONLY=only), "mail", "send")
+    assert (record["result"], json.loads(record["only"])) == ("denied", json.loads(only))
+
+
+def test_a_reason_quotes_no_command_that_is_a_secret_by_its_place(host):
+    host.grant({"op": "builtin:Bash", "rules": ["sudo:*"]})
+    line = "/bin/echo hunter22 | sudo -S ls"
+    record = recorded(host, host.gate(), "builtin", "Bash", {"command": line}, kind="builtin")
+    assert f"`/bin/echo {MASK}`" in record["reason"]

@@ -4,6 +4,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from daemon_runtime import Gate
+from daemon_runtime.admin.home.damage import lost_databases
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.store.protocol import RecordQuery
 from daemon_runtime.sync.telemetry import wants_spans
@@ -89,6 +90,10 @@ def test_each_call_is_exported_once_across_outages_and_workers(host, receiver, e
     assert (export(), export()) == (1, 0)
     assert [attributes_of(span)["grantgate.outcome"] for span in receiver.spans[-2:]] == ["ok", "unknown"]
     assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 602
+    # Losing the notes only sends the same spans again.
+    for path in host.home.path.glob("spans.db*"):
+        path.unlink()
+    assert (lost_databases(host.home), export(), len({span.span_id for span in receiver.spans})) == ([], 602, 602)
 
 
 def test_a_worker_exports_and_a_collector_that_hangs_holds_up_no_call_and_no_record(host, receiver):

@@ -188,7 +188,12 @@ class Recorder:
             from daemon_runtime.base.redaction.command_list import list_commands  # only a shell needs it
 
             line = call.arguments.get("command")
-            record["commands"] = list_commands(line if type(line) is str else "", decision.commands, is_clean=is_clean)
+            line = line if type(line) is str else ""
+            record["commands"] = list_commands(line, decision.commands, is_clean=is_clean)
+            # A reason quotes one command alone, and so without the next one that shows it to hold a secret.
+            for text in () if is_clean else decision.commands:
+                if text and f"`{text}`" in record["reason"]:
+                    record["reason"] = record["reason"].replace(f"`{text}`", f"`{list_commands(line, [text])[0]}`")
 
     def _keyed(self, call_id: str, data: Bytes) -> str:
         if self._key is None:

@@ -16,6 +16,7 @@ from daemon_runtime.database import SIDE_FILES, connect, stat_database
 from daemon_runtime.home import GIVEN_UP, LOSS_REMEDY, SETUP_LOCK, Home, current_id
 from daemon_runtime.store.entity_table import COPY_PREFIX, STORE_FILE, EntityTable
 from daemon_runtime.store.location import StoreLocation, followed
+from daemon_runtime.sync.telemetry import SPANS_FILE
 
 DAMAGED = "damaged"
 # Prompts hold calls' raw arguments, and an old answer must not come back, so this is never in a backup.
@@ -24,7 +25,7 @@ CONSENT_FILE = "consent.db"
 
 def is_rebuilt(name: str) -> bool:
     """Whether a missing one is made again by itself, since its loss allows nothing."""
-    return name in (PROGRESS_FILE, CONSENT_FILE) or name.startswith(COPY_PREFIX)
+    return name in (PROGRESS_FILE, SPANS_FILE, CONSENT_FILE) or name.startswith(COPY_PREFIX)
 
 
 def is_sound(path: Path, *, reads_all: bool = True) -> bool:

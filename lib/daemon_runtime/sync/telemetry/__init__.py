@@ -6,6 +6,8 @@ from daemon_runtime.base.environment import is_on
 
 # Held by each gate whose variables ask for spans.
 TELEMETRY_LOCK = "telemetry"
+# How far each journal has been exported.
+SPANS_FILE = "spans.db"
 
 
 def wants_spans(environ: Mapping[str, str]) -> bool:

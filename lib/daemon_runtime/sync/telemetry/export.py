@@ -17,8 +17,8 @@ from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.database import LocalDatabase
 from daemon_runtime.home import Home
 from daemon_runtime.store.protocol import Record, position
+from daemon_runtime.sync.telemetry import SPANS_FILE
 
-_FILE = "spans.db"
 _TABLES = """
 CREATE TABLE cursors (chain_id TEXT PRIMARY KEY, offset INTEGER NOT NULL, lines INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TABLE running (call_id TEXT PRIMARY KEY, record BLOB NOT NULL)
@@ -56,7 +56,10 @@ class SpanExport:
         chain_ids = [it for it in all_journal_ids(self._home) if it >= first and it not in self._done]
         if not chain_ids:
             return 0
-        with self._home.locked(_LOCK), closing(LocalDatabase(self._home, _FILE, _TABLES, disposable=True)) as notes:
+        with (
+            self._home.locked(_LOCK),
+            closing(LocalDatabase(self._home, SPANS_FILE, _TABLES, disposable=True)) as notes,
+        ):
             exporting = _Round(notes, self._send, format_time(now - _OLDEST_SECONDS), first)
             finished = {it for it in chain_ids if exporting.read(self._home, it)}
             exporting.close(set(chain_ids) - finished)
