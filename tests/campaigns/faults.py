@@ -141,7 +141,7 @@ def test_kills_between_approval_and_forwarding(tmp_path, store):
         for memo in (it for it, fate in fates.items() if fate == "spent"):
             fates[memo] = "forwarded" if memo in ran else "recorded, not run" if memo in recorded else "only claimed"
         abandoned = sum(record["decision"] == "consent_abandoned" for record in records)
-        assert abandoned
+        assert abandoned == sum(fate in ("ran again", "only claimed") for fate in fates.values())
         print(f"\n{store}: {dict(Counter(fates.values()))}; {abandoned} abandoned on record")
 
 

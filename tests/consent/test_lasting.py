@@ -170,6 +170,19 @@ def test_a_killed_process_leaves_a_record_and_its_lasting_prompt(host, office):
     assert [record["result"] for record in host.records()] == ["denied", "allowed"]
 
 
+def test_a_process_killed_just_after_its_record_leaves_no_second(host, office):
+    office.grant(LASTING)
+    ticket = begin(gate := host.gate())
+    [draft] = host.home.path.glob(".held/*")
+    kept = draft.read_bytes()
+    office.answer(ticket.question.consent_id, "ann", "bob")
+    gate.wait(ticket)
+    draft.write_bytes(kept)
+    record_abandoned(host.home)
+    assert [record["decision"] for record in host.records()] == ["approved"]
+    assert not draft.exists()
+
+
 def test_approval_races_expiry(host, office):
     office.grant(LASTING | {"wait": "0.3s"})
     race_expiry(office, host, 5)

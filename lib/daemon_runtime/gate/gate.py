@@ -360,14 +360,14 @@ class Gate:
             return ticket
         if ticket.decision.marks:
             self._mark(ticket, decider)
-        if self._opened_asking:
-            self._opened_asking.held.drop(ticket.call_id)
         # 9. No record, no call.
         try:
             self._recorder.decided(ticket.call_id, time.time(), decider, ticket.call, ticket.decision, ticket.consent)
         except RecordError as error:
             if ticket.decision.allowed:
                 ticket.decision, ticket.confirmed = ticket.decision.denied("no_record", str(error)), False
+        if self._opened_asking:
+            self._opened_asking.held.drop(ticket.call_id)
         if release and not ticket.decision.allowed:
             with suppress(GrantgateError):
                 release()
