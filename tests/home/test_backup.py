@@ -27,11 +27,11 @@ from tests.home.support import (
     run_once,
     stored_tools,
 )
-from tests.support.host import AGENT
 
 
 def test_a_restore_brings_back_the_policy_and_undoes_nothing_else(host):
     grant_id = host.grant(TWO_PAYMENTS, "tool:bank:echo")
+    crane_id = host.grant("tool:bank:echo", sub="crane")
     gate = host.gate()
     call(gate, "pay")
     with closing(Operators(host.location.home)) as operators:
@@ -40,13 +40,14 @@ def test_a_restore_brings_back_the_policy_and_undoes_nothing_else(host):
         operators.revoke("ops")
         call(gate, "pay")
         host.grant("tool:bank:echo", sub="egret")
-        revoke(host, grant_id)
-        assert not gate.decider().live
+        host.grant(TWO_PAYMENTS)
+        revoke(host, crane_id)
         stored_tools(host)
 
-        assert f"had ended since: {AGENT}" in host.run("home", "restore", "home.zip").stderr
+        assert "stay so: crane" in host.run("home", "restore", "home.zip").stderr
         assert operators.authenticate(token) is None
     assert [call(gate, "echo"), call(gate, "pay")] == ["granted", "limit"]
+    assert [it.state(time.time()) for it in host.gate("crane").decider().policy.grants] == ["revoked"]
     assert not host.gate("egret").authorize("bank", "wipe")
     revoke(host, grant_id)
     assert not gate.authorize("bank", "echo")

@@ -44,7 +44,13 @@ def test_a_caller_without_a_subject(policy, expected):
     assert code(identity={"subject": None}, **policy) == expected
 
 
-def test_with_a_grant_id_only_that_grant_counts():
+def test_a_grant_id_sheds_no_cap_of_another_live_grant():
+    capped = grant({"op": "tool:bank:send", "param_constraints": {"max_amount": 10}}, match_iss="other")
+    codes = [code(grant("tool:*"), capped, call=send(amount=it), identity={"grant_id": "g0"}) for it in (10, 11)]
+    assert codes == ["granted", "constraint"]
+
+
+def test_with_a_grant_id_only_that_grant_permits():
     grants = grant("tool:*"), grant("retrieve", match_iss="other"), grant("tool:*", status="suspended")
     codes = [code(*grants, identity={"grant_id": id}) for id in ("g0", "g1", "g2", "elsewhere")]
     assert codes == ["granted", "not_granted", "suspended", "wrong_grant"]

@@ -217,7 +217,9 @@ class Scratch:
 def explains(command, run):
     """A computed word stands for any number of words."""
     pattern = "".join("(\x1f.*)?" if it is None else re.escape(f"\x1f{it}") for it in command.words)
-    return re.fullmatch(pattern, f"\x1f{run}", re.DOTALL)
+    # A wrapper that is not seen through is itself the program, which a rule must name.
+    is_launched = command.words[:1] == ("nice",) and run.partition("\x1f")[0] in command.words
+    return is_launched or re.fullmatch(pattern, f"\x1f{run}", re.DOTALL)
 
 
 @pytest.mark.parametrize("shell", [("bash", "--norc", "-c"), ("zsh", "-f", "-c")], ids=lambda it: it[0])

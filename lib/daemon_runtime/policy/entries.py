@@ -12,6 +12,8 @@ from daemon_runtime.policy.builtins import COMMAND_TOOLS
 from daemon_runtime.policy.calls import Call, Kind, climbs, spellings_of
 from daemon_runtime.policy.capability import Capability
 
+# In place of a state, for a live grant that restricts as an ended one does.
+SET_ASIDE = "set aside by GRANT_ID"
 # Each set of ended grants that speak of one tool is weighed, so there cannot be many.
 MOST_ENDED = 6
 
@@ -155,6 +157,8 @@ def _ended_note(ended: Sequence[Entry]) -> str:
     if not ended:
         return ""
     grant_id = ended[0].grant_id
+    if ended[0].ended == SET_ASIDE:
+        return f"the grant {grant_id} still restricts, though GRANT_ID names another"
     return f"the grant {grant_id} is {ended[0].ended}, and still restricts until `grantgate grant delete {grant_id}`"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import inf
 
-from daemon_runtime.policy.entries import Entry, EntryIndex
+from daemon_runtime.policy.entries import SET_ASIDE, Entry, EntryIndex
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.reach import Reach
 from daemon_runtime.policy.role import Permissions, Subagent
@@ -35,7 +35,10 @@ class Holdings:
         for grant, role, permissions in self._sources():
             state, is_live = grant.state(now), grant.grant_id in live_ids
             ended = "" if state == "active" else state
-            # A live grant that GRANT_ID or a key sets aside says nothing but its denies.
+            if not is_live and policy.state_of(grant, now) == "active":
+                # A wrapped config keeps its GRANT_ID, which must not shed the cap of a grant that is added later.
+                ended = SET_ASIDE
+            # A live grant that is tied to another key says nothing but its denies.
             if is_live or ended:
                 permitting += (
                     Entry(it, grant.grant_id, role, ended)

@@ -47,8 +47,8 @@ def restore_(file: Annotated[Path, typer.Argument(help="A backup.")], as_json: J
     if restored.policy:
         say(f"The policy is that of {moment}; repeat any change that was made since.")
     say(f"Taken from the backup: {taken}." if taken else "No other file was taken from the backup.")
-    if restored.reactivated:
-        hint(f"These agents have a grant again that had ended since: {', '.join(restored.reactivated)}.")
+    if restored.still_ended:
+        hint(f"These agents' grants have ended since, and stay so: {', '.join(restored.still_ended)}.")
     if "budgets.db" in restored.files:
         hint(f"What agents have spent since {moment} is no longer counted.")
     for name in restored.still_lost:

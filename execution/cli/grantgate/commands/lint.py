@@ -17,8 +17,8 @@ app = new_app()
 @app.command()
 def lint(
     configs: Annotated[
-        list[Path], typer.Option("--mcp-config", metavar="FILE", help="The servers to start. May be repeated.")
-    ],
+        list[Path] | None, typer.Option("--mcp-config", metavar="FILE", help="The servers to start. May be repeated.")
+    ] = None,
     agents: Annotated[
         list[str] | None, typer.Option("--agent", metavar="SUB", help="Check only this agent. May be repeated.")
     ] = None,
@@ -32,7 +32,7 @@ def lint(
     from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
     servers: dict[str, Server] = {}
-    read = list(map(Config, configs))
+    read = list(map(Config, configs or ()))
     for config in read:
         for name, server in config.servers.items():
             if servers.setdefault(name, server) != server:

@@ -1,6 +1,6 @@
 """Restores a home from a backup, under running gates.
 
-The policy goes back to the backup's. Nothing else does: what was spent, revoked, frozen or recorded since stays so,
+The policy goes back to the backup's. Nothing else does: what was spent, ended, frozen or recorded since stays so,
 and a file is taken from the backup only where the home has lost its own.
 """
 
@@ -10,10 +10,11 @@ import pwd
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import msgspec
@@ -61,8 +62,8 @@ class Restored(msgspec.Struct):
     """Those that the home had lost."""
     policy: bool = False
     """Whether the backup held an embedded store."""
-    reactivated: list[str] = []
-    """The agents with a grant that had been suspended, revoked or deleted since the backup."""
+    still_ended: list[str] = []
+    """The agents with a grant that was suspended, revoked or deleted since the backup, and stays ended."""
     still_lost: list[str] = []
     """Databases that are newer than the backup."""
 
@@ -213,7 +214,8 @@ class _Restore:
         with closing(EntityTable(location_of(EMBEDDED, {}, self._home))) as table:
             table.query("ATTACH ? AS backup", (str(backup),))
             with table.transaction() as execute:
-                was_active = _active_grants(table)
+                # A store that was begun afresh has deleted nothing.
+                grants = table.of_type(GRANT) if self._is_same_database(STORE_FILE) else None
                 # Without these, an agent that was enforced since would be permissive again, or a revoked key good.
                 kept = [*filter(is_raised_flag, table.of_type(ENFORCED_FLAG)), *table.of_type(REVOCATION)]
                 kept += [setting for setting in table.of_type(SETTING) if setting.snapshot.get("value")]
@@ -230,10 +232,10 @@ class _Restore:
                     execute(f"INSERT INTO main.{name} SELECT * FROM backup.{name} ORDER BY rowid", ())
                 for entity in kept:
                     table.put(entity)
+                if grants is not None:
+                    self._keep_ended(table, {grant.entity_id: grant.snapshot for grant in grants})
                 self._record(table, before)
                 table.touch()
-                active = _active_grants(table)
-            self.result.reactivated = sorted({active[grant_id] for grant_id in active.keys() - was_active.keys()})
 
             # In steps, so that a revocation need not wait for millions of records.
             since = _pruned_before(table)
@@ -244,6 +246,20 @@ class _Restore:
                     " WHERE rowid > ? AND rowid <= ? AND observed_at >= ?",
                     (start, start + _RECORDS_AT_ONCE, since),
                 )
+
+    def _keep_ended(self, table: EntityTable, latest: Mapping[str, Mapping[str, Any]]) -> None:
+        """`latest` has each grant's fields before the restore. Only an ended grant can have been deleted."""
+        ended = set()
+        for entity in table.of_type(GRANT):
+            fields = latest.get(entity.entity_id, {"status": "revoked", "status_reason": "deleted since the backup"})
+            status = {name: fields.get(name) for name in ("status", "status_reason")}
+            if status["status"] in ("suspended", "revoked") and entity.snapshot.get("status") not in (
+                status["status"],
+                "revoked",
+            ):
+                table.put(Entity(entity.entity_id, GRANT, {**entity.snapshot, **status}))
+                ended.add(AgentGrant.from_entity(entity).holder)
+        self.result.still_ended = sorted(ended)
 
     def _record(self, table: EntityTable, before: list[Entity]) -> None:
         reason, revisions = f"from the backup of {self._header.made_at}", revisions_between(before, _policy_of(table))
@@ -273,11 +289,6 @@ class _Restore:
 
 def _policy_of(table: EntityTable) -> list[Entity]:
     return [entity for entity_type in (*POLICY_TYPES, STEP) for entity in table.of_type(entity_type)]
-
-
-def _active_grants(table: EntityTable) -> dict[str, str]:
-    grants = map(AgentGrant.from_entity, table.of_type(GRANT))
-    return {grant.grant_id: grant.holder for grant in grants if grant.status == "active"}
 
 
 def _pruned_before(table: EntityTable) -> str:
