@@ -8,6 +8,7 @@ import pytest
 
 from daemon_runtime.admin.prompts.answering import answer_prompt
 from daemon_runtime.consent.broker import AlreadyAnswered, Broker
+from daemon_runtime.policy.calls import Call
 from tests.console.calls import ASKS, PAYMENT, Held, pending
 from tests.support.host import AGENT
 from tests.support.wire import denial_of, eventually, text_of
@@ -47,16 +48,17 @@ def test_allow_for_session_covers_one_operator_agent_tool_and_run_for_an_hour(ho
     held = Held(host, wire)
     decide(host, held, "allow-session")
     assert held.denial() is None
-    assert denial_of(host.proxy(**run).call("send", PAYMENT | {"amount_sats": 4})) is None
-    assert (host.records()[-1]["consent"], host.records()[-1]["consent_by"]) == ("session", "ops")
 
-    Held(host, wire, "delete")
-    for other in ({"GRANTGATE_RUN_ID": "run-2"}, {"OPERATOR_ID": "lead"}, {"sub": "wren@example.org"}, {"name": "bar"}):
-        Held(host, host.proxy(**run | other))
+    def asks(server="bank", tool="send", **other):
+        return host.gate(**run | other).begin(Call(server, tool, PAYMENT | {"amount_sats": 4})).question is not None
+
+    assert not asks()
+    assert (host.records()[-1]["consent"], host.records()[-1]["consent_by"]) == ("session", "ops")
+    assert asks("bar") and asks(tool="pay") and asks(sub="wren@example.org")
+    assert asks(GRANTGATE_RUN_ID="run-2") and asks(OPERATOR_ID="lead")
     with closing(sqlite3.connect(host.home.path / "consent.db")) as database, database:
         database.execute("UPDATE prompt_allowances SET given_at = given_at - 3600")
-    Held(host, wire)
-    assert len(pending(host)) == 6
+    assert asks()
 
 
 def test_deny_forever_stores_one_row_that_outlasts_the_run(host, wire):
@@ -74,12 +76,12 @@ def test_deny_forever_stores_one_row_that_outlasts_the_run(host, wire):
 @pytest.mark.parametrize("tool", ["*", "s?nd", "[s]end", "send ", "send\n", "a:b"])
 def test_deny_forever_denies_exactly_the_tool_however_it_is_named(host, tool):
     host.grant(ASKS)
-    wire = host.proxy(OPERATOR_ID="o*")
-    held = Held(host, wire, tool)
+    gate = host.gate(OPERATOR_ID="o*")
+    gate.begin(Call("bank", tool, {}))
     with closing(Broker.open(host.location)) as broker:
-        answer_prompt(broker, host.location, held.prompt, "deny_forever", "ops")
-    assert denial_of(wire.call(tool)) == "acl_deny"
-    Held(host, wire, "send")
+        answer_prompt(broker, host.location, broker.pending()[0], "deny_forever", "ops")
+    assert gate.authorize("bank", tool).decision.code == "acl_deny"
+    assert gate.begin(Call("bank", "send", {})).question
     assert host.gate().decider().policy.acl == []
 
 
