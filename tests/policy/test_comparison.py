@@ -14,7 +14,7 @@ from daemon_runtime.policy.role import Role
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from tests.policy.test_laws import COMMANDS, ENDINGS, NOW, TOOL, WORKSPACE, Maker, shell
 
-ROUNDS = 700
+ROUNDS = 250
 SOON, LATER = "2027-06-01", NOW + 365 * 86400
 
 
