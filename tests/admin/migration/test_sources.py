@@ -148,3 +148,9 @@ def test_an_ask_never_replaces_the_approvers_of_a_wildcard(migrate, host):
 def test_a_plan_that_widens_an_enforced_agent_says_so(migrate, host):
     host.grant("tool:bank:balance")
     assert "widens: " in migrate.run("derive", migrate.define(["mcp__bank__send"])).stdout
+
+
+def test_a_denied_domain_is_not_opened_to_the_shell(migrate, host):
+    allow = ["Bash", *(f"WebFetch(domain:{it})" for it in ("docs.a.test", "b.test"))]
+    path = write(host, "settings.json", {"permissions": {"allow": allow, "deny": ["WebFetch(domain:*.a.test)"]}})
+    assert migrate.json("derive", path, "--agent", AGENT)[0]["appended"]["hosts"] == ["b.test"]

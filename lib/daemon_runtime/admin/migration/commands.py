@@ -39,7 +39,7 @@ def listed_commands(texts: Iterable[str]) -> Iterator[tuple[Command, bool] | Non
     for text in texts:
         line = None if hides(text) else parse_command_line(text)
         commands = (() if line.unknown else line.commands) if line else visible_commands(text)
-        yield from [(it, line is not None) for it in commands] or [None]
+        yield from ((it, line is not None) for it in commands) if commands else [None]
 
 
 def rule_for(command: Command, *, is_whole: bool = True) -> str | None:

@@ -28,7 +28,7 @@ _MOST_OPS = 2000
 _MOST_RUNS_KEPT = 300_000
 _MOST_REFUSALS = 1000
 _SHOWN_REFUSALS = 20
-_GROUPED = 20_000
+_GROUPED = 4000
 _GROUP_FIELDS = ("agent_sub", "result", "outcome", "decision", "kind", "mcp_server", "tool_name")
 
 
@@ -85,12 +85,13 @@ def read_traffic(
     def probe(subject: str) -> ReachProbe:
         return ReachProbe(fleet.holdings(subject).reach)
 
+    call_to = lru_cache(maxsize=_MOST_OPS)(fleet.call_to)
     counted: set[Run] = set()
     while groups := _grouped(islice(records, _GROUPED)):
         for (subject, _, outcome, decision, *target, _), group in groups.items():
             if not subject:
                 continue
-            own, call = traffic[subject], fleet.call_to(*target)
+            own, call = traffic[subject], call_to(*target)
             if cause := _cause_to_skip(call, group[0]):
                 own.skipped[cause] += len(group)
                 if decision == "out_of_reach":

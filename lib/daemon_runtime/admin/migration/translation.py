@@ -5,7 +5,7 @@ A deny beats an ask, and an ask an allow. Where a deny or an ask cannot be mappe
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from daemon_runtime.admin.migration import scoped_rules
@@ -32,29 +32,48 @@ class Translation:
         self._names = names
         self._denies: list[GrantEntry] = []
         self._closed: list[str] = []
+        self._closed_domains: list[str] = []
         self._withheld: list[str] = []
         self._allowed: list[GrantEntry] = []
         self._asking: list[GrantEntry] = []
         self._scopes: list[tuple[str, str]] = []
         """Each tool that is allowed, with a folder or host of its own, or with "" for its defaults."""
         self._folders = [it for definition in definitions for it in definition.folders]
+        for source, entry in ((it.source, entry) for it in definitions for entry in it.disallowed):
+            with self._reporting(source, entry, restricts=True):
+                self._deny(entry)
+        self._closed_paths = PathGlobs(f"/{it}" for it in self._closed)
         for definition in definitions:
-            for read, entries in ((self._deny, definition.disallowed), (self._ask, definition.asked)):
-                for entry in entries:
-                    try:
-                        read(entry)
-                    except InputError as error:
-                        self._withheld.append(entry)
-                        self.unmapped.append(Unmapped(definition.source, f"it restricts, but {error}", entry))
+            for entry in definition.asked:
+                with self._reporting(definition.source, entry, restricts=True):
+                    self._ask(entry)
             for entry in definition.entries or ():
-                try:
+                with self._reporting(definition.source, entry, restricts=False):
                     self._allow(entry, definition)
-                except InputError as error:
-                    self.unmapped.append(Unmapped(definition.source, str(error), entry))
         asking = one_per_op(it for it in self._asking if _CONSTRAINTS not in it)
         self.asking = list(self._permitted([*asking, *(it for it in self._asking if _CONSTRAINTS in it)]))
         always = {it["op"] for it in self.asking if it.keys() == {"op", "consent"}}
         self.wanted = one_per_op(it for it in self._permitted(self._allowed) if it["op"] not in always)
+
+    @contextmanager
+    def _reporting(self, source: str, entry: str, *, restricts: bool) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._withheld += [entry] * restricts
+            self.unmapped.append(Unmapped(source, "it restricts, but " * restricts + str(error), entry))
+
+    def _is_denied(self, entry: str, tool: str, place: str) -> bool:
+        """A folder or a host is granted to all of an agent's tools, so a deny of the one tool would not close it."""
+        if tool != _FETCH:
+            is_denied = bool(self._closed_paths.match(f"/{place}"))
+        else:
+            is_denied = any(matches(place, domain) for domain in self._closed_domains)
+            if place and not is_denied and any(matches(domain, place) for domain in self._closed_domains):
+                self.notes.append(f"`{entry}` opens all of its hosts to commands, also those denied to WebFetch")
+        if is_denied:
+            self.notes.append(f"`{entry}` is not granted, since the source also denies it")
+        return is_denied
 
     def _scoped(self, entry: str) -> tuple[str, str]:
         """The tool and its path or domain; "" for any other entry, and for one that the operator has mapped."""
@@ -77,6 +96,9 @@ class Translation:
             places = []
         else:
             places = scoped_rules.granted_folders(scope)
+        places = [it for it in places if not self._is_denied(entry, tool, it)]
+        if not (places or reads_anyway):
+            return
         if re.match(r"/(Users|home|tmp|opt|etc|var|srv)/", scope):
             self.notes.append(f"`{entry}` starts in the working folder; an absolute path takes two slashes")
         self._allowed.append({"op": f"builtin:{tool}"})
@@ -86,7 +108,8 @@ class Translation:
         tool, scope = self._scoped(entry)
         found: list[GrantEntry]
         if tool == _FETCH:
-            domain = scoped_rules.domain_of(scope)
+            if self._is_denied(entry, tool, domain := scoped_rules.domain_of(scope)):
+                return
             found = [{"op": f"builtin:{tool}", _CONSTRAINTS: {"pattern_url": scoped_rules.url_pattern(domain)}}]
             self._scopes.append((tool, "" if domain == "*" else domain))
         elif tool and FILE_TOOLS[tool] != "search":
@@ -103,7 +126,8 @@ class Translation:
     def _deny(self, entry: str) -> None:
         tool, scope = self._scoped(entry)
         if tool == _FETCH:
-            pattern = scoped_rules.url_pattern(scoped_rules.domain_of(scope))
+            pattern = scoped_rules.url_pattern(domain := scoped_rules.domain_of(scope))
+            self._closed_domains.append(domain)
             self._denies.append(checked({"op": f"builtin:{tool}", _CONSTRAINTS: {"pattern_url": pattern}}))
         elif not tool:
             self._denies += self._restricted(entry)
@@ -155,7 +179,6 @@ class Translation:
     def other_fields(self) -> dict[str, Any]:
         """`deny`, `files` and `hosts`."""
         granted = {it["op"].removeprefix("builtin:") for it in (*self.wanted, *self.asking)}
-        closed = PathGlobs(f"/{it}" for it in self._closed)
         places: dict[str, list[str]] = {"read": [], "write": [], _FETCH: []}
         for tool, place in self._scopes:
             if tool in granted and (tool == _FETCH or tool in FILE_TOOLS):
@@ -170,22 +193,14 @@ class Translation:
             read = [it for it in read if not is_inside(it, CWD) or "/../" in f"{it}/"]
         if set(write) == {CWD} and not any(is_inside(it, CWD) for it in read):
             write = []
-        files = {
-            key: [it for it in its if not closed.match(f"/{it}")] for key, its in (("read", read), ("write", write))
-        }
-        if write and not files["write"]:
-            # To leave `write` out would open all of the working folder.
-            files["write"] = write
-        patterns = [it[_CONSTRAINTS].get("pattern_url") for it in self._denies if _CONSTRAINTS in it]
-        open_hosts = [it for it in hosts if scoped_rules.url_pattern(it) not in patterns] or hosts
         return {
             "deny": [
                 *one_per_op(it for it in self._denies if _CONSTRAINTS not in it),
                 *(it for it in self._denies if _CONSTRAINTS in it),
             ],
-            "files": files | {"deny": self._closed},
+            "files": {"read": read, "write": write, "deny": self._closed},
             # Without `hosts`, WebFetch reaches any public host, and the shell none.
-            "hosts": [] if "" in hosts else open_hosts,
+            "hosts": [] if "" in hosts else hosts,
         }
 
 
