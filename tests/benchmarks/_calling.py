@@ -1,6 +1,7 @@
 """A client that times calls, with as little work of its own as it can."""
 
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -20,12 +21,30 @@ def prose(size):
     return (sentence * (size // len(sentence) + 1))[:size]
 
 
+def memos(seed):
+    """Short texts of the kinds that tools are sent, each with values of its own."""
+    pick = random.Random(seed)
+    words = "rent invoice refund order ticket report draft notes budget release backup customer spring march".split()  # noqa: SIM905
+    while True:
+        one, two, number = *pick.sample(words, 2), pick.randrange(10**6)
+        yield pick.choice([
+            one,
+            f"{one.title()} {number} for the {two}",
+            f"src/{one}/{two}_{number}.py",
+            f"https://example.org/{one}/{number}?view={two}",
+            f"{one}.{two}@example.org",
+            f"SELECT id, total FROM {one}s WHERE {two}_id = {number}",
+            f"Please send the {one} by 2027-{number % 12 + 1:02}-14, and copy the {two} team. Thanks!",
+            f"{pick.getrandbits(128):032x}",
+        ])  # fmt: skip
+
+
 class Caller:
-    def __init__(self, command, env, folder):
+    def __init__(self, command, env, folder, seed=0):
         started = time.perf_counter()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self.process = subprocess.Popen(command, env=env | SERVER_ENV, cwd=folder, bufsize=1 << 16, **pipes)
-        self._id = 0
+        self._id, self._memos = 0, memos(seed)
         self.request("initialize", OPENING)
         self.startup = time.perf_counter() - started
         self.process.stdin.write(b'{"jsonrpc":"2.0","method":"notifications/initialized"}\n')
@@ -44,7 +63,8 @@ class Caller:
         assert self.result and not self.result.get("isError"), answer[:500]
         return elapsed
 
-    def call(self, memo="rent", **more):
+    def call(self, memo=None, **more):
+        memo = memo or next(self._memos)
         arguments = {"to": "bc1qalice", "amount_sats": 1000 + self._id % 1000, "memo": memo}
         elapsed = self.request("tools/call", {"name": "send", "arguments": arguments, **more})
         assert self.result["content"][0]["text"] == memo

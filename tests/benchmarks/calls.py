@@ -67,15 +67,19 @@ def run(folder):
     host.grant(CAPPED)
     commands = contenders(host)
 
-    startups = {name: [] for name in commands}
-    for _ in range(15):
+    startups, first_calls = ({name: [] for name in commands} for _ in range(2))
+    for seed in range(15):
         for name, command in commands.items():
-            caller = Caller(command, host.env, folder)
+            caller = Caller(command, host.env, folder, seed)
             startups[name].append(caller.startup)
+            first_calls[name].append(statistics.mean(caller.call() for _ in range(100)))
             caller.close()
     startup = {name: statistics.median(times) for name, times in startups.items()}
     show("start-up", startup, 1e3, "ms")
     share("start-up", startup, "clayseal", "50")
+    first = {name: statistics.median(means) for name, means in first_calls.items()}
+    show("mean of a fresh proxy's first 100 calls", first, 1e6, "µs")
+    share("mean of a fresh proxy's first 100 calls", first, "vex-mcp", "50")
 
     callers = {name: Caller(command, host.env, folder) for name, command in commands.items()}
     small = interleaved(callers, rounds=40, calls=100)
@@ -96,7 +100,7 @@ def run(folder):
     for caller in callers.values():
         caller.close()
 
-    made = 41 * 100 + 21 * 100 + 13 * 3
+    made = 15 * 100 + 41 * 100 + 21 * 100 + 13 * 3
     assert sum(record["outcome"] == "ok" for record in host.records()) == made
     for log in ("vex-audit.log", "clayseal-audit.log"):
         assert (folder / log).read_bytes().count(b"\n") >= made, f"{log} is not whole"
