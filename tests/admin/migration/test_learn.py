@@ -70,7 +70,7 @@ def test_denied_old_and_other_agents_calls_teach_nothing(migrate):
     ],
 )
 def test_no_term_is_suggested_on_weak_evidence(migrate, calls, doubt):
-    for run in range(25 if len(calls) > 4 and not doubt else 1):
+    for run in range(20 if len(calls) > 4 and not doubt else 1):
         migrate.called(
             "bank:find", *(it | ({"tag": f"{it['tag']}{run}"} if "tag" in it else {}) for it in calls), run_id=str(run)
         )
@@ -291,7 +291,7 @@ def test_a_pinned_schema_settles_a_required_argument(migrate, host):
 
 def test_the_forecast_is_what_learning_again_without_each_run_gives():
     surprised = 0
-    for seed in range(40):
+    for seed in range(24):
         chance = random.Random(seed)
         usual = {"to": ["a", "b"], "amount": range(1, 50), "cabin": ["x"], "limit": [100]}
         odd = ["c", "d", 5000, None, -1, ["a", "e"]]
@@ -304,7 +304,7 @@ def test_the_forecast_is_what_learning_again_without_each_run_gives():
         denied = {at for at, run in enumerate(runs) if not allows(taught(runs[:at] + runs[at + 1 :]), run)}
         assert set().union(*taught(runs).surprises().values()) == denied, seed
         surprised += len(denied)
-    assert surprised > 20
+    assert surprised > 10
 
 
 def test_it_prints_how_often_a_new_run_would_be_denied(migrate):

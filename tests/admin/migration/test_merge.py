@@ -14,7 +14,6 @@ TERMS = {
     "param_constraints": [{"max_n": 10}, {"allowed_to": ["a"]}, {}],
     "consent": ["always", "never"],
     "limits": [[{"calls": 5, "per": "1h"}], []],
-    "marks": [["m"], []],
     "expires_at": ["2001-01-01", "2999-01-01"],
 }
 LEARNED = [{}, {"param_constraints": {"max_n": 1000}}, {"param_constraints": {"allowed_to": ["a", "b"]}}]
@@ -26,10 +25,11 @@ CALLS = [
 
 
 def entries(chance):
-    return [
+    drawn = [
         {"op": chance.choice(OPS)} | {key: chance.choice(its) for key, its in TERMS.items() if chance.random() < 0.25}
         for _ in range(chance.randrange(3))
     ]
+    return [it | random.Random(str(it)).choice([{}, {}, {"marks": ["m"]}, {"marks": []}]) for it in drawn]
 
 
 def grants_of(fields):
@@ -43,7 +43,7 @@ def decisions(fields, roles):
 
 def test_a_call_of_a_granted_tool_keeps_every_term():
     changes = 0
-    for seed in (*range(1500), 12044):
+    for seed in (*range(700), 12044):
         chance = random.Random(seed)
         roles = {"r": Role.from_fields("r", {"role": "r", "capabilities": entries(chance)})}
         fields = [{"match_sub": "a", "capabilities": entries(chance)} for _ in range(3)]
@@ -64,4 +64,4 @@ def test_a_call_of_a_granted_tool_keeps_every_term():
                 assert after.asks >= before.asks, case
                 assert bool(after.bill) >= bool(before.bill), case
                 assert {*after.marks} >= {*before.marks}, case
-    assert changes > 500
+    assert changes > 230

@@ -115,7 +115,7 @@ def set_up(host):
     (host.folder / "mapping.yaml").write_text("git: Bash(git:*)\n")
 
 
-def test_a_fleet_goes_from_permissive_to_enforced(host):
+def test_a_fleet_goes_from_permissive_to_enforced(host, migrate):
     set_up(host)
 
     @cache
@@ -144,7 +144,7 @@ def test_a_fleet_goes_from_permissive_to_enforced(host):
         return [(agent.sub, call) for agent in PANEL for call in agent.normal if not runs(agent, call)]
 
     def status(field):
-        return {it["agent_sub"]: it[field] for it in host.json("migrate", "status")}
+        return {it["agent_sub"]: it[field] for it in migrate.json("status")}
 
     assert denied_work() == []
     assert set(status("mode").values()) == {"permissive"}
@@ -155,20 +155,20 @@ def test_a_fleet_goes_from_permissive_to_enforced(host):
     unmapped = [(it["agent_sub"], problem["entry"]) for it in derived for problem in it["unmapped"]]
     assert unmapped == [("avocet@example.org", None), ("lark@example.org", "search")]
 
-    breaking = host.json("migrate", "enforce", "--all", status=1)
+    breaking = migrate.json("enforce", "--all", status=1)
     assert {it["agent_sub"] for it in breaking if "verdict" in it} == {"godwit", "ibis", "kite", "lark@example.org"}
 
-    host.run("migrate", "learn", "--all", "--apply")
+    migrate.run("learn", "--all", "--apply")
     assert status("mode") == {agent.sub: "shadow" for agent in PANEL}
     assert denied_work() == []
     assert {record["decision"] for record in host.records() if record["mode"] == "shadow"} == {"granted"}
     assert status("next_step") == {agent.sub: "enforce" if agent.normal else "observe" for agent in PANEL}
 
-    skipped = [it["agent_sub"] for it in host.json("migrate", "enforce", "--all") if "skipped" in it]
+    skipped = [it["agent_sub"] for it in migrate.json("enforce", "--all") if "skipped" in it]
     assert skipped == [agent.sub for agent in PANEL if not agent.normal]
     for sub in skipped:
-        host.run("migrate", "enforce", sub)
-    host.run("migrate", "finish")
+        migrate.run("enforce", sub)
+    migrate.run("finish")
     assert status("mode") == {agent.sub: "enforced" for agent in PANEL}
     assert denied_work() == []
     assert [(agent.sub, call) for agent in PANEL for call in agent.outside if runs(agent, call)] == []
