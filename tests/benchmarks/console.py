@@ -1,6 +1,5 @@
 """How soon each page of the console is usable in Chromium, with a large fleet and a long trail."""
 
-import os
 import statistics
 import time
 from contextlib import closing
@@ -13,8 +12,7 @@ from tests.support.host import Host
 from tests.support.serving import serving
 from tests.support.wire import eventually
 
-SCALE = float(os.environ.get("BENCH_SCALE", "1"))
-AGENTS, RECORDS, ACL_ROWS = (int(count * SCALE) for count in (10_000, 1_000_000, 1000))
+AGENTS, RECORDS, ACL_ROWS = 10_000, 1_000_000, 1000
 DAYS = 20
 GOAL = "300"
 

@@ -211,14 +211,16 @@ def test_allow_waits_until_every_argument_has_been_in_view_and_text_stays_text(p
         for name in ("Allow once", "Allow for session", "Deny", "Deny forever"):
             expect(phone.button(name)).to_be_in_viewport(ratio=1)
 
-    odd = pay({"memo": "m" * 30_000 + "end", "to": "<img src=x>bc1q\u0430lice\u202e\u3164"}, "<b>send</b>")
+    odd = pay(
+        {"memo": "m" * 30_000 + "end", "to": "<img src=x>bc1q\u0430lice\u202e\u3164"}, "<b>send</b>" + "_" * 50 + "all"
+    )
     phone.button("Allow once").dblclick(delay=40)
     assert batch.decision() == "ran"
     phone.press("Next prompt (1 waiting)")
     expect(dialog.get_by_text("<img src=x>bc1q\u0430lice\\u{202e}\\u{3164}")).to_be_in_viewport()
     expect(dialog.get_by_text("invisible or not ASCII")).to_be_in_viewport()
     phone.press(re.compile("10,005 characters not shown"))
-    phone.sees("bank:<b>send</b>", 'mend"', within=dialog)
+    phone.sees("bank:<b>send</b>", "__all", 'mend"', within=dialog)
     assert odd.waits
     odd.withdraw()
     phone.press("Close")
@@ -421,6 +423,11 @@ def test_from_a_run_to_a_denied_call_which_is_allowed_for_an_hour_and_then_by_an
     seat.submit("Save", Reason="larger invoices")
     seat.sees("The grant is saved")
     assert gate.authorize("bank", "send", {"amount_sats": 500})
+    seat.follow(agent)
+    seat.press("End", seat.main.get_by_role("row").filter(has_text="temporary"))
+    seat.submit("End")
+    seat.sees("The entry has ended")
+    assert not gate.authorize("bank", "balance")
 
 
 def test_a_team_admin_searches_the_trail_and_sees_each_row_that_binds_the_team(browser, host, server, agent):
@@ -436,6 +443,7 @@ def test_a_team_admin_searches_the_trail_and_sees_each_row_that_binds_the_team(b
             [made_up_record(next(_numbers), noon + day * 86400, agent, f"day{day}", **denial) for day in range(3)]
         )
         store.deliver([made_up_record(next(_numbers), noon, crane, "fly")])
+        store.deliver([made_up_record(next(_numbers), noon + 86401, "another/team") for _ in range(20_001)])
 
     with seated(browser, host, server, "team-lead") as seat:
         main, rows = seat.main, seat.main.locator("tbody tr")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
+import msgspec
 from starlette.responses import Response
 
 from daemon_runtime.admin.explain import Caller, Explainer, parse_call
@@ -47,7 +48,7 @@ def standing(call: ApiCall, table: EntityTable, subject: str) -> dict[str, Any]:
 
 
 def _as_text(fields: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [(name, exact_json.encode(value).decode()) for name, value in fields.items()]
+    return [(name, msgspec.json.format(exact_json.encode(value), indent=0).decode()) for name, value in fields.items()]
 
 
 def _entries(effect: str, role: str | None, capabilities: Iterable[Capability]) -> Iterator[dict[str, Any]]:

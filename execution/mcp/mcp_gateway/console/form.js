@@ -36,25 +36,30 @@ async function send(form, values) {
 export function formDialog(form) {
   const of = (part) => (typeof part === "function" ? part(form) : part);
   const close = () => state.form === form && update({ form: null });
+  // A slip of Escape must not lose a long edit.
+  const oncancel = (event) => form.hasEdits && event.preventDefault();
   const onsubmit = (event) => {
     event.preventDefault();
     send(form, Object.fromEntries(new FormData(event.target)));
   };
   return dialog(
     form.isWide ? ".form.wide" : ".form",
-    { key: form.key, "aria-label": form.title, onclose: close },
+    { key: form.key, "aria-label": form.title, onclose: close, oncancel },
     h(
       "form",
       { onsubmit, oninput: () => form.oninput?.(form) },
       h("h2", form.title),
       h("div.form-body", of(form.body)),
-      form.problem && notice("bad", sentence(form.problem)),
-      actions(
-        button("", "Cancel", close),
-        h(
-          form.isDangerous ? "button.primary.danger" : "button.primary",
-          { "aria-disabled": form.isBusy && "true" },
-          form.isBusy ? "Sending…" : of(form.action),
+      h(
+        "div.form-foot",
+        form.problem && notice("bad", sentence(form.problem)),
+        actions(
+          button("", "Cancel", close),
+          h(
+            form.isDangerous ? "button.primary.danger" : "button.primary",
+            { "aria-disabled": form.isBusy && "true" },
+            form.isBusy ? "Sending…" : of(form.action),
+          ),
         ),
       ),
     ),

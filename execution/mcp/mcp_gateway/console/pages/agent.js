@@ -6,7 +6,7 @@ import { h } from "../dom.js";
 import { actions, badge, button, empty, facts, heading, notice, section, table, whenLoaded } from "../parts.js";
 import { ZONE, amount, code, literal, moment, number, plural, prose, sentence } from "../text.js";
 import { aclTable } from "./acl.js";
-import { allowForAWhile, checkCall, diffLines, editGrant, setStatus, takeStep } from "./changes.js";
+import { allowForAWhile, checkCall, diffLines, editGrant, endTemporary, setStatus, takeStep } from "./changes.js";
 import { READINESS, countNote, freeze, whileCounting } from "./fleet.js";
 import { recordTable } from "./records.js";
 
@@ -30,6 +30,8 @@ const ENTRY_COLUMNS = [
 function grantCard(subject, grant, mode) {
   const change = (spec, label, status) =>
     button(spec, label, () => setStatus(subject, [grant], status, label), { key: status });
+  const endButton = (it) =>
+    it.effect === "temporary" && !it.has_ended && button("", "End", () => endTemporary(subject, it.op));
   const nothing = mode === "enforced" ? "It has no entry, so it allows nothing." : "It has no entry.";
   return h(
     "div.card.grant",
@@ -53,7 +55,9 @@ function grantCard(subject, grant, mode) {
       ["Roles", grant.roles.length > 0 && literal(grant.roles.join(", "))],
       ...grant.settings.map(([name, text]) => [name, code(text)]),
     ]),
-    grant.entries.length ? table(ENTRY_COLUMNS, grant.entries) : h("p.muted", nothing),
+    grant.entries.length
+      ? table([...ENTRY_COLUMNS, { title: "", kind: "end", cell: endButton }], grant.entries)
+      : h("p.muted", nothing),
   );
 }
 
@@ -115,8 +119,13 @@ const HISTORY_COLUMNS = [
     title: "Change",
     kind: "wide",
     cell: (it) => [
-      h("div", h("strong", literal(`${it.kind} ${it.action}`)), it.reason && [": ", literal(it.reason)]),
-      it.lines.length > 0 && h("details", h("summary", plural(it.lines.length, "line")), diffLines(it.lines)),
+      h("div", h("strong", literal(it.action)), it.reason && [": ", literal(it.reason)]),
+      it.lines.length > 0 &&
+        h(
+          "details",
+          h("summary", literal(`${it.kind} ${it.name}, ${plural(it.lines.length, "line")}`)),
+          diffLines(it.lines),
+        ),
     ],
   },
 ];
@@ -124,7 +133,16 @@ const HISTORY_COLUMNS = [
 function whatItMayDo(subject, { mode, stopped, grants, keys }) {
   return [
     stopped
-      ? notice("bad", h("span", h("strong", "Every call is denied: "), prose(stopped.reason), "."))
+      ? notice(
+          "bad",
+          h(
+            "span",
+            h("strong", "Every call is denied: "),
+            prose(stopped.reason),
+            ". ",
+            stopped.decision === "frozen" && h("a", { href: href("agents") }, "See the freezes"),
+          ),
+        )
       : h("p", MODES[mode]),
     keys.map((key) =>
       h("p", "Key ", code(key.thumbprint), " ", badge(key.state), " ", h("span.muted", prose(key.problem))),

@@ -109,6 +109,17 @@ export const allowForAWhile = (subject, op) =>
     },
   });
 
+export const endTemporary = (subject, op) =>
+  openForm({
+    title: "End this entry now",
+    body: h("p", code(subject), " loses its temporary entry for ", code(op), "."),
+    action: "End",
+    async submit() {
+      await api(`${agentPath(subject)}/allow`, { method: "DELETE", body: { op } });
+      return "The entry has ended.";
+    },
+  });
+
 export const checkCall = (subject, { call, args, operator }) =>
   openForm({
     title: "Check a call",
@@ -178,6 +189,7 @@ export function editGrant(subject) {
   openForm({
     title: "Edit the grant",
     isWide: true,
+    oninput: (form) => (form.hasEdits = true),
     body(form) {
       if (form.review)
         return [

@@ -126,7 +126,7 @@ function columns(query, isCurrent) {
     sortable(
       "next_step",
       "Readiness",
-      null,
+      "name",
       counted((it) => READINESS[it.next_step] ?? it.next_step),
     ),
     sortable("calls", "Calls", "figure", figure("calls")),

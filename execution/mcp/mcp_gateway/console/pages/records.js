@@ -32,7 +32,9 @@ export const recordsOf = (agent, query, wait) =>
 export const resultOf = (record) => [
   badge(record.result ?? "unknown"),
   record.decision === "shadow_deny" && badge("would deny"),
-  record.outcome && record.outcome !== "ok" && badge(record.outcome),
+  record.outcome &&
+    record.outcome !== "ok" &&
+    (record.outcome === "unknown" ? badge("outcome unknown", "plain") : badge(record.outcome)),
 ];
 
 export const approvalOf = ({ consent, consent_by: by }) =>

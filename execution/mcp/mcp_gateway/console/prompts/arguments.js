@@ -3,11 +3,13 @@
 import { h } from "../dom.js";
 import { button } from "../parts.js";
 import { update } from "../state.js";
-import { literal, plural } from "../text.js";
+import { amount, literal, plural } from "../text.js";
 
 const CHARACTERS_AT_ONCE = 20_000;
 const ARGUMENTS_AT_ONCE = 100;
 const LONG_TEXT = 300;
+// A zero too many is easily missed.
+const LARGE_NUMBER = /^\d{5,24}(\.\d+)?$/;
 
 /**
  * `named` holds each name with its value as JSON text, in which numbers have kept their digits.
@@ -32,7 +34,11 @@ export function argumentList(named, extra) {
   const row = ([name, value], index) => [
     h("dt", textOf(`name ${index}`, name), value.length > LONG_TEXT && h("small", plural(value.length, "character"))),
     // Only indentation breaks lines: a break within a string is `\n` in JSON.
-    h("dd", textOf(`value ${index}`, value, { keepLines: true })),
+    h(
+      "dd",
+      textOf(`value ${index}`, value, { keepLines: true }),
+      LARGE_NUMBER.test(value) && h("span.muted", `  (${amount(value)})`),
+    ),
   ];
   const rows = inParts("all", named, "argument", ARGUMENTS_AT_ONCE, ARGUMENTS_AT_ONCE, (part) => part.map(row));
   return { view: h("dl.arguments", named.length ? rows : h("dt", "No arguments")), isWhole };

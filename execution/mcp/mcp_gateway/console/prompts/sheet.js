@@ -14,6 +14,7 @@ const READING_MS = 600;
 const PATIENCE_MS = 8000;
 const RETRY_MS = 1000;
 const POLL_MS = 300;
+const LONGEST_HEADING = 48;
 const ANSWERS = [
   ["deny", "Deny", ".danger"],
   ["deny_forever", "Deny forever", ".danger"],
@@ -23,6 +24,7 @@ const ANSWERS = [
 
 const pathOf = (prompt) => `/consent/${prompt.consent_id}`;
 const listed = (prompt) => state.prompts?.find((it) => it.consent_id === prompt.consent_id);
+const shortened = (text) => (text.length > LONGEST_HEADING ? `${text.slice(0, LONGEST_HEADING)}...` : text);
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export async function openSheet(prompt) {
@@ -140,13 +142,10 @@ export function sheetDialog(sheet) {
     { key: prompt.consent_id, "aria-label": "Allow this call?", onclose: close },
     h(
       "div.sheet-head",
-      h(
-        "div",
-        h("h2", { tabindex: -1, autofocus: true }, code(labelOf(prompt))),
-        h("p", "by ", literal(subjectOf(prompt.agent_sub))),
-      ),
+      h("h2", { tabindex: -1, autofocus: true }, code(shortened(labelOf(prompt)))),
       !isOver && countdown(prompt),
       button(".quiet", isOver ? "Close" : "Later", close),
+      h("p", "by ", literal(shortened(subjectOf(prompt.agent_sub)))),
     ),
     h(
       "div.sheet-body",
@@ -163,6 +162,13 @@ export function sheetDialog(sheet) {
           "p.note.marked",
           "Marked characters are invisible or not ASCII. A name that has them may only look like one you know.",
         ),
+      // What the heading cut short must be read too.
+      facts(
+        [
+          ["Call", labelOf(prompt)],
+          ["Agent", prompt.agent_sub],
+        ].map(([name, text]) => [name, text.length > LONGEST_HEADING && code(text)]),
+      ),
       shown?.view ??
         (!isOver &&
           (sheet.loadProblem
@@ -173,7 +179,7 @@ export function sheetDialog(sheet) {
     h(
       "div.sheet-news",
       { tabindex: -1, after: takeFocus },
-      !isOver && shown && !sheet.hasRead && button(".rest", "More below: read on to allow ↓", pageDown),
+      !isOver && shown && !sheet.hasRead && button(".rest", "More below: read on ↓", pageDown),
       !isOver &&
         shown &&
         sheet.hasRead &&
