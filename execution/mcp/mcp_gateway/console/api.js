@@ -31,7 +31,8 @@ function leave(why) {
 async function send(path, { method = "GET", query = {}, body, signal, secret }) {
   const session = localStorage.getItem(SESSION);
   const headers = { Authorization: `Bearer ${secret ?? session}`, ...(body && { "Content-Type": "application/json" }) };
-  const response = await fetch(`${path}?${searchOf(query)}`, { method, headers, signal, body: JSON.stringify(body) });
+  const json = typeof body === "string" ? body : JSON.stringify(body);
+  const response = await fetch(`${path}?${searchOf(query)}`, { method, headers, signal, body: json });
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   // A proxy in front may say 401 for reasons of its own.

@@ -12,6 +12,8 @@ import { recordTable } from "./records.js";
 
 const RECENT_CALLS = 8;
 const CHANGES = 20;
+// The history costs the server most, so it is asked for last and seldom.
+const HISTORY_MS = 30_000;
 const MODES = {
   permissive: "It may call any tool. Only denies and the ACL bind it; the entries that allow are not checked yet.",
   shadow: "It may call any tool that the ACL does not deny. What its grant would deny or ask about is only recorded.",
@@ -206,13 +208,17 @@ export function agentPage({ name: subject = "", changes }) {
       ),
       actions(h("a", { href: href("audit", { agent: subject, period: "all" }) }, "All calls")),
     ),
-    section(
-      "History",
-      whenLoaded(fetched(`${path}/history`, { limit }), ({ changes }) => [
-        changes.length ? table(HISTORY_COLUMNS, changes, (it) => it.changed_at) : empty("No change is recorded."),
-        changes.length >= limit &&
-          h("a", { href: href("agent", { name: subject, changes: limit * 5 }) }, "Show older changes"),
-      ]),
-    ),
+    (profile.data || profile.error) &&
+      section(
+        "History",
+        whenLoaded(
+          fetched(`${path}/history`, { limit }, () => HISTORY_MS),
+          ({ changes }) => [
+            changes.length ? table(HISTORY_COLUMNS, changes, (it) => it.changed_at) : empty("No change is recorded."),
+            changes.length >= limit &&
+              h("a", { href: href("agent", { name: subject, changes: limit * 5 }) }, "Show older changes"),
+          ],
+        ),
+      ),
   ];
 }

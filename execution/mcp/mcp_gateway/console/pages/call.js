@@ -8,7 +8,9 @@ import { allowForAWhile, checkCall, editGrant } from "./changes.js";
 import { resultOf } from "./records.js";
 
 // Another entry would change nothing for a call that is denied on other grounds, such as a deny or a suspension.
-const ALLOWABLE = ["not_granted", "constraint", "shadow_deny"];
+const ALLOWABLE = ["not_granted", "constraint"];
+
+const RUNNING_MS = 15_000;
 
 function story(lines) {
   const groups = [];
@@ -39,7 +41,7 @@ function callView({ record, op, lines }) {
         "div.toolbar",
         isCall &&
           ALLOWABLE.includes(record.decision) &&
-          button(".primary", "Allow for an hour", () => allowForAWhile(subject, op)),
+          button(".primary", "Allow for an hour", () => allowForAWhile(subject, op, record.commands)),
         isCall && button("", "Check under today's policy", () => checkCall(subject, { call: op, args, operator })),
         button("", "Edit grant", () => editGrant(subject)),
       ),
@@ -47,4 +49,8 @@ function callView({ record, op, lines }) {
   ];
 }
 
-export const callPage = ({ id = "" }) => whenLoaded(fetched(`/calls/${encodeURIComponent(id)}`), callView);
+// Only a call that is still running has more to tell.
+const whileRunning = (story) => story?.record.outcome === "unknown" && RUNNING_MS;
+
+export const callPage = ({ id = "" }) =>
+  whenLoaded(fetched(`/calls/${encodeURIComponent(id)}`, {}, whileRunning), callView);

@@ -77,7 +77,19 @@ export function takeStep(subject, step) {
   });
 }
 
-export const allowForAWhile = (subject, op) =>
+/** The constraints go in as they were typed, since parsing them here would round a large number. */
+function withConstraints(body, constraints) {
+  if (!constraints) return body;
+  try {
+    JSON.parse(constraints);
+  } catch {
+    throw Object.assign(new Error('the constraints are not JSON; write them as {"max_amount": 500}'), { status: 400 });
+  }
+  return `{"param_constraints": ${constraints}, ${JSON.stringify(body).slice(1)}`;
+}
+
+/** `commands` are those of a shell's denied call. */
+export const allowForAWhile = (subject, op, commands = []) =>
   openForm({
     title: "Allow for a while",
     body: [
@@ -85,9 +97,13 @@ export const allowForAWhile = (subject, op) =>
         "p",
         "This adds an entry for ",
         code(subject),
-        " that ends by itself. It covers every call of that tool, not one call, and lifts no deny.",
+        " that ends by itself, and lifts no deny. Without constraints or rules it covers every call of the tool, but passes no cap that the grant has.",
       ),
       field("Call", "op", { value: op, required: true, placeholder: "tool:wallet:send" }),
+      field("Constraints as JSON, to bound it or to raise a cap", "constraints", {
+        placeholder: '{"max_amount": 500}',
+      }),
+      (!op || commands.length > 0) && editor("Rules for a shell, one on each line", "rules", commands.join("\n"), 2),
       choice("For", "for", [
         ["1h", "1 hour"],
         ["15m", "15 minutes"],
@@ -97,8 +113,9 @@ export const allowForAWhile = (subject, op) =>
       reasonField({ autofocus: Boolean(op) }),
     ],
     action: "Allow",
-    async submit(values) {
-      const { op, expires_at: end, notes } = await post(subject, "allow", values);
+    async submit({ constraints, rules = "", ...body }) {
+      if (rules.trim()) body.rules = rules.trim().split(/\s*\n\s*/);
+      const { op, expires_at: end, notes } = await post(subject, "allow", withConstraints(body, constraints.trim()));
       return [
         code(op),
         " is allowed until ",
