@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 from playwright.sync_api import expect
@@ -219,7 +220,15 @@ def test_allow_waits_until_every_argument_has_been_in_view_and_text_stays_text(p
     phone.press("Next prompt (1 waiting)")
     expect(dialog.get_by_text("<img src=x>bc1q\u0430lice\\u{202e}\\u{3164}")).to_be_in_viewport()
     expect(dialog.get_by_text("invisible or not ASCII")).to_be_in_viewport()
-    phone.press(re.compile("10,005 characters not shown"))
+    to_the_end = partial(dialog.get_by_role("region").evaluate, "it => it.scrollTo(0, it.scrollHeight)")
+    to_the_end()
+    phone.sees("10,005 characters not shown", "A part is not shown", within=dialog)
+    page.wait_for_timeout(700)
+    expect(phone.button("Allow once")).to_be_disabled()
+    phone.press(re.compile("A part is not shown"))
+    expect(more).to_be_visible()
+    to_the_end()
+    expect(phone.button("Allow once")).to_be_enabled()
     phone.sees("bank:<b>send</b>", "__all", 'mend"', within=dialog)
     assert odd.waits
     odd.withdraw()
@@ -246,6 +255,15 @@ def test_two_operators_approve_a_lasting_prompt_and_an_allowance_is_ended(host, 
     assert host.gate(agent).authorize("bank", "wire", STRANGER)
     seat.is_told("The gate let the call through")
     seat.press("Close")
+
+    payment = pay(PAYMENT, "wire", GRANTGATE_CONSENT_TIMEOUT="0.5")
+    seat.press("Deny")
+    seat.is_told("Denied by you")
+    seat.press("Close")
+    seat.press("Take back")
+    seat.submit("Take back")
+    seat.sees("The answer no longer stands")
+    assert finance.get("/allowances").json()["answered"] == []
 
     payment = pay()
     seat.sees("For session", within=seat.dialog)
@@ -436,6 +454,17 @@ def test_from_a_run_to_a_denied_call_which_is_allowed_for_an_hour_and_then_by_an
     assert not gate.authorize("bank", "balance")
 
 
+def test_allowing_a_denied_command_does_not_open_the_whole_shell(host, phone, agent):
+    host.grant({"op": "builtin:Bash", "rules": ["git status:*"]}, sub=agent)
+    shell = partial(host.gate(agent).authorize, "builtin", "Bash", kind="builtin")
+    phone.open(f"call?id={shell({'command': 'git status && make test'}).call_id}")
+    phone.press("Allow for an hour")
+    phone.submit("Allow", Reason="a release")
+    phone.sees("is allowed until")
+    assert shell({"command": "git status && make test"})
+    assert not shell({"command": "make deploy"})
+
+
 def test_a_team_admin_searches_the_trail_and_sees_each_row_that_binds_the_team(browser, host, server, agent):
     team, crane = agent.partition("/")[0], agent.replace("heron", "crane")
     server.token("team-lead", admin=f"{team}/*")
@@ -453,6 +482,10 @@ def test_a_team_admin_searches_the_trail_and_sees_each_row_that_binds_the_team(b
 
     with seated(browser, host, server, "team-lead") as seat:
         main, rows = seat.main, seat.main.locator("tbody tr")
+        seat.follow("Agents")
+        seat.sees("No agent has a grant")
+        seat.open("agent?name=*")
+        seat.sees("not an admin")
         seat.follow("ACL")
         expect(rows.filter(has_text=f"{team}:wipe")).to_have_count(2)
         expect(seat.button("Remove", rows.filter(has_text="*/crane"))).to_have_count(0)

@@ -27,12 +27,18 @@ const listed = (prompt) => state.prompts?.find((it) => it.consent_id === prompt.
 const shortened = (text) => (text.length > LONGEST_HEADING ? `${text.slice(0, LONGEST_HEADING)}...` : text);
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
+/** Done once for each scale, and not for each tick of the clock. */
+function layOut(sheet, scale) {
+  const showMore = () => layOut(sheet, scale * 4);
+  update(sheet, { shown: { ...argumentList(sheet.detail.arguments, scale, showMore), showMore }, hasRead: false });
+}
+
 export async function openSheet(prompt) {
   const sheet = {
     prompt,
     detail: null,
     loadProblem: null,
-    extra: {},
+    shown: null,
     mayDeny: false,
     mayAllow: false,
     hasRead: false,
@@ -45,6 +51,7 @@ export async function openSheet(prompt) {
       const detail = await api(pathOf(prompt), { query: { format: "text" }, patience: PATIENCE_MS });
       if (!detail.arguments) break;
       update(sheet, { detail, loadProblem: null });
+      layOut(sheet, 1);
       await pause(READING_MS);
       return update(sheet, { mayAllow: true });
     } catch (error) {
@@ -103,7 +110,7 @@ function details(sheet, prompt) {
   ]);
 }
 
-/** Allow waits until the end of the arguments has been in view. */
+/** Allow waits until the arguments are whole, and their end has been in view. */
 function measure(sheet, body) {
   const list = body.querySelector(".arguments");
   const isRead = list && list.getBoundingClientRect().bottom <= body.getBoundingClientRect().bottom + 12;
@@ -111,14 +118,13 @@ function measure(sheet, body) {
 }
 
 export function sheetDialog(sheet) {
-  const { answer, detail } = sheet;
+  const { answer, detail, shown } = sheet;
   const prompt = (sheet.prompt = listed(sheet.prompt) ?? sheet.prompt);
   const hasLeft = !listed(prompt) || secondsLeft(prompt) === 0;
   const whileOpen = (data) => data && !isSettled(data) && (hasLeft && !prompt.lasting ? POLL_MS : RETRY_MS);
   const status = hasLeft || answer ? fetched(pathOf(prompt), {}, whileOpen).data : null;
   const isOver = hasLeft || answer?.state === "taken" || (status && status.state !== "pending");
   const report = ending(sheet, status, hasLeft);
-  const shown = detail && argumentList(detail.arguments, sheet.extra);
   const others =
     state.prompts?.filter((it) => it.consent_id !== prompt.consent_id && it.decisions.includes("allow")) ?? [];
   const close = () => state.sheet === sheet && update({ sheet: null });
@@ -126,7 +132,7 @@ export function sheetDialog(sheet) {
     !isOver &&
     answer?.state !== "sending" &&
     prompt.decisions.includes(decision) &&
-    (decision.startsWith("allow") ? sheet.mayAllow && sheet.hasRead : sheet.mayDeny);
+    (decision.startsWith("allow") ? sheet.mayAllow && sheet.hasRead && shown.isWhole : sheet.mayDeny);
   const pageDown = (event) => {
     const body = event.target.closest("dialog").querySelector(".sheet-body");
     body.scrollBy(0, body.clientHeight * 0.8);
@@ -184,7 +190,7 @@ export function sheetDialog(sheet) {
         shown &&
         sheet.hasRead &&
         !shown.isWhole &&
-        notice("warn", "A part of the arguments is not shown yet."),
+        button(".rest", "A part is not shown: show more to allow", shown.showMore),
       !isOver && !report && state.outage && notice("warn", sentence(state.outage)),
       !isOver &&
         !report &&
