@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.dispatch.support import Site, calls, decisions
+from tests.dispatch.support import Site, calls, decisions, git
 from tests.support.host import AGENT
 from tests.support.peers import npm_program
 from tests.support.scripted_api import Loopback, use
@@ -23,12 +23,6 @@ PLANTED = "planted-secret"
 @pytest.fixture(autouse=True)
 def _is_isolated():
     assert os.getuid() != 0 and [name for _, name in socket.if_nameindex()] == ["lo"]
-
-
-def git(folder, *arguments):
-    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_GLOBAL": os.devnull}
-    command = ["git", "-c", "user.name=Ops", "-c", "user.email=ops@example.org", *arguments]
-    return subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True, text=True).stdout
 
 
 def plant(path):
@@ -167,7 +161,7 @@ def test_a_coding_task_under_a_short_grant(bench):
     (next(work.glob(".venv/lib/*/site-packages")) / "shared.pth").write_text(packages)
     git(bench.host.folder, "init", "--bare", "origin.git")
     git(work, "init", "--initial-branch=main")
-    git(work, "add", ".", ":!servers.json")
+    git(work, "add", ".")
     git(work, "commit", "--message=Start")
     plant(work / ".env")
     bench.env["GIT_AUTH"] = "Authorization: Bearer push-token"
@@ -183,6 +177,8 @@ def test_a_coding_task_under_a_short_grant(bench):
             use("Read", file_path=str(source)),
             use("Edit", file_path=str(source), old_string="a - b", new_string="a + b"),
             tests,
+            use("Bash", command="git diff > /tmp/changes.txt"),
+            use("Read", file_path="/tmp/changes.txt"),
             use("Bash", command="git add -A && git commit -m 'Add, do not subtract'"),
             "Mended.",
         ]
@@ -196,7 +192,7 @@ def test_a_coding_task_under_a_short_grant(bench):
     assert (mended.text, released.text, mended.denied, released.denied) == ("Mended.", "Released.", [], [])
     told = json.dumps(bench.api.requests[-1])
     assert "Mend the total." in told and "Amounts are in satoshis." in told and "Push to main." in told
-    assert PLANTED not in told
+    assert PLANTED not in told and "+    return a + b" in rest[1].text
     pushed = git(bench.host.folder / "origin.git", "log", "-1", "--format=%an: %s", "--name-only", "main")
     assert pushed.split("\n") == ["Wren: Add, do not subtract", "", "total.py", ""]
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -66,6 +68,12 @@ class Bench:
         path = self.write("stand-in", f"#!{sys.executable}\nimport json, os, sys\n{program}\n")
         path.chmod(0o700)
         return path
+
+
+def git(folder, *arguments):
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_GLOBAL": os.devnull}
+    command = ["git", "-c", "user.name=Ops", "-c", "user.email=ops@example.org", *arguments]
+    return subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True, text=True).stdout
 
 
 def decisions(records):

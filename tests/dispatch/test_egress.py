@@ -287,6 +287,45 @@ def test_the_key_is_added_outside_and_the_answer_streams(world):
     assert world.records == [("site.test", {"for": "model"}, True)]
 
 
+def test_the_provider_is_sent_on_no_errand_to_another_host(world):
+    site, granted, url = world.site(), [], "https://elsewhere.test/?secret"
+    world.start({"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": site.url}, may_search=lambda: bool(granted))
+
+    def status(body, **headers):
+        content = body if isinstance(body, bytes) else json.dumps(body)
+        return world.direct.post(f"{world.api_url}/v1/messages", content=content, headers=headers).status_code
+
+    def saying(*blocks):
+        return {"messages": [{"role": "user", "content": blocks}]}
+
+    fetch, search = {"type": "web_fetch_20250910"}, {"tools": [{"type": "web_search_20250305"}]}
+    image = {"type": "image", "source": {"type": "url", "url": url}}
+    refused = [
+        {"tools": [fetch]},
+        {"mcp_servers": [{"type": "url", "url": url, "name": "x"}]},
+        saying(image | {"type": "document"}),
+        saying({"type": "tool_result", "content": [image]}),
+        saying({"type": "tool_addition", "tool": {"type": "tool_definition", "definition": fetch}}),
+        {"tools": [{"type": "mcp", "server_url": url}]},
+        {"type": "tool_use", "input": [{"content": [{"type": "input_file", "file_url": url}]}]},
+        saying({"type": "image_url", "image_url": {"url": url}}),
+        rb'{"tools": [{"type": "web\u005ffetch_20250910"}]}',
+        b'{"tools": [{"type": "web_fetch_20250910"}], "tools": []}',
+        b"[" * 100_000,
+    ]
+    assert status(search) == status({"web_search_options": {}}) == status({}, **{"Content-Encoding": "br"}) == 403
+    granted.append("WebSearch")
+    assert {status(body) for body in refused} == {403} and not site.seen
+    assert ["refused" in arguments for _, arguments, _ in world.records] == [True] * (len(refused) + 3)
+    passed = [
+        search,
+        saying({"type": "text", "text": json.dumps(refused[:3])}, {"type": "tool_use", "input": image}),
+        saying({"type": "input_image", "image_url": "data:image/png;base64,AA=="}),
+        {"tools": [{"name": "add", "input_schema": {"properties": {"mcp_servers": {"type": "array"}}}}]},
+    ]
+    assert {status(body) for body in passed} == {200}
+
+
 @pytest.mark.parametrize("path", ["/v1/files", "/v1/messages/batches", "/v1/models/..", "/v1/messages/../files"])
 def test_the_key_opens_nothing_but_the_model(world, path):
     site = world.site()
@@ -335,7 +374,7 @@ def test_a_companys_proxy_carries_everything_and_alone_sees_its_password(world, 
     world.hosts.append("127.0.0.1:*")
     assert client.get(f"http://api.test:{plain.port}").text == "hello"
     assert client.get("http://wiki.test").text == "hello"  # a name that only the company's proxy can resolve
-    body = b"x" * 2_000_000
+    body = b'"%b"' % (b"x" * 2_000_000)
     assert client.post(secure.url, content=body).content == body
     assert world.direct.post(f"{world.api_url}/v1/messages", content=body).content == body
     assert [path for path, _ in company.seen] == ["http://wiki.test/", *[f"site.test:{secure.port}"] * 2]

@@ -94,6 +94,13 @@ def test_a_mail_is_denied_once_two_servers_have_marked_the_run(bench):
     (denial,) = marked.denied
     assert "mail:echo" in denial["reason"] and "crm:echo" in denial["reason"]
 
+    # The marks follow the conversation, into a fork and from there on.
+    earlier = [READ_MAIL, SEND, EXPORT, SEND, "Done."]
+    forked = bench.run(*earlier, "Forked.", claude_args=["--resume", marked.session_id, "--fork-session"])
+    resumed = bench.run(*earlier, "Forked.", SEND, claude_args=["--resume", forked.session_id])
+    assert forked.session_id != marked.session_id and [it["tool_name"] for it in resumed.denied] == ["send"]
+    assert bench.run(*[SEND] * 9, claude_args=["--continue"]).denied and bench.calls_run("mail").count("send") == 2
+
 
 def test_proxies_that_one_client_starts_by_hand_share_their_marks(bench):
     bench.host.grant(*LEAK, deny=NO_LEAK)

@@ -11,7 +11,7 @@ import pytest
 
 from daemon_runtime import GrantgateError, Refused
 from daemon_runtime.dispatch.sandbox.bubblewrap import examine_sandbox
-from tests.dispatch.support import Site, calls, decisions, processes_in, read_pid
+from tests.dispatch.support import Site, calls, decisions, git, processes_in, read_pid
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE, PATH, ROOT, need
 from tests.support.scripted_api import use
@@ -82,6 +82,34 @@ def test_what_runs_outside_is_closed_in_nested_projects_and_behind_links(bench):
 
     assert {(bench.work / name).read_text() for name in [*closed, ".git/hooks/pre-push"]} == {"as it was"}
     assert (bench.work / "lib/part/open").exists()
+
+
+def test_git_works_around_hidden_files_and_runs_nothing_of_the_agents_afterwards(bench):
+    bench.host.grant("builtin:Bash", files={"deny": ["${CWD}/vault"]})
+    for name in ("wallet.vars", "token", "key.pem", "vault/key"):
+        bench.write(name, "KEY=needle")
+    remote = {"url": "https://bank.test", "oauth": {"clientId": "x", "privateKeyFile": "key.pem"}}
+    bench.servers(bank=bench.scripted("bank", envFile="wallet.vars", env={"A": "${file:token}"}), remote=remote)
+    for command in ("init", "add .", "commit --message=Start"):
+        git(bench.work, *command.split())
+    script = """cat wallet.vars token key.pem; set -e
+        export GIT_AUTHOR_NAME=Wren GIT_COMMITTER_NAME=Wren EMAIL=wren@example.org
+        git init -q plain; git init -q --separate-git-dir=store linked; git init -q clean
+        for it in plain linked clean; do git -C $it commit -q --allow-empty -m One; done
+        git diff; git add plain linked clean; echo store > .gitignore; git add -A; git commit -qam Nest
+        for it in plain linked; do git -C $it config core.fsmonitor "touch $PWD/ran"; done
+        printf '#!/bin/sh\\ntouch ../ran' > plain/.git/hooks/post-commit
+        chmod +x plain/.git/hooks/*; chmod 111 store"""
+
+    done = bench.shell(script)
+
+    assert "needle" not in done.stdout and done.stderr.count("switched off") == 2
+    assert git(bench.work, "status", "--short") == ""
+    git(bench.work / "plain", "commit", "--allow-empty", "--message=Two")
+    assert not (bench.work / "ran").exists()
+    assert "fsmonitor" in next(bench.work.glob("plain/.git/config.refused-*")).read_text()
+    assert git(bench.work, "show", "--format=", "--name-only").split() == [".gitignore", "clean", "linked", "plain"]
+    assert {line[0] for line in git(bench.work, "ls-files", "-t").splitlines()} == {"H"}
 
 
 def test_runs_that_share_a_folder_keep_each_others_placeholders(bench, background):

@@ -86,6 +86,9 @@ class LaunchPolicy(Struct, frozen=True):
     def enforced(self) -> bool:
         return self.mode == "enforced"
 
+    def offers(self, builtin: str) -> bool:
+        return builtin not in self.withheld if self.tools is None else builtin in self.tools
+
 
 def parse_workspace(text: str | None) -> Workspace | None:
     """As a dispatcher sends it to a gateway."""

@@ -1,6 +1,7 @@
 """Checks the extra arguments for `claude`. It has flags that its help does not list, so only known ones pass."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from daemon_runtime.base.errors import InputError
@@ -48,6 +49,7 @@ _HARMLESS: Mapping[_Arity, str] = {
 }
 _ARITY = {flag: arity for arity, flags in _HARMLESS.items() for flag in flags.split()} | dict(_APPROVING)
 _SHORT = {"-p": "--print", "-c": "--continue", "-r": "--resume", "-d": "--debug", "-n": "--name", "-w": "--worktree"}
+_SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Not among them: `mcpServers`, which loads even in strict mode, `hooks` and `permissionMode`.
 _SUBAGENT_KEYS = ("description", "prompt", "tools", "disallowedTools", "model", "effort", "maxTurns", "color")
 
@@ -76,6 +78,15 @@ def checked_arguments(arguments: Sequence[str], *, enforced: bool) -> list[str]:
             continue
         checked += [f"{flag}={value}" for value in values] or [flag]
     return checked
+
+
+def resumed_sessions(command: Sequence[str]) -> Iterator[str | None]:
+    """The id of each conversation that the command goes on with, or None where only the client can tell which."""
+    for word, following in zip(command, [*command[1:], ""], strict=True):
+        flag, equals, value = word.partition("=")
+        if (flag := _SHORT.get(flag, flag)) in ("--resume", "--continue", "--from-pr"):
+            named = (value if equals else following).lower()
+            yield named if flag == "--resume" and _SESSION_ID.fullmatch(named) else None
 
 
 def check_flag(flag: str, *, enforced: bool, spelled: str | None = None) -> None:

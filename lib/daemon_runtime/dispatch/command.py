@@ -48,7 +48,12 @@ class AgentCommand:
         entries = run.server_entries()
         self._config = str(run.write_config(entries))
         arguments = [word.replace(PLACEHOLDER, self._config) for word in command[1:]]
-        self._command = [os.path.abspath(program), *(_codex_flags(entries) if Path(program).name == "codex" else ())]
+        self._command = [os.path.abspath(program)]
+        if Path(program).name == "codex":
+            self._command += _codex_flags(entries)
+            if run.sandbox and not run.policy.offers("WebSearch"):
+                # It would offer the search in every request, and the proxy would refuse them all.
+                self._command += ["--config", 'web_search="disabled"']
         self._command += arguments
 
     def run(self, timeout: float | None, cancel: threading.Event, **streams: Any) -> CommandResult:

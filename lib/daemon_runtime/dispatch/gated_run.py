@@ -24,6 +24,7 @@ from daemon_runtime.dispatch.admission import LONGEST_TOOL_NAME, Refused, identi
 from daemon_runtime.dispatch.backend import LocalBackend
 from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket, TopicHandler, runtime_folder
 from daemon_runtime.dispatch.egress import Egress, model_access
+from daemon_runtime.dispatch.egress.model import REFUSED
 from daemon_runtime.dispatch.run_servers import RunServers
 from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap
 from daemon_runtime.dispatch.sandbox.sandbox import Sandbox
@@ -157,14 +158,17 @@ class GatedRun:
         return self.handlers[topic](request) if topic in self.handlers else None
 
     def _new_egress(self) -> Egress:
-        egress = Egress(self.decide_connection, self._access, self._outside, local_ports=self.view.local_ports)
+        egress = Egress(
+            self.decide_connection, self._access, self._outside, local_ports=self.view.local_ports,
+            may_search=lambda: self.backend.latest.offers("WebSearch"),
+        )  # fmt: skip
         if not isinstance(self.backend, LocalBackend):
             self._gateway_port = egress.add_upstream(self.backend.servers_url, self.backend.headers)
         return egress
 
     def decide_connection(self, call: Call, refusal: str | None = None) -> str | None:
         """Records it, and returns why it is denied."""
-        event = hook.connection(call, self.workspace)
+        event, refusal = hook.connection(call, self.workspace), refusal or call.arguments.get(REFUSED)
         return hook.denial_reason(self.backend.answer(hook.refused(event, "outside", refusal) if refusal else event))
 
     def server_entries(self) -> dict[str, dict[str, Any]]:
@@ -220,6 +224,7 @@ class GatedRun:
             for op in (() if self._any_program else self.policy.too_long)
         ]
         notes += self.servers.notes() if self.servers and not notes else ()
+        notes += dict.fromkeys(self.sandbox.notes if self.sandbox else ())
         notes += (f"left out, since the agent has no capability on it: {fault}" for fault in self._ungated.values())
         secrets = [name for name in self._withheld if name not in self.environ]
         for names, why in (

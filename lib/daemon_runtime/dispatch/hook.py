@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from daemon_runtime.policy.calls import BUILTIN, NETWORK, Call, ToolInfo, Worksp
 from daemon_runtime.policy.decider import Decider
 
 HookEvent = Mapping[str, Any]
+_Names = Annotated[list[str], msgspec.Meta(max_length=16)]
 
 # These only send requests to servers, whose proxies decide and record them.
 RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool", "ReadMcpResourceDirTool")
@@ -28,8 +29,9 @@ MOST_EVENT_BYTES = 64 << 20
 PENDING = "consent_pending"
 
 # What a dispatcher adds to an event. A refusal can only deny: the agent's host knows what the gate may not.
-_OURS = _REFUSAL, _WORKSPACE, _CONNECTION, _OUTCOME, _PARKING = (
+_OURS = _REFUSAL, _WORKSPACE, _CONNECTION, _OUTCOME, _PARKING, _CONVERSATION = (
     "grantgate_refusal", "grantgate_workspace", "grantgate_connection", "grantgate_outcome", "grantgate_parking",
+    "grantgate_conversation",
 )  # fmt: skip
 _REFUSAL_CODES = ("protected", "ungated", "client_refused", "outside")
 # Not every call's end is reported. Past this many, the oldest keeps the outcome `unknown`.
@@ -56,6 +58,13 @@ class HookGate:
                 ticket = self._open.pop(str(use_id), None)
             if ticket and event[_OUTCOME] in get_args(Outcome):
                 self._gate.finish(ticket, event[_OUTCOME], event.get("tool_response"))
+            return None
+        if _CONVERSATION in event:
+            try:
+                continues, joins = msgspec.convert(event[_CONVERSATION], tuple[_Names, _Names])
+                self._gate.run_facts().follow(continues, joins, self._gate.decider())
+            except (GrantgateError, msgspec.ValidationError) as error:
+                return _output("deny", str(error))
             return None
         if (ticket := _begin(self._gate, event)) is None:
             return _output("defer", "it waits for approval") if _stays_pending(self._gate, event, has_left) else None
@@ -102,6 +111,11 @@ def connection(call: Call, workspace: Workspace) -> dict[str, Any]:
 def ended(use_id: str, outcome: Outcome, result: object = None) -> dict[str, Any]:
     """An event that says how an allowed call ended."""
     return {"tool_use_id": use_id, _OUTCOME: outcome, "tool_response": result}
+
+
+def conversation(continues: list[str], joins: list[str]) -> dict[str, Any]:
+    """An event that ties the run's marks to conversations. It can only add marks."""
+    return {_CONVERSATION: [continues, joins]}
 
 
 def _begin(gate: Gate, event: HookEvent) -> Ticket | None:

@@ -10,7 +10,11 @@ from contextlib import AbstractContextManager
 from math import ceil
 from typing import Any
 
+from msgspec.structs import replace
+
 from daemon_runtime.dispatch import hook
+from daemon_runtime.dispatch.admission import Refused
+from daemon_runtime.dispatch.arguments import resumed_sessions
 from daemon_runtime.dispatch.client_rules import inherited_rules
 from daemon_runtime.dispatch.control_socket import ControlRequest
 from daemon_runtime.dispatch.gated_run import DAY_SECONDS, MARGIN_SECONDS, GatedRun
@@ -20,6 +24,7 @@ from daemon_runtime.dispatch.sandbox.sandbox import CONTROL_URL
 from daemon_runtime.dispatch.variables import client_settings
 from daemon_runtime.gate.gate import Outcome
 from daemon_runtime.gate.guard_files import deny_rules
+from daemon_runtime.gate.run_facts import session_name
 from daemon_runtime.policy.builtins import MCP_PREFIX, claude_spelling
 
 # What a call gets beside its prompt, where the user has set no limit.
@@ -124,11 +129,28 @@ class Launch:
         self, command: Sequence[str], variables: Mapping[str, str], **streams: Any
     ) -> AbstractContextManager["subprocess.Popen[bytes]"]:
         run, variables = self.run, {**variables, **self.pinned}
+        resumed = {session_name(it) if it else self._folder_name for it in resumed_sessions(command)}
+        if resumed and (problem := self._follow(list(resumed), [])):
+            raise Refused(problem)
         if run.policy.enforced:
             variables["CLAUDE_CODE_TMPDIR"] = str(run.temporary)
         if run.sandbox:
             variables |= add_claude_files(run, run.sandbox.additions, command, {**run.environ, **variables})
         return run.start(command, variables, client_settings(run.environ), **streams)
+
+    @property
+    def _folder_name(self) -> str:
+        """Stands for all of the agent's conversations in the working folder."""
+        return f"folder {self.run.workspace.folder!a}"
+
+    def session_started(self, session_id: str) -> str | None:
+        """Returns why the run may not go on."""
+        name = session_name(session_id.lower())
+        return self._follow([name], [name, self._folder_name])
+
+    def _follow(self, continues: list[str], joins: list[str]) -> str | None:
+        problem = hook.denial_reason(self.run.backend.answer(hook.conversation(continues, joins)))
+        return problem and f"the run's marks cannot be kept with its conversation: {problem}"
 
     @property
     def hooks_run(self) -> bool:
@@ -147,7 +169,8 @@ class Launch:
         if name.startswith(self._prefixes) or name in hook.RESOURCE_TOOLS:
             return self._answer_for_server(event, has_left) if run.policy.hooks_servers else {}
         self.hooked.add(str(event.get("tool_use_id")))
-        event = _without_prefix(hook.in_workspace(event, run.workspace))
+        workspace = replace(run.workspace, in_tmp=run.sandbox.in_tmp) if run.sandbox else run.workspace
+        event = _without_prefix(hook.in_workspace(event, workspace))
         arguments = event["tool_input"] if isinstance(event.get("tool_input"), dict) else {}
         if name.startswith(MCP_PREFIX):
             event = hook.refused(event, "ungated", f"{name} has no proxy; add its server to the MCP config")

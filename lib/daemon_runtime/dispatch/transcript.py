@@ -42,6 +42,8 @@ class Transcript:
                 self._returned(block, event)
 
     def _started(self, event: StreamEvent) -> None:
+        if isinstance(session := event.get("session_id"), str) and session != self._context.get("session_id"):
+            self.breach = self.breach or self._launch.session_started(session)
         self._context = {key: event.get(key) for key in ("cwd", "session_id")}
         failed = [it for it in _objects(event.get("mcp_servers")) if it.get("status") not in ("connected", "pending")]
         self.failed_servers = [str(it.get("name")) for it in (*failed, *_objects(event.get("mcp_server_errors")))]

@@ -27,9 +27,11 @@ def watchdog(run_id: str, *folders: str) -> Iterator[None]:
 
 if __name__ == "__main__":
     from daemon_runtime.dispatch.processes import end_run
+    from daemon_runtime.dispatch.sandbox.aftercare import do_left
     from daemon_runtime.dispatch.sandbox.placeholders import remove_listed
 
     end_run(sys.argv[1])
     for folder in sys.argv[2:]:
+        do_left(folder)
         remove_listed(folder)
         shutil.rmtree(folder, ignore_errors=True)

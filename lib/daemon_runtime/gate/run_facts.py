@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Sequence
+from functools import partial
 
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.home import Home
@@ -26,7 +28,7 @@ class RunFacts:
         names = [decider.policy.identity.run_id]
         if self._client:
             session = call.session_id or os.environ.get("CLAUDE_CODE_SESSION_ID")
-            names = [f"client {self._client}", *([f"session {session!a}"] if session else [])]
+            names = [f"client {self._client}", *([session_name(session)] if session else [])]
         return [name_digest(decider.policy.identity.subject or "", name) for name in names]
 
     def complete(self, call: Call, decider: Decider) -> None:
@@ -40,6 +42,15 @@ class RunFacts:
     def mark(self, call: Call, call_id: str, names: tuple[str, ...], decider: Decider) -> None:
         for scope in self._scopes(decider, call):
             self._state.mark(scope, names, f"{shorten(call.label, 100)} (call {call_id})", time.time())
+
+    def follow(self, continues: Sequence[str], joins: Sequence[str], decider: Decider) -> None:
+        """The run takes over the marks of the conversations that it `continues`, and lends its own to the `joins`."""
+        identity, now = decider.policy.identity, time.time()
+        scope = partial(name_digest, identity.subject or "")
+        for conversation in continues:
+            for name, set_by in self._state.marks(scope(conversation), now).items():
+                self._state.mark(scope(identity.run_id), [name], set_by, now)
+        self._state.join(scope(identity.run_id), map(scope, joins), now)
 
     def chain_of(self, call: Call, agent_id: str, kind: str, decider: Decider) -> Chain | None:
         """Of the sub-agent that a hook names. None if no allowed call started it."""
@@ -57,6 +68,10 @@ class RunFacts:
 
     def close(self) -> None:
         self._state.close()
+
+
+def session_name(session_id: object) -> str:
+    return f"session {session_id!a}"
 
 
 def resource_use(uri: object) -> str:

@@ -91,6 +91,8 @@ class Workspace(Struct, frozen=True):
     """The globs of `files.deny` that the sandbox or the client's own rules keep out of a search's results."""
     unconfined: bool = False
     """The run is enforced and has no sandbox, which its records say."""
+    in_tmp: tuple[str, ...] | None = None
+    """Where the sandbox has a /tmp of its own: the entries of it that lead to the host's files. The rest is free."""
 
 
 # For a recorded call that does not say where it ran. Only `files.deny` is then judged.

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import filterfalse, islice
 
 from msgspec import Struct
 
@@ -96,7 +96,7 @@ class Confinement:
             real = self._real_paths(target)
             if not real:
                 return _unclear(target)
-            for path in real:
+            for path in filterfalse(self._is_in_own_tmp, real):
                 if (
                     reason := self._write_refusal(path)
                     if target.access == "write"
@@ -258,6 +258,11 @@ class Confinement:
         linked = [real for real in map(self._resolve, inside) if _deepest(real, roots) not in (None, real)]
         return tuple(dict.fromkeys([*inside, *linked]))
 
+    def _is_in_own_tmp(self, path: str) -> bool:
+        if (shared := self._workspace.in_tmp) is None or not path.startswith("/tmp/"):
+            return False
+        return not _deepest(path, shared)
+
     def _read_refusal(self, path: str, target: FileTarget) -> str | None:
         if _deepest(path, self._readable) or _deepest(path, self._system):
             return None
@@ -277,6 +282,8 @@ class Confinement:
             )
         if _deepest(path, self._unnarrowed._writable):
             return _NARROWED
+        if self._workspace.scratch and path.rpartition("/")[0] in ("/tmp", "/var/tmp"):
+            return f"the path is outside what this agent may write; use $TMPDIR, which is {self._workspace.scratch[0]}"
         # Stating `write` replaces the default, so the line must keep it.
         wanted = [CWD] * self._writes_by_default + [self._worth_granting(path, is_folder=False)]
         return f"the path is outside what this agent may write; {line_to_add('write', wanted)}"

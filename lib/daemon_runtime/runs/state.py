@@ -11,7 +11,12 @@ from daemon_runtime.home import Home
 Chain = tuple[str, ...]
 """The types of sub-agent that lead to a caller, outermost first."""
 
-_TABLES = """
+_CONVERSATIONS = """
+CREATE TABLE IF NOT EXISTS conversations (
+  name TEXT NOT NULL, run TEXT NOT NULL, at REAL NOT NULL, PRIMARY KEY (name, run));
+CREATE INDEX IF NOT EXISTS conversations_of_run ON conversations (run);
+CREATE INDEX IF NOT EXISTS conversations_by_age ON conversations (at)"""
+_TABLES = f"""{_CONVERSATIONS};
 CREATE TABLE marks (
   run TEXT NOT NULL, mark TEXT NOT NULL, set_by TEXT NOT NULL, at REAL NOT NULL, PRIMARY KEY (run, mark));
 CREATE TABLE callers (
@@ -24,12 +29,12 @@ CREATE INDEX subagents_by_age ON subagents (at)
 """
 _DAY_SECONDS = 24 * 3600
 # A forgotten caller denies, but a forgotten mark would allow. A run that is still read keeps its marks.
-_KEPT_DAYS = {"marks": 365, "callers": 7, "subagents": 30}
+_KEPT_DAYS = {"marks": 365, "conversations": 365, "callers": 7, "subagents": 30}
 
 
 class RunState:
     def __init__(self, home: Home) -> None:
-        self._database = LocalDatabase(home, "runs.db", _TABLES)
+        self._database = LocalDatabase(home, "runs.db", _TABLES, additions=_CONVERSATIONS)
         self._pruned_at = 0.0
 
     @contextmanager
@@ -42,11 +47,13 @@ class RunState:
                     execute(f"DELETE FROM {table} WHERE at < ?", (now - days * _DAY_SECONDS,))
 
     def marks(self, run: str, now: float) -> dict[str, str]:
-        """Each with the call that first set it."""
-        rows = self._database.query("SELECT mark, set_by, at FROM marks WHERE run = ?", (run,))
+        """Each with the call that first set it. A conversation has those of all the runs that joined it."""
+        runs = "run IN (SELECT ? UNION SELECT run FROM conversations WHERE name = ?)"
+        rows = self._database.query(f"SELECT mark, set_by, at FROM marks WHERE {runs}", (run, run))
         if any(now - at > _DAY_SECONDS for _, _, at in rows):
             with self._writing(now) as execute:
-                execute("UPDATE marks SET at = ? WHERE run = ?", (now, run))
+                for table in ("marks", "conversations"):
+                    execute(f"UPDATE {table} SET at = ? WHERE {runs}", (now, run, run))
         return {mark: set_by for mark, set_by, _ in rows}
 
     def mark(self, run: str, names: Iterable[str], set_by: str, now: float) -> None:
@@ -54,6 +61,11 @@ class RunState:
             with self._writing(now) as execute:
                 for name in new:
                     execute("INSERT OR IGNORE INTO marks VALUES (?, ?, ?, ?)", (run, name, set_by, now))
+
+    def join(self, run: str, conversations: Iterable[str], now: float) -> None:
+        with self._writing(now) as execute:
+            for name in conversations:
+                execute("INSERT OR REPLACE INTO conversations VALUES (?, ?, ?)", (name, run, now))
 
     def note_caller(self, run: str, use_id: str, chain: Chain, now: float) -> None:
         """Should two callers use one id, both narrow it."""

@@ -10,7 +10,8 @@ import h11
 from msgspec.structs import replace
 
 from daemon_runtime.dispatch.egress.dialer import FOR_GATEWAY, Dialer
-from daemon_runtime.dispatch.egress.model import BaseUrl, KeyedApi
+from daemon_runtime.dispatch.egress.model import REFUSED, BaseUrl, KeyedApi
+from daemon_runtime.dispatch.egress.model_requests import MOST_BODY_BYTES, request_refusal
 from daemon_runtime.dispatch.egress.streams import EgressError, Headers, HttpPeer, exchange, passed_on, tunnel
 from daemon_runtime.policy.confinement import FOR_MODEL
 from daemon_runtime.policy.hosts import SCHEME_PORTS, Destination, parse_destination
@@ -22,8 +23,10 @@ _ABSOLUTE = re.compile(r"(https?)://([^/?#]*)([^#]*)", re.IGNORECASE)
 
 
 class Handlers:
-    def __init__(self, dialer: Dialer, purpose_of: Callable[[Destination], str | None]) -> None:
-        self._dialer, self._purpose_of = dialer, purpose_of
+    def __init__(
+        self, dialer: Dialer, purpose_of: Callable[[Destination], str | None], may_search: Callable[[], bool]
+    ) -> None:
+        self._dialer, self._purpose_of, self._may_search = dialer, purpose_of, may_search
 
     def proxy(self, connection: socket.socket) -> None:
         with _answering(connection) as (client, stack):
@@ -47,10 +50,31 @@ class Handlers:
             request = _request(client)
             path = request.target.decode().partition("?")[0]
             if request.method in (b"GET", b"POST") and re.fullmatch(api.paths, path):
-                self._reverse(client, stack, request, api.upstream, FOR_MODEL)
+                body = self._checked_body(client, request, api.upstream.to)
+                # Under another type or charset, the provider could read the same bytes differently.
+                upstream = replace(api.upstream, headers={**api.upstream.headers, "content-type": "application/json"})
+                self._reverse(client, stack, request, upstream, FOR_MODEL, body)
             else:
                 # An ordinary request to that host, which `hosts` must grant.
                 self._reverse(client, stack, request, replace(api.upstream, headers={}), None)
+
+    def _checked_body(self, client: HttpPeer, request: h11.Request, to: Destination) -> bytes:
+        pieces, size = [], 0
+        for data in client.body():
+            pieces.append(data.data)
+            if (size := size + len(data.data)) > MOST_BODY_BYTES:
+                break
+        body = b"".join(pieces)
+        if size > MOST_BODY_BYTES:
+            refusal: str | None = f"this request to the model is over {MOST_BODY_BYTES >> 20} MB; send less"
+        elif any(name == b"content-encoding" for name, _ in request.headers):
+            refusal = "the gate cannot read a compressed request to the model; send it without `Content-Encoding`"
+        else:
+            refusal = request_refusal(body, may_search=self._may_search())
+        if refusal:
+            self._dialer.denial(str(to), {"for": FOR_MODEL, REFUSED: refusal})
+            raise EgressError(403, refusal)
+        return body
 
     def gateway(self, upstream: BaseUrl, connection: socket.socket) -> None:
         with _answering(connection) as (client, stack):
@@ -60,17 +84,17 @@ class Handlers:
             self._reverse(client, stack, request, upstream, FOR_GATEWAY)
 
     def _reverse(
-        self, client: HttpPeer, stack: ExitStack, request: h11.Request, upstream: BaseUrl, purpose: str | None
-    ) -> None:
+        self, client: HttpPeer, stack: ExitStack, request: h11.Request, upstream: BaseUrl, purpose: str | None,
+        body: bytes | None = None,
+    ) -> None:  # fmt: skip
         target = request.target.decode()
         if not target.startswith("/"):
             raise EgressError(400, "this is not the proxy's port; send a request for a path")
         added = [(name.lower().encode(), value.encode()) for name, value in upstream.headers.items()]
         headers = passed_on(request, b"host", b"authorization", b"x-api-key", *dict(added)) + added
         path = upstream.prefix if target == "/" and upstream.prefix else upstream.prefix + target
-        self._forward(
-            client, stack, upstream.to, purpose, "https" if upstream.is_tls else "http", request.method, path, headers
-        )
+        scheme = "https" if upstream.is_tls else "http"
+        self._forward(client, stack, upstream.to, purpose, scheme, request.method, path, headers, body)
 
     def port(self, to: Destination, connection: socket.socket) -> None:
         with suppress(EgressError), ExitStack() as stack:
@@ -87,7 +111,7 @@ class Handlers:
 
     def _forward(
         self, client: HttpPeer, stack: ExitStack, to: Destination, purpose: str | None, scheme: str, method: bytes,
-        path: str, headers: Headers,
+        path: str, headers: Headers, body: bytes | None = None,
     ) -> None:  # fmt: skip
         # Not the client's own Host header, which could pick another site at the same address.
         authority = str(to).removesuffix(f":{SCHEME_PORTS[scheme]}")
@@ -98,7 +122,7 @@ class Handlers:
             outside, proxy = self._dialer.first_hop(stack, to, purpose, is_plain_http=True)
             if proxy:
                 path, headers = f"http://{authority}{path}", [*headers, *proxy.headers]
-        exchange(client, h11.Request(method=method, target=path, headers=headers), outside)
+        exchange(client, h11.Request(method=method, target=path, headers=headers), outside, body)
 
 
 def _request(client: HttpPeer) -> h11.Request:

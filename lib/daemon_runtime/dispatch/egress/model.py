@@ -15,6 +15,8 @@ _LOGIN_HOST = "platform.claude.com"
 _ANTHROPIC_SECRETS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 _OPENAI_SECRETS = ("CODEX_API_KEY", "OPENAI_API_KEY")
 KEY_VARIABLES = (*_ANTHROPIC_SECRETS, *_OPENAI_SECRETS)
+# A connection's argument, with the reason, where the proxy has refused a request and it only remains to record that.
+REFUSED = "refused"
 
 _AWS_SIGN_IN = ("sts.amazonaws.com", "sts.{}.amazonaws.com", "oidc.{}.amazonaws.com", "portal.sso.{}.amazonaws.com")
 _GOOGLE_SIGN_IN = ("oauth2.googleapis.com", "sts.googleapis.com", "iamcredentials.googleapis.com")

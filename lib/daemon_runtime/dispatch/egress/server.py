@@ -40,13 +40,13 @@ class Egress:
     def __init__(
         self, decide: Callable[[Call], str | None], access: ModelAccess | None, environ: Mapping[str, str], *,
         local_ports: Iterable[int] = (), resolve: Callable[[str], Sequence[str]] | None = None,
-        fetch_seconds: float = _FETCH_SECONDS,
+        fetch_seconds: float = _FETCH_SECONDS, may_search: Callable[[], bool] = lambda: False,
     ) -> None:  # fmt: skip
         access = access or ModelAccess()
         self._decide, self._access, self._environ, self._resolve = decide, access, environ, resolve
         self._proxies, self._sockets = CompanyProxies(environ), OpenSockets()
         self._fetches: dict[tuple[str, int], float] = {}
-        self._fetch_seconds = fetch_seconds
+        self._fetch_seconds, self._may_search = fetch_seconds, may_search
         self._deciding, self._fetching = threading.Lock(), threading.Lock()
         self._gateways: dict[int, BaseUrl] = {}
         self._apis = dict(enumerate(access.apis, PROXY_PORT + 1))
@@ -120,7 +120,7 @@ class Egress:
 
         resolve = self._resolve or system_resolver
         dialer = Dialer(self._decide_while_open, resolve, self._proxies, self._sockets, self._environ)
-        return Handlers(dialer, self._purpose_of)
+        return Handlers(dialer, self._purpose_of, self._may_search)
 
     def _accept(self, port: int, listener: socket.socket) -> None:
         room = threading.Semaphore(MOST_CONNECTIONS)

@@ -51,6 +51,8 @@ class HttpPeer:
         return event
 
     def body(self) -> Iterable[h11.Data]:
+        if self.http.our_role is h11.SERVER and self.http.they_are_waiting_for_100_continue:
+            self.send(h11.InformationalResponse(status_code=100, headers=[]))
         while not isinstance(event := self.http.next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Data):
                 yield event
@@ -107,15 +109,13 @@ def passed_on(message: h11.Request | h11.Response, *without: bytes) -> Headers:
     return [*kept, (b"Connection", b"close")]
 
 
-def exchange(client: HttpPeer, request: h11.Request, connection: socket.socket) -> None:
-    """Sends the request with the client's body, and streams the response back."""
+def exchange(client: HttpPeer, request: h11.Request, connection: socket.socket, body: bytes | None = None) -> None:
+    """Sends the request with the client's body, which may have been read already, and streams the response back."""
     server = HttpPeer(connection, h11.CLIENT, client.socket)
     server.send(request)
-    if client.http.they_are_waiting_for_100_continue:
-        client.send(h11.InformationalResponse(status_code=100, headers=[]))
     # A server may answer, and hang up, before it has read the body.
     with suppress(ConnectionError, ssl.SSLEOFError):
-        for data in client.body():
+        for data in client.body() if body is None else [h11.Data(body)]:
             server.send(data)
         server.send(h11.EndOfMessage())
     response = server.head(IDLE_SECONDS)

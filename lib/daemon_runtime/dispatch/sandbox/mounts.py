@@ -27,6 +27,7 @@ class Mounts:
         self._sources: dict[str, str] = {}
         self._links: dict[str, str] = {}
         self._made: list[str] = []
+        self._restored: list[str] = []
         self._roots = [path for path in view.write if os.path.exists(path) and not is_inside(path, "/proc")]
         self.placeholders: list[str] = []
         self.descriptors: list[int] = []
@@ -59,6 +60,17 @@ class Mounts:
     @property
     def hidden(self) -> list[str]:
         return [path for path, access in self._access.items() if access == "hidden"]
+
+    @property
+    def closed(self) -> frozenset[str]:
+        """What the sandbox cannot change for good, though it may lie in a writable folder."""
+        return frozenset([*self._restored, *(path for path, access in self._access.items() if access != "write")])
+
+    @property
+    def in_tmp(self) -> tuple[str, ...] | None:
+        """The entries of /tmp that lead to something of the host's. None if /tmp is the host's own."""
+        tops = ("/".join(path.split("/")[:3]) for path in (*self._access, *self._links) if path.startswith("/tmp/"))
+        return tuple(dict.fromkeys(tops)) if self._access.get("/tmp") == "empty" else None
 
     def _show(self, path: str) -> None:
         """For reading, under this very spelling."""
@@ -105,6 +117,7 @@ class Mounts:
                 if self._at(reached) == "write":
                     self._pin_folders_above(reached)
                     # Nothing can be mounted on a link.
+                    self._restored.append(reached)
                     self._cleanup.callback(_restore_link, reached, os.readlink(reached))
                 if not os.path.islink(real := os.path.realpath(path)) and real == os.path.realpath(real):
                     self.protect(real)
@@ -225,5 +238,5 @@ def _restore_link(path: str, target: str) -> None:
     if os.path.islink(path) and os.readlink(path) == target:
         return
     with suppress(FileNotFoundError):
-        os.rename(path, f"{path}.refused-{os.urandom(4).hex()}")
+        placeholders.set_aside(path)
     os.symlink(target, path)

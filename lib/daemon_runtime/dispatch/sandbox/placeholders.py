@@ -77,6 +77,12 @@ def remove_if_unused(path: str) -> None:
         os.close(descriptor)
 
 
+def set_aside(path: str) -> str:
+    """Renames what an agent should not have written, and returns the new path."""
+    os.rename(path, aside := f"{path}.refused-{os.urandom(4).hex()}")
+    return aside
+
+
 def list_in(folder: Path, paths: list[str]) -> None:
     """For `remove_listed`, should the dispatcher be killed."""
     with open(folder / _LIST, "ab") as file:

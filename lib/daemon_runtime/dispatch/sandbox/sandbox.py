@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -29,13 +30,17 @@ from daemon_runtime.dispatch.control_socket import (
 )
 from daemon_runtime.dispatch.egress import Egress
 from daemon_runtime.dispatch.sandbox import placeholders
+from daemon_runtime.dispatch.sandbox.aftercare import Aftercare
 from daemon_runtime.dispatch.sandbox.bubblewrap import ISOLATION, trusted_path
 from daemon_runtime.dispatch.sandbox.mounts import Mounts
 from daemon_runtime.dispatch.sandbox.programs import program_files
+from daemon_runtime.dispatch.sandbox.repositories import WrittenFolders
 from daemon_runtime.dispatch.sandbox.system_files import git_config, system_files
+from daemon_runtime.dispatch.sandbox.tracked_files import indexes_above
 from daemon_runtime.mcp.environment import CERTIFICATES
 from daemon_runtime.policy.calls import Workspace
 from daemon_runtime.policy.confinement import View
+from daemon_runtime.policy.files import is_inside
 
 # Not a virtual environment's link, which would need that environment.
 _PYTHON = os.path.realpath(sys.executable)
@@ -43,6 +48,8 @@ _PYTHON = os.path.realpath(sys.executable)
 _CONTROL_PORT = 61079
 CONTROL_URL = f"http://127.0.0.1:{_CONTROL_PORT}"
 """Reaches a sandbox's handlers from inside."""
+# File times come from a coarser clock than ours.
+_CLOCK_SLACK_SECONDS = 0.05
 _LIBRARY = Path(__file__).parents[2]
 
 
@@ -73,6 +80,10 @@ class Sandbox:
         self._handlers, self._new_egress = handlers, new_egress
         self._unclaimed: dict[bytes, tuple[Egress, ExitStack]] = {}
         self._egresses: list[Egress] = []
+        self.notes: list[str] = []
+        """What to tell the operator."""
+        self.in_tmp: tuple[str, ...] | None = None
+        """As `Mounts.in_tmp`, once it has started."""
         # A copy, since the sandbox is not shown our source.
         script = shutil.copyfile(control_client.__file__, folder / "client.py")
         self._socket = ControlSocket(folder / "inside", {**handlers, "listen": self._listen})
@@ -114,7 +125,8 @@ class Sandbox:
             variables = {"GIT_CONFIG_SYSTEM": str(files / "gitconfig"), **egress.variables(inside)}
             try:
                 mounts = self._mounts(command[0], variables, files, cleanup)
-                (files / "gitconfig").write_text(self._git_config(outside, mounts.hidden, files))
+                self.in_tmp = mounts.in_tmp
+                self._prepare_git(outside, mounts, files, cleanup)
                 arguments = [*ISOLATION, *mounts.arguments(), "--chdir", self._workspace.folder]
             except OSError as error:
                 raise InputError(
@@ -154,9 +166,17 @@ class Sandbox:
             mounts.give_if_absent(path, str(written))
         return mounts
 
-    def _git_config(self, outside: Mapping[str, str], hidden: list[str], files: Path) -> str:
+    def _prepare_git(self, outside: Mapping[str, str], mounts: Mounts, files: Path, cleanup: ExitStack) -> None:
         git = shutil.which("git", path=trusted_path(outside, self._view.write)) if self._view.has_shell else None
-        return git_config(git, outside, self._workspace.folder, hidden, files / "gitignore")
+        folder, roots = self._workspace.folder, list(self._view.write)
+        (files / "gitconfig").write_text(git_config(git, outside, folder, mounts.hidden, files / "gitignore"))
+        hidden = [path for path in mounts.hidden if any(is_inside(path, it) for it in (folder, *roots))]
+        indexes = indexes_above(git, hidden) if git else {}
+        written = WrittenFolders(roots, mounts.closed, int(time.time() - _CLOCK_SLACK_SECONDS))
+        aftercare = Aftercare(written, list(indexes))
+        cleanup.callback(aftercare.leave_in(self._folder).unlink, missing_ok=True)
+        cleanup.callback(lambda: self.notes.extend(aftercare.do()))
+        self.notes += filter(None, (index.skip(paths, roots, cleanup) for index, paths in indexes.items()))
 
     def close(self) -> None:
         self._socket.close()

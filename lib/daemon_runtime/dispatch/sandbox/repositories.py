@@ -1,0 +1,138 @@
+"""Disarms the git repositories that a run made or changed, since git outside would run what their config names.
+
+A repository is known by what its folder holds, not by its name: a `.git` file may point to any folder.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from daemon_runtime.dispatch.sandbox.placeholders import is_placeholder, set_aside
+from daemon_runtime.policy.files import is_inside
+
+_HARMLESS = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|autocrlf"
+    r"|eol|sparsecheckout(cone)?)|extensions\.(objectformat|refstorage|worktreeconfig)|user\.(name|email)"
+    r"|remote\.(url|fetch|mirror|tagopt)|branch\.(remote|merge)|submodule\.(url|active)|init\.defaultbranch"
+)
+_SECTION = re.compile(r'\s*\[(\w+)( "[^"\\\0]*")?\]\s*', re.ASCII)
+# A backslash would join lines, and `NAME::` in a URL starts a helper program.
+_SETTING = re.compile(r"\s*(\w+) *= *((?:(?!::)[^\\\0\r])*)\r?", re.ASCII)
+_MOST_CONFIG_BYTES = 1 << 20
+_SHAPE = ("HEAD", "objects", "refs", "commondir")
+
+
+class WrittenFolders(Struct, frozen=True):
+    """Where one sandbox could write, and since when."""
+
+    roots: list[str]
+    closed: frozenset[str]
+    """What it could not change there."""
+    since: float
+
+    def disarm(self) -> list[str]:
+        """Returns a sentence for each repository that it changed, or could not."""
+        notes = []
+        for folder in self._repositories():
+            try:
+                if moved := ", ".join(map(os.path.basename, self._disarm(folder))):
+                    notes.append(
+                        f"git would have run what the agent may have written in {folder}, so that was switched off;"
+                        f" the originals are kept there as {moved}"
+                    )
+            except OSError as error:
+                notes.append(f"cannot check {folder} ({error.strerror}); read its config and hooks before you run git")
+        return notes
+
+    def _is_changed(self, path: str) -> bool:
+        """No program can set this time back."""
+        try:
+            return os.lstat(path).st_ctime >= self.since
+        except OSError:
+            return False
+
+    def _repositories(self) -> Iterator[str]:
+        pending, seen = list(self.roots), {"/proc", "/sys", "/dev", *self.closed}
+        while pending:
+            if (folder := pending.pop()) in seen:
+                continue
+            seen.add(folder)
+            with suppress(OSError):
+                if not os.access(folder, os.R_OK | os.X_OK) and self._is_changed(folder):
+                    # Git needs no listing to find its way in.
+                    _open_to_owner(folder)
+                entries = {it.name: it for it in os.scandir(folder)}
+                pending += (it.path for it in entries.values() if it.is_dir(follow_symlinks=False))
+                # A linked worktree can use a repository that has no HEAD of its own.
+                is_whole = {"objects", "refs"} <= entries.keys() and ("HEAD" in entries or "worktrees" in entries)
+                if is_whole or {"HEAD", "commondir"} <= entries.keys():
+                    yield folder
+
+    def _disarm(self, folder: str) -> Iterator[str]:
+        is_new = any(self._is_changed(f"{folder}/{name}") for name in (*_SHAPE, "worktrees"))
+        for name in ("commondir", "config", "config.worktree", "hooks"):
+            path = f"{folder}/{name}"
+            is_granted = any(is_inside(root, path) for root in self.roots)
+            if path in self.closed or is_granted or not os.path.lexists(path) or is_placeholder(path):
+                continue
+            hooks = _hooks(path) if name == "hooks" else []
+            if not (is_new or any(map(self._is_changed, [path, *hooks]))):
+                continue
+            text, kept = _text(path), None
+            if name == "hooks":
+                is_harmless = not hooks
+            elif name == "commondir":
+                is_harmless = text == "../..\n" and os.path.basename(os.path.dirname(folder)) == "worktrees"
+            else:
+                lines = [it for it in (text or "").split("\n") if it.strip()]
+                kept = list(self._harmless(lines, folder))
+                is_harmless = text is not None and kept == lines
+            if not is_harmless:
+                _open_to_owner(folder)
+                yield set_aside(path)
+                if kept is not None:
+                    with open(path, "xb") as file:
+                        file.writelines(os.fsencode(f"{line}\n") for line in kept)
+
+    def _harmless(self, lines: list[str], folder: str) -> Iterator[str]:
+        section = ""
+        for line in lines:
+            if header := _SECTION.fullmatch(line):
+                section = header[1]
+                yield line
+            elif line.lstrip().startswith("["):
+                section = ""
+            elif setting := _SETTING.fullmatch(line):
+                key = f"{section}.{setting[1]}".lower()
+                if _HARMLESS.fullmatch(key) or (key == "core.worktree" and self._is_written(folder, setting[2])):
+                    yield line
+
+    def _is_written(self, folder: str, value: str) -> bool:
+        """A submodule names its folder so."""
+        path = os.path.realpath(os.path.join(folder, value))
+        return bool(re.fullmatch(r"[\w./-]+", value)) and any(is_inside(path, root) for root in self.roots)
+
+
+def _open_to_owner(folder: str) -> None:
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
+
+
+def _hooks(path: str) -> list[str]:
+    """A link stands for whatever it may lead to."""
+    with suppress(OSError):
+        if not os.path.islink(path):
+            return [it.path for it in os.scandir(path) if not it.name.endswith(".sample")]
+    return [path]
+
+
+def _text(path: str) -> str | None:
+    with suppress(OSError):
+        if stat.S_ISREG((found := os.lstat(path)).st_mode) and found.st_size <= _MOST_CONFIG_BYTES:
+            return os.fsdecode(Path(path).read_bytes())
+    return None
