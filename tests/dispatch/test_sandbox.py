@@ -11,6 +11,9 @@ import pytest
 
 from daemon_runtime import GrantgateError, Refused
 from daemon_runtime.dispatch.sandbox.bubblewrap import examine_sandbox
+from daemon_runtime.dispatch.sandbox.listing import confined
+from daemon_runtime.mcp.config import Config
+from daemon_runtime.mcp.list_tools import list_config
 from tests.dispatch.support import Site, calls, decisions, git, processes_in, read_pid
 from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE, PATH, ROOT, need
@@ -195,13 +198,16 @@ def test_a_server_outside_runs_nothing_that_the_agent_wrote(bench):
     bench.servers(
         module=module | {"env": {"PYTHONPATH": str(ROOT / "tests/support")}},
         script={"command": "python", "args": ["-P", "server.py", str(bench.host.folder / "script.log")]},
+        apart={"command": "python", "args": [str(bench.write("tools/server.py", source)), os.devnull]},
     )
     bench.write("python", f"#!/bin/sh\n: > {bench.work}/imported").chmod(0o700)
     bench.env["PATH"] = f"{bench.work}:{bench.env['PATH']}"
 
-    result = bench.run(use("Bash", command="echo x > server.py"), use("mcp__module__echo"), use("mcp__script__echo"))
+    writes = use("Bash", command="touch tools/json.py; echo x > server.py")
+    result = bench.run(writes, use("mcp__module__echo"), use("mcp__script__echo"))
 
     assert [it["outcome"] for it in result.allowed] == ["error", "ok", "ok"]
+    assert not (bench.work / "tools/json.py").exists() and "server `script` runs outside" in str(result.notes)
     assert (bench.work / "server.py").read_text() == source and not (bench.work / "imported").exists()
 
 
@@ -227,13 +233,17 @@ def test_a_server_that_asks_for_it_is_confined_too(bench):
     outside = bench.write("notes.txt", "the agent's")
     with Site() as own, Site() as agents:
         bench.host.grant("tool:bank:env", hosts=[agents.address])
-        arguments = [str(bench.write("../confined.py", CONFINED)), bench.scripted("")["args"][1], f"{logs}/log"]
+        script = bench.write("../confined.py", CONFINED).resolve()
+        arguments = [str(script), bench.scripted("")["args"][1], f"{logs}/log"]
         entry = {"command": sys.executable, "args": ["-S", *arguments, own.url, agents.url]}
         entry["env"] = {"OUTSIDE": str(outside), "KEY": "its own"}
         bench.servers(bank=entry | {"sandbox": {"files": {"write": [str(logs)]}, "hosts": [own.address]}})
 
         result = bench.run(use("mcp__bank__env"))
+        listed = list_config(Config(bench.config), bench.env, confine=confined)["bank"]
 
+    assert "env" in [it["name"] for it in listed] and len(own.paths) == 2
+    assert "asks for a `sandbox`" in str(list_config(Config(bench.config), bench.env)["bank"])
     assert not result.problems
     given = json.loads(bench.api.results()[0].text)
     assert (given["SEEN"], given["KEY"]) == ("refused 200 refused", "its own")

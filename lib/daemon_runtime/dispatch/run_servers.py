@@ -20,16 +20,24 @@ from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket
 from daemon_runtime.dispatch.egress import Egress
 from daemon_runtime.dispatch.fork_server import ForkedProxy, ensure_started
 from daemon_runtime.dispatch.sandbox.attach import attach
-from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap
 from daemon_runtime.dispatch.sandbox.sandbox import Sandbox
-from daemon_runtime.dispatch.sandbox.servers import away_from, code_of, program_of, server_confinement
+from daemon_runtime.dispatch.sandbox.servers import (
+    away_from,
+    bubblewrap_for,
+    code_of,
+    host_refusal,
+    module_folders,
+    program_of,
+    server_confinement,
+)
 from daemon_runtime.dispatch.variables import for_sandbox
 from daemon_runtime.mcp.config import PROXY_MODULE, HttpServer, Server, StdioServer
 from daemon_runtime.mcp.environment import server_secrets
 from daemon_runtime.mcp.plain_http import check_transport
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.confinement import FOR_SERVER, View
-from daemon_runtime.policy.hosts import HostRule, any_covers, parse_destination
+from daemon_runtime.policy.files import is_inside
+from daemon_runtime.policy.hosts import HostRule
 
 if TYPE_CHECKING:
     from daemon_runtime.dispatch.gated_run import GatedRun
@@ -84,22 +92,30 @@ class RunServers:
             else:
                 folder, server = "/", replace(away_from(server, start, run.view, run.environ), cwd=None)
             run.sandbox.additions.protected += code_of(server, start)
+            for modules in () if confinement else module_folders(server, start):
+                self._protect_modules(server, modules, run.sandbox)
         self._folders[server.name] = folder
         return self._confine(server, *confinement) if confinement else server
+
+    def _protect_modules(self, server: StdioServer, folder: str, sandbox: Sandbox) -> None:
+        """Closing the folder in which the agent is to work would leave it nothing to do."""
+        writable = self._run.view.write
+        if not any(is_inside(it, folder) for it in (*writable, self._run.workspace.folder)):
+            sandbox.additions.protected.append(folder)
+        elif any(is_inside(folder, root) for root in writable):
+            sandbox.notes.append(
+                f"server `{server.name}` runs outside the sandbox, and may import what the agent writes in {folder};"
+                " move its script to a folder of its own, or give its entry a `sandbox`"
+            )
 
     def _confine(self, server: StdioServer, view: View, hosts: tuple[HostRule, ...]) -> StdioServer:
         """The proxy's server is then a script that lends its streams to the real one, which is started here."""
         run = self._run
-        try:
-            bubblewrap = find_bubblewrap(run.environ, run.view.write)
-        except NoSandbox as error:
-            raise InputError(f"server `{server.name}` asks for a `sandbox`, and {error}") from None
+        bubblewrap = bubblewrap_for(server, run.environ, run.view.write)
 
         def decide(call: Call) -> str | None:
-            to = parse_destination(call.name)
-            refusal = f"{to} is not among the hosts of server `{server.name}`; add it to that entry's `sandbox.hosts`"
             call = replace(call, arguments={**call.arguments, "for": FOR_SERVER, "server": server.name})
-            return run.decide_connection(call, None if any_covers(hosts, to) else refusal)
+            return run.decide_connection(call, host_refusal(server, hosts, call))
 
         folder = Path(tempfile.mkdtemp(dir=run.runtime, prefix=""))
         egress = partial(Egress, decide, None, self._backend.environ, local_ports=view.local_ports)

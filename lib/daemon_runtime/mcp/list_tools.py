@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -32,6 +32,8 @@ from daemon_runtime.mcp.tool_pages import LISTING_SECONDS, ToolPages, long_name_
 from daemon_runtime.store.token import is_loopback
 
 Definitions = list[Message]
+Confine = Callable[[StdioServer, list[str], Mapping[str, str]], AbstractContextManager[StdioServer]]
+"""Puts a server in the sandbox that its entry asks for, without the given files."""
 
 _AT_ONCE = 16
 _LONGEST_CAUSE = 200
@@ -50,21 +52,24 @@ def list_tools(
     *,
     only: Iterable[str] | None = None,
     others: Iterable[Server] = (),
+    confine: Confine | None = None,
 ) -> dict[str, Definitions | GrantgateError]:
     """Each server's definitions as it sent them, less those that its entry switches off, or why it sent none.
 
     `servers` is the whole config, also with `only`, and `others` are the entries that do not start: no server may
-    inherit another's secrets. An entry that gives its server longer than `timeout` is waited for.
+    inherit another's secrets. An entry that gives its server longer than `timeout` is waited for. Without
+    `confine`, one that asks for a `sandbox` is not started.
     """
     names, config = list(servers if only is None else only), [*servers.values(), *others]
 
     async def ask(server: Server, turns: asyncio.Semaphore) -> Definitions | GrantgateError:
-        try:
-            ready = _ready(server, config, environ)
-        except GrantgateError as error:
-            return error
         async with turns:
-            return await _tools_or_error(ready, environ, max(timeout, server.start_seconds))
+            with ExitStack() as stack:
+                try:
+                    ready = _ready(server, config, environ, confine, stack)
+                except GrantgateError as error:
+                    return error
+                return await _tools_or_error(ready, environ, max(timeout, server.start_seconds))
 
     async def ask_all() -> list[Definitions | GrantgateError]:
         turns = asyncio.Semaphore(_AT_ONCE)
@@ -74,22 +79,29 @@ def list_tools(
 
 
 def list_config(
-    config: Config, environ: Mapping[str, str], only: Iterable[str] | None = None
+    config: Config, environ: Mapping[str, str], only: Iterable[str] | None = None, confine: Confine | None = None
 ) -> dict[str, Definitions | GrantgateError]:
     """The same for a whole config, in which an entry that cannot be gated costs no other."""
     names = [*config.servers, *config.ungated] if only is None else list(only)
     asked = [name for name in names if name in config.servers]
-    listed = list_tools(config.servers, environ, only=asked, others=config.secret_holders())
+    listed = list_tools(config.servers, environ, only=asked, others=config.secret_holders(), confine=confine)
     return listed | {name: config.ungated[name] for name in names if name in config.ungated}
 
 
-def _ready(server: Server, config: Iterable[Server], environ: Mapping[str, str]) -> Server:
+def _ready(
+    server: Server, config: list[Server], environ: Mapping[str, str], confine: Confine | None, stack: ExitStack
+) -> Server:
     """Expanded, and with all the variables that its process gets."""
     server = server.expanded(environ)
     if isinstance(server, HttpServer):
         return server
     if server.cwd and not os.path.isdir(server.cwd):
         raise InputError(f"the folder {server.cwd} of server `{server.name}` does not exist; correct its `cwd`")
+    if server.client_options.get("sandbox", False) is not False:
+        if confine is None:
+            raise InputError(f"server `{server.name}` asks for a `sandbox`; list its tools with `grantgate pin`")
+        secrets = [path for it in config for path in (it.origin.file, *it.secret_files(environ)) if path]
+        return stack.enter_context(confine(server, secrets, environ))
     env = server_environment(server.env, environ, config)
     return replace(server, env={name: value for name, value in env.items() if name not in server.unset})
 

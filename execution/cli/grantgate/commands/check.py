@@ -76,11 +76,12 @@ def _arguments(text: str) -> dict[str, Any]:
 def _explainer(config: Path | None, calls: Iterable[Call]) -> Explainer:
     if config is None:
         return Explainer()
+    from daemon_runtime.dispatch.sandbox.listing import confined
     from daemon_runtime.mcp.config import Config
     from daemon_runtime.mcp.list_tools import list_config  # loads the SDK
 
     wanted, listed = {call.server for call in calls if call.kind == "tool"}, {}
-    for name, tools in list_config(Config(config), os.environ, wanted).items():
+    for name, tools in list_config(Config(config), os.environ, wanted, confined).items():
         if isinstance(tools, GrantgateError):
             raise tools
         listed[name] = tools

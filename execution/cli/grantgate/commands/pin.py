@@ -100,6 +100,7 @@ def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_r
 def _review(
     config: Path, only: Sequence[str], pinned: dict[str, pins.Pin]
 ) -> tuple[list[pins.Review], list[GrantgateError]]:
+    from daemon_runtime.dispatch.sandbox.listing import confined
     from daemon_runtime.mcp.list_tools import list_config  # loads the SDK
 
     read = Config(config)
@@ -110,7 +111,7 @@ def _review(
     if not names:
         raise InputError(f"{config} has no server that is switched on; add one")
     reviews, failures = [], []
-    for name, listed in list_config(read, os.environ, only or None).items():
+    for name, listed in list_config(read, os.environ, only or None, confined).items():
         try:
             if isinstance(listed, GrantgateError):
                 raise listed

@@ -10,14 +10,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.dispatch.sandbox.bubblewrap import trusted_path
+from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap, trusted_path
 from daemon_runtime.dispatch.sandbox.programs import program_files
 from daemon_runtime.mcp.config import Server, StdioServer
 from daemon_runtime.policy import files
-from daemon_runtime.policy.calls import Workspace
+from daemon_runtime.policy.calls import Call, Workspace
 from daemon_runtime.policy.confinement import View
-from daemon_runtime.policy.hosts import HostRule, loopback_ports
+from daemon_runtime.policy.hosts import HostRule, any_covers, loopback_ports, parse_destination
 from daemon_runtime.policy.reach import parse_reach
+
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php", ".sh")
 
 
 class _SandboxKey(Struct, forbid_unknown_fields=True):
@@ -53,6 +55,19 @@ def server_confinement(server: Server, workspace: Workspace) -> tuple[View, tupl
     return view, hosts
 
 
+def bubblewrap_for(server: StdioServer, environ: Mapping[str, str], writable: Iterable[str]) -> str:
+    try:
+        return find_bubblewrap(environ, writable)
+    except NoSandbox as error:
+        raise InputError(f"server `{server.name}` asks for a `sandbox`, and {error}") from None
+
+
+def host_refusal(server: StdioServer, hosts: tuple[HostRule, ...], connection: Call) -> str | None:
+    if any_covers(hosts, to := parse_destination(connection.name)):
+        return None
+    return f"{to} is not among the hosts of server `{server.name}`; add it to that entry's `sandbox.hosts`"
+
+
 def program_of(server: StdioServer, folder: str, environ: Mapping[str, str]) -> str:
     if "/" in server.command:
         return os.path.abspath(os.path.join(folder, server.command))
@@ -78,6 +93,12 @@ def code_of(server: StdioServer, workspace: Workspace) -> Iterable[str]:
     """Its program, and the files that its arguments name."""
     yield from program_files(server.command, server.env.get("PATH", os.defpath), workspace.home)
     yield from _named_files(server, workspace.folder)
+
+
+def module_folders(server: StdioServer, workspace: Workspace) -> set[str]:
+    """Where its scripts look first for what they import."""
+    scripts = (it for it in (server.command, *_named_files(server, workspace.folder)) if it.endswith(_SCRIPTS))
+    return {os.path.dirname(os.path.realpath(it)) for it in scripts if os.path.isabs(it)}
 
 
 def _absolute(word: str, folder: str) -> str:
