@@ -52,6 +52,7 @@ PAGES = {
     "the trail, with its chart": ("audit", "main:has(.records):has(.bars)"),
     "a run": ("run?id=run-1", ".records"),
     "a call": ("call?id=bench-1000", ".story"),
+    "a call, with its policy": ("call?id=bench-1000", "main:has(.story):not(:has(.loading))"),
 }
 
 
@@ -82,6 +83,8 @@ def run(folder):
                     times = []
                     for _ in range(5):
                         times.append(page.evaluate(_VISIT, target))
+                        # What the page still loads must not slow the next visit.
+                        page.wait_for_selector("main:not(:has(.loading))")
                         page.evaluate(_VISIT, ("prompts", ".prompts"))
                     report(f"{whose}: {what}", statistics.median(times), "ms", GOAL)
             client.post(f"/agents/{agent(10)}/status", json={"status": "suspended"}).raise_for_status()

@@ -486,6 +486,8 @@ def test_a_team_admin_searches_the_trail_and_sees_each_row_that_binds_the_team(b
         seat.sees("No agent has a grant")
         seat.open("agent?name=*")
         seat.sees("not an admin")
+        seat.open(f"call?id={host.gate(f'other-{agent}').authorize('bank', 'echo').call_id}")
+        seat.sees("No record has that call id")
         seat.follow("ACL")
         expect(rows.filter(has_text=f"{team}:wipe")).to_have_count(2)
         expect(seat.button("Remove", rows.filter(has_text="*/crane"))).to_have_count(0)

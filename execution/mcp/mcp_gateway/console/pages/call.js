@@ -52,5 +52,11 @@ function callView({ record, op, lines }) {
 // Only a call that is still running has more to tell.
 const whileRunning = (story) => story?.record.outcome === "unknown" && RUNNING_MS;
 
-export const callPage = ({ id = "" }) =>
-  whenLoaded(fetched(`/calls/${encodeURIComponent(id)}`, {}, whileRunning), callView);
+export function callPage({ id = "" }) {
+  const path = `/calls/${encodeURIComponent(id)}`;
+  // The policy of that time takes long to read in a large fleet, so the rest is shown first.
+  const brief = fetched(`${path}/brief`, {}, () => null);
+  const whole = brief.data && fetched(path, {}, whileRunning);
+  if (whole?.data) return whenLoaded(whole, callView);
+  return [whenLoaded(brief, callView), whole && whenLoaded(whole)];
+}
