@@ -7,10 +7,18 @@ pytest.register_assert_rewrite("tests.support", "tests.store.grant_commands", "d
 
 from tests.support.host import Host  # noqa: E402
 
+Host.forks = True
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with a test that needs extra time go first, so that no core idles while the last of them ends."""
+    slow = {item.path for item in items if item.get_closest_marker("timeout")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The demo works away from the checkout, from a built wheel and from a git URL."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,9 @@ pytestmark = pytest.mark.timeout(400)
 
 
 def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    # Or each command would compile all that it imports again.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

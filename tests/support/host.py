@@ -11,10 +11,12 @@ from pathlib import Path
 from daemon_runtime import Gate, GrantChecker, open_store
 from daemon_runtime.admin.grants.registry import apply_grants
 from daemon_runtime.audit.trail import read_trail
-from daemon_runtime.home import Home
+from daemon_runtime.home import Home, try_lock
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import Change, RecordQuery
+from daemon_runtime.sync.keep_alive import WORKER_LOCK
 from daemon_runtime.sync.refresh import commit
+from tests.support import forked
 from tests.support.peers import GRANTGATE, PATH
 from tests.support.wire import Wire
 
@@ -25,6 +27,9 @@ SDK_SERVER = str(Path(__file__).with_name("sdk_server.py"))
 
 
 class Host:
+    forks = False
+    """Whether short commands are forked. Tests set it; a benchmark must count each command's start."""
+
     def __init__(self, folder, **env):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -67,9 +72,13 @@ class Host:
     def run(self, *arguments, status=0, input=None, **env):
         """Runs `grantgate`, and checks its exit status unless that is None."""
         command = [GRANTGATE, *map(str, arguments)]
-        done = subprocess.run(
-            command, env=self.env | env, cwd=self.folder, input=input or "", capture_output=True, text=True, timeout=100
-        )
+        options = {"env": self.env | env, "cwd": self.folder, "input": input or "", "timeout": 100}
+        # An interpreter reads these variables only as it starts.
+        needs_start = any(name.startswith(("PYTHON", "LANG", "LC_", "TZ")) for name in options["env"])
+        if self.forks and not needs_start and arguments and arguments[0] in forked.COMMANDS:
+            done = forked.run_forked(command, **options)
+        else:
+            done = subprocess.run(command, capture_output=True, text=True, **options)
         assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         assert "Traceback" not in done.stderr, done.stderr
         return done
@@ -92,6 +101,10 @@ class Host:
         return wire
 
     def close(self):
-        self._cleanup.close()
+        with contextlib.ExitStack() as held:
+            # Each gate that closes would start a worker, for a home that is about to go.
+            with contextlib.suppress(OSError):
+                try_lock(held.enter_context(self.home.lock_path(WORKER_LOCK).open("a")).fileno())
+            self._cleanup.close()
         # A worker lingers for a while, unless its home is gone.
         shutil.rmtree(self.home.path, ignore_errors=True)
