@@ -1,6 +1,7 @@
 """`grantgate proxy`, also runnable as a script. It starts the server first, and loads itself while that starts."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -32,6 +33,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         description="Stand between an MCP client and one server: enforce the grant of AGENT_SUB, and record each call.",
         epilog="example: AGENT_SUB=heron@example.org grantgate proxy --server-name files -- mcp-server-filesystem /srv",
         allow_abbrev=False,
+        # Asking for the terminal's width loads three compression libraries.
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100),
     )
     add = parser.add_argument
     add("--server-name", required=True, metavar="NAME", help="the <server> of tool:<server>:<tool>")
@@ -138,11 +141,14 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    gc.disable()  # Loading makes no garbage. The relay starts the collector again.
     try:
         return _run(_parse(sys.argv[1:] if arguments is None else arguments))
     except GrantgateError as error:
         print(f"grantgate: {error}", file=sys.stderr)
         return 2
+    finally:
+        gc.enable()
 
 
 if __name__ == "__main__":

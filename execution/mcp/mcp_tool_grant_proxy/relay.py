@@ -150,6 +150,7 @@ class Relay:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         gc.freeze()  # Collections then skip all that was imported.
+        gc.enable()
         try:
             self._loop(woken)
             return self._finish()

@@ -164,6 +164,10 @@ class Ledger:
     def accounts(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT DISTINCT account FROM spending ORDER BY account")]
 
+    def other_homes(self, now: float) -> int:
+        """How many have spending that still counts, and that this database does not hold."""
+        return 0
+
     def catch_up(self, other: "Ledger", account: str) -> int | None:
         """Adds the rows that only `other` has, and says how many. None where each has spending that the other lacks."""
         ours, theirs = Account(self._database.query, account), Account(other._database.query, account)

@@ -103,6 +103,9 @@ class TalliedLedger(Ledger):
             if state.windows and not spender.shadow:
                 self._take_back(state, spender, time.time())
 
+    def other_homes(self, now: float) -> int:
+        return len({tally.holder for tally in self._tallies.read(None, format_time(now))} - {self._holder()})
+
     def _elsewhere(self, spender: Spender, now: float) -> Elsewhere:
         return partial(_used_by, [] if spender.shadow else self._others(self._read(spender, now)), spender)
 

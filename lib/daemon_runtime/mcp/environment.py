@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from daemon_runtime.base import environment
 
+TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
     from daemon_runtime.mcp.config import Server
 

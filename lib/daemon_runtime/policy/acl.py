@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from string import ascii_lowercase
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -34,7 +33,7 @@ def matches(text: str, pattern: str) -> bool:
 
 def _word_or_set(brackets: re.Match[str]) -> str:
     """`dependabot[bot]` means itself, and `node-[abc]` one of three."""
-    return brackets[0] if brackets[1] in ascii_lowercase else escape_glob(brackets[0])
+    return brackets[0] if brackets[1] in "abcdefghijklmnopqrstuvwxyz" else escape_glob(brackets[0])
 
 
 def listed(text: str) -> list[str]:

@@ -1,6 +1,5 @@
 """`files`, `hosts` and `env` as a grant states them: what an agent's own tools may touch."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -81,7 +80,7 @@ def _entries(key: str, listed: object, parse: Callable[[str], _Parsed], example:
             entries.append(parse(entry.strip()))
         except ValueError as error:
             # NAME=value and user:password@host hold secrets.
-            shown = f"entry {number}" if "=" in entry or "@" in entry else json.dumps(shorten(entry, 80))
+            shown = f"entry {number}" if "=" in entry or "@" in entry else _quoted(shorten(entry, 80))
             raise InputError(f"`{key}` cannot hold {shown}; {error}") from None
     return tuple(entries)
 
@@ -98,14 +97,23 @@ def _is_in_working_folder(entry: str) -> bool:
     return files.is_inside(entry, CWD) and "/../" not in entry + "/"
 
 
+def _quoted(value: object) -> str:
+    import json  # few proxies need it
+
+    return json.dumps(value)
+
+
 def line_to_add(key: str, entries: list[str]) -> str:
     """How a refusal ends. The key is `read`, `write` or `hosts`."""
-    line = f"hosts: {json.dumps(entries)}" if key == "hosts" else f"files: {{{key}: {json.dumps(entries)}}}"
+    listed = _quoted(entries)
+    line = f"hosts: {listed}" if key == "hosts" else f"files: {{{key}: {listed}}}"
     return f"to allow it, add `{line}` to the grant"
 
 
 def named_line(reason: str) -> tuple[str, list[str]] | None:
     """The reverse of `line_to_add`, for a reason that has been recorded."""
+    import json
+
     match = re.search(r"to allow it, add `(?:files: \{(read|write)|(hosts)): (\[.*\])\}?` to the grant\Z", reason)
     try:
         return (match[1] or match[2], list(map(str, json.loads(match[3])))) if match else None

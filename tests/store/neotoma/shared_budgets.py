@@ -85,4 +85,5 @@ class SharedBudgets:
         (here, there), spender = ledgers, Spender(sub)
         here.release(spender, here.reserve(spender, bill_of(100), time.time()))
         assert not there.reserve(spender, bill_of(100), time.time()).refusal
+        assert here.other_homes(time.time()) >= 1
         assert here.reserve(spender, bill_of(1), time.time()).refusal

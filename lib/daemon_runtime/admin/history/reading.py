@@ -29,6 +29,7 @@ from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.policy.acl import names_match
 from daemon_runtime.policy.grant import AgentGrant, key_holder
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
+from daemon_runtime.store.entity_table import holder_of
 from daemon_runtime.store.protocol import (
     ACL,
     ENFORCED_FLAG,
@@ -42,7 +43,7 @@ from daemon_runtime.store.protocol import (
     EntityStore,
     Observation,
 )
-from daemon_runtime.store.sql_store import SqlStore
+from daemon_runtime.store.sql_store import SqlStore, json_text
 
 DIRECT = "direct"
 # A store's own time for a write lies within this of ours.
@@ -66,12 +67,37 @@ class _Life(Struct):
             yield Revision(self.current.entity_type, None, self.current.snapshot)
 
 
-def _read_lives(store: EntityStore) -> list[_Life]:
+def _narrowed(name: str, changes: list[Entity], current: list[Entity]) -> tuple[list[Entity], list[Entity]]:
+    """Without most of what concerns only other agents, which in a large fleet would take long to parse."""
+    if name.startswith(key_holder("")) or any(entity.entity_id == name for entity in current):
+        return changes, current
+
+    def mentioning(*texts: object) -> list[Entity]:
+        quoted = [json_text(text) for text in texts]
+        return [it for it in changes if any(text in str(it.snapshot.get("revisions")) for text in quoted)]
+
+    versions = [entry.revision for entity in mentioning(name) for entry in from_stored(entity.snapshot)]
+    versions += (Revision(KEY, None, it.snapshot) for it in current if it.entity_type == KEY)
+    thumbprints = {str(it.fields.get("thumbprint")) for it in versions if it.entity_type == KEY and it.name == name}
+    holders = {name, *map(key_holder, thumbprints)}
+    return mentioning(name, *thumbprints, ACL, ROLE, PIN, SETTING), [
+        it
+        for it in current
+        if it.entity_type not in (GRANT, ENFORCED_FLAG) or holder_of(it.entity_type, it.snapshot) in holders
+    ]
+
+
+def _read_lives(store: EntityStore, name: str | None) -> list[_Life]:
+    """With a name, at least those that `_concerning` accepts, and the pins and settings."""
+    changes = store.entities(HISTORY)
+    current = [entity for entity_type in (*POLICY_TYPES, STEP) for entity in store.entities(entity_type)]
+    if name:
+        changes, current = _narrowed(name, changes, current)
     lives: dict[object, _Life] = defaultdict(_Life)
-    entries = [entry for entity in store.entities(HISTORY) for entry in from_stored(entity.snapshot)]
+    entries = [entry for entity in changes for entry in from_stored(entity.snapshot)]
     for entry in sorted(entries, key=lambda entry: entry.changed_at or ""):
         lives[entry.revision.key].entries.append(entry)
-    for entity in (entity for entity_type in (*POLICY_TYPES, STEP) for entity in store.entities(entity_type)):
+    for entity in current:
         if entity.entity_type != SETTING or not str(entity.snapshot.get("setting")).startswith(TURN):
             key = key_of(entity.entity_type, entity.snapshot)
             # Another program may have stored two entities with one identity.
@@ -104,7 +130,7 @@ def _concerning(lives: Sequence[_Life], name: str) -> Callable[[Revision], bool]
 
 def read_history(store: EntityStore, name: str | None = None) -> list[HistoryEntry]:
     """Oldest first. With the name of an agent, also the changes of its roles, its keys and the rows that cover it."""
-    lives = _read_lives(store)
+    lives = _read_lives(store, name and name.strip())
     concerns = _concerning(lives, name.strip()) if name else lambda revision: True
     # Stores raise the flags by themselves, which is nobody's change.
     lives = [it for it in lives if next(it.versions).entity_type != ENFORCED_FLAG or it.entries]
@@ -137,7 +163,7 @@ class PastPolicy(Struct, frozen=True):
 
 def policy_at(store: EntityStore, identity: Identity, moment: str) -> PastPolicy:
     """What the store held for this caller at a time such as a record's `observed_at`. A host's copy may have lagged."""
-    lives = _read_lives(store)
+    lives = _read_lives(store, identity.subject)
     concerns = _concerning(lives, identity.subject or "")
     changes: list[tuple[str, HistoryEntry]] = []
     entities, is_certain = [], True

@@ -200,6 +200,9 @@ class StoreCopy:
                 if (added := new.catch_up(old, account)) is None:
                     this.differs(f"budget {account}", "was spent from in both stores; the target's count stands")
                 this.written += bool(added)
+            if not self._target.location.is_neotoma and (others := old.other_homes(time.time())):
+                remedy = "lower the limits until their windows have passed"
+                this.differs("budgets", f"were also spent by {others} other homes, which is not copied; {remedy}")
 
     def _records(self, until: str, this: _Round) -> None:
         """Both stores list records in one order, so they are compared in one pass and in little memory."""

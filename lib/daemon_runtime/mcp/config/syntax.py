@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from operator import getitem
@@ -65,6 +64,8 @@ def _fenced(name: str) -> InputError:
 class TomlText:
     def __init__(self, text: str, name: str) -> None:
         self._text = text
+        import tomllib  # slow to load, and most configs are JSON
+
         try:
             self.document: Any = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:

@@ -41,15 +41,17 @@ class Tallies:
     def retire(self, entity_id: str) -> None:
         correct(self._client, entity_id, {"counts_until": "0"})
 
-    def read(self, spenders: list[str], now: str) -> list[StoredTally]:
-        filters = {"spender": {"op": "in", "value": spenders}, "counts_until": {"op": "gt", "value": now}}
+    def read(self, spenders: list[str] | None, now: str) -> list[StoredTally]:
+        """Those that still count; with None, of every spender."""
+        filters: dict[str, object] = {"counts_until": {"op": "gt", "value": now}}
+        filters |= {"spender": {"op": "in", "value": spenders}} if spenders else {}
         found: list[StoredTally] = []
         for offset in range(0, MOST_OFFSET + 1, PAGE):
             rows = query(self._client, TALLY, snapshot_filters=filters, offset=offset).entities
             found += (
                 StoredTally(row.entity_id, str(row.fields.get("holder")), str(row.fields.get("spending")))
                 for row in rows
-                if row.entity_type == TALLY and row.fields.get("spender") in spenders
+                if row.entity_type == TALLY and (not spenders or row.fields.get("spender") in spenders)
             )
             if len(rows) < PAGE:
                 return found
