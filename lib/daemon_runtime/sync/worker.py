@@ -67,6 +67,7 @@ class Worker:
         self._refreshing_since: float | None = None
         self._needed_at = time.monotonic()
         """When a gate, or a record of one, was last seen."""
+        self._has_users = False
         self._shipped_from = 0.0
         """When the last whole round of shipping began."""
         self._exports = wants_spans(location.environ)
@@ -198,10 +199,11 @@ class Worker:
         """A gate that arrives meanwhile waits for the users' lock, and then finds the worker's free."""
         users = self._home.open_lock(USERS_LOCK)
         try:
-            if not try_lock(users):
+            had_users, self._has_users = self._has_users, not try_lock(users)
+            # Also once after the last has left, since a round that began before that puts no journal away.
+            if had_users or self._has_users:
                 self._needed_at = time.monotonic()
-                return False
-            if not self._is_done():
+            if self._has_users or not self._is_done():
                 return False
             self._stop.set()
             if self._lock is not None:
