@@ -17,6 +17,7 @@ _QUIET = [
 
 @contextmanager
 def chromium():
-    path = need("chromium", "chromium-browser", "google-chrome")
+    # The headless shell draws no browser window around each page, which takes the whole browser most of its time.
+    path = need("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=_QUIET) as browser:
         yield browser

@@ -20,7 +20,11 @@ has npm || missing="$missing nodejs npm"
 has git || missing="$missing git"
 has curl || missing="$missing curl"
 has gpg && has gpg-agent || missing="$missing gnupg"
-has chromium || has chromium-browser || has google-chrome || missing="$missing chromium"
+if grep -qx ID=debian /etc/os-release 2>/dev/null; then
+  has chromium-headless-shell || missing="$missing chromium-headless-shell"
+else
+  has chromium || has chromium-browser || has google-chrome || missing="$missing chromium"
+fi
 has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 has pgbouncer || [ -x /usr/sbin/pgbouncer ] || missing="$missing pgbouncer"
 has zsh || missing="$missing zsh"

@@ -55,9 +55,10 @@ def read_call(server: str, method: str, params: Any) -> tuple[Call, str]:
     name, arguments = params.get(name_key), params.get("arguments")
     if type(name) is not str:
         return Call(server, "", {}, None, kind), f"send `{name_key}` as a string"
-    use_id = member(params, "_meta", "claudecode/toolUseId")
-    call = Call(server, name, {}, None, kind, subagents=None, use_id=use_id if type(use_id) is str else None)
-    call.traceparent = member(params, "_meta", "traceparent")
+    call = Call(server, name, {}, None, kind, subagents=None)
+    if type(meta := params.get("_meta")) is dict:
+        use_id, call.traceparent = meta.get("claudecode/toolUseId"), meta.get("traceparent")
+        call.use_id = use_id if type(use_id) is str else None
     if type(arguments) is not dict:
         return call, "" if arguments is None else "send `arguments` as an object"
     call.arguments = arguments

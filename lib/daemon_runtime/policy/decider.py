@@ -181,6 +181,10 @@ class Decider:
         if settled is not None and not (settled.allowed and (route.denials or route.marking)):
             return settled
         defaults = _defaults(call, route) if call.tool and call.tool.defaults else {}
+        if (sole := route.sole) and not defaults and trace is None:
+            constraints, properties = sole.capability.constraints, call.tool.properties if call.tool else None
+            if not (constraints.checks and constraints.failure(call.arguments, properties, self._resolve_path)):
+                return self._granted_by(sole)
         weighing = Weighing(
             call, call.arguments | defaults if defaults else call.arguments, line, self._resolve_path, trace
         )

@@ -27,6 +27,8 @@ class Route(Struct, frozen=True):
     """The entries whose `marks` a call may set."""
     fields: Sequence[Field] = ()
     """Those whose values are checked or summed."""
+    sole: Entry | None = None
+    """The only entry that speaks of the tool, if it has nothing but constraints. There is then nothing to combine."""
 
     def approver_of(self, decision: Decision) -> str | None:
         """No row answers in the place of named approvers."""
@@ -60,6 +62,13 @@ def make_route(
     may_run = settled is None or settled.allowed
     needs_tool = may_run and bool(pin is not None or checks or has_terms)
     summed = [field for limit in limits for field in limit.fields]
-    return Route(
-        settled, denials, readings, pre_approved_by, pin, needs_tool, has_terms, limits, marking, (*fields, *summed)
+    is_plain = len(readings) == len(capabilities) == 1 and not (settled or denials or marking or has_terms)
+    sole = (
+        readings[0].levels[0][0]
+        if is_plain and not (capabilities[0].problem or capabilities[0].rules is not None)
+        else None
     )
+    return Route(
+        settled, denials, readings, pre_approved_by, pin, needs_tool, has_terms, limits, marking, (*fields, *summed),
+        sole,
+    )  # fmt: skip

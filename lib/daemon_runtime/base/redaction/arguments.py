@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from daemon_runtime.base.redaction.names import FACT, LIKELY, PIN, POSSIBLE, SECRET, SENSITIVE, kind_of, pattern
-from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, masked_part
+from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, is_plain_word, masked_part
 from daemon_runtime.base.redaction.values import is_secret
 
 VALUE_KEYS = ("value", "values", "val", "text")
@@ -103,6 +103,8 @@ class Masker:
 
     def text(self, text: str, share: float, is_fact: bool = False) -> str:
         """The whole text, or else its start and its end."""
+        if is_plain_word(text):
+            return text
         most = int(min(max(share, _SHORTEST_READ), _LONGEST_READ))
         if len(text) > _SHORTEST_READ and _is_padded(text[:most] + text[-most:]):
             text = pattern(r"\s{32,}+").sub(f" {CUT}", text)

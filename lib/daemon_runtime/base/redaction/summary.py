@@ -47,7 +47,7 @@ def _is_harmless(arguments: dict[str, Any]) -> bool:
         if (kind := _harmless_kind(key)) is None:
             return False
         if type(value) is str:
-            if find_secrets(value, kind == FACT):
+            if not is_plain_word(value) and find_secrets(value, kind == FACT):
                 return False
         elif type(value) is list:
             if not all(
