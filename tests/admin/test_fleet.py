@@ -32,10 +32,10 @@ from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.subject import Identity
 from daemon_runtime.store.entity_table import EntityTable
 from daemon_runtime.store.protocol import GRANT, Change
-from daemon_runtime.sync.refresh import commit
 from tests.store.neotoma.conftest import neotoma  # noqa: F401
 from tests.store.postgres.conftest import host_on, postgres  # noqa: F401
 from tests.support.host import AGENT, Host
+from tests.support.unchecked import commit
 from tests.support.wire import eventually
 
 WREN = "wren@example.org"

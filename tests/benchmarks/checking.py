@@ -4,11 +4,11 @@ import json
 
 from daemon_runtime.admin.grants.registry import apply_grants
 from daemon_runtime.store.protocol import ACL, Change
-from daemon_runtime.sync.refresh import commit
 from tests.benchmarks._measure import report, time_and_memory
 from tests.support.configs import offering, tool, write_config
 from tests.support.host import Host
 from tests.support.peers import GRANTGATE
+from tests.support.unchecked import commit
 
 AGENTS, TOOLS = 10_000, 1000
 

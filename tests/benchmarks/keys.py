@@ -10,13 +10,13 @@ from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.identity.key_files import key_paths, load_key, save_key
 from daemon_runtime.identity.statements import Binding, Revocation, Signed, text_of
 from daemon_runtime.store.protocol import Change
-from daemon_runtime.sync.refresh import commit
 from tests.benchmarks._calling import CAPPED, SERVER, Caller, interleaved
 from tests.benchmarks._measure import report, time_and_memory, timed
 from tests.support.host import AGENT, Host
 from tests.support.keys import Operator, run_token
 from tests.support.peers import GRANTGATE
 from tests.support.postgres import Postgres
+from tests.support.unchecked import commit
 from tests.support.wire import denial_of
 
 REVOCATIONS = 1000

@@ -5,8 +5,8 @@ from daemon_runtime.admin.home.backup import back_up
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.audit.verify import verify
 from daemon_runtime.store.protocol import GRANT, Change, RecordQuery
-from daemon_runtime.sync.refresh import commit
 from tests.support.host import AGENT
+from tests.support.unchecked import commit
 
 TWO_PAYMENTS = {"op": "tool:bank:pay", "limits": [{"calls": 2, "per": "24h"}]}
 

@@ -2,8 +2,9 @@ import shutil
 
 from daemon_runtime.identity.key_files import key_paths, load_key
 from daemon_runtime.store.protocol import GRANT, KEY, REVOCATION, Change
-from daemon_runtime.sync.refresh import commit, refresh
+from daemon_runtime.sync.refresh import refresh
 from tests.support.host import AGENT
+from tests.support.unchecked import commit
 
 OTHER = "kestrel@example.org"
 PAST = "20200101T000000"

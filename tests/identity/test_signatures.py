@@ -9,10 +9,10 @@ from daemon_runtime.admin.keys.minting import new_key
 from daemon_runtime.identity.key_files import save_key
 from daemon_runtime.identity.statements import Binding, Revocation, Signed, text_of
 from daemon_runtime.store.protocol import Change
-from daemon_runtime.sync.refresh import commit
 from tests.identity.helpers import PAST, decided
 from tests.support.host import Host
 from tests.support.keys import Operator
+from tests.support.unchecked import commit
 
 NOW = "2020-01-01T00:00:00Z"
 

@@ -15,9 +15,9 @@ from daemon_runtime.home import Home, try_lock
 from daemon_runtime.store.location import locate
 from daemon_runtime.store.protocol import Change, RecordQuery
 from daemon_runtime.sync.keep_alive import WORKER_LOCK
-from daemon_runtime.sync.refresh import commit
 from tests.support import forked
 from tests.support.peers import GRANTGATE, PATH
+from tests.support.unchecked import commit
 from tests.support.wire import Wire
 
 AGENT = "heron@example.org"

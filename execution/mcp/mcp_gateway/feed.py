@@ -7,7 +7,7 @@ from contextlib import suppress
 from daemon_runtime.admin.operators import Operator
 from daemon_runtime.admin.prompts.upkeep import end_lapsed, withdraw_stopped
 from daemon_runtime.base.errors import GrantgateError
-from daemon_runtime.consent.prompt import Prompt, Status
+from daemon_runtime.consent.prompt import Prompt, PromptStatus
 from daemon_runtime.gate.gate import POLL_SECONDS
 from mcp_gateway.services import Services
 
@@ -26,7 +26,7 @@ class Feed:
         self._wanted = asyncio.Event()
         self._closed = False
         self._operators: list[Operator] = []
-        self.lasting: list[Status] = []
+        self.lasting: list[PromptStatus] = []
         """As of a second ago, with those that have lately expired."""
 
     def _read(self) -> FeedState:

@@ -14,7 +14,7 @@ from daemon_runtime.admin.prompts.display import prompt_fields, status_fields
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.terminal import printable
-from daemon_runtime.consent.prompt import Prompt, Status
+from daemon_runtime.consent.prompt import Prompt, PromptStatus
 from mcp_gateway.feed import Feed
 
 _TIMEOUT_SECONDS = 5
@@ -56,7 +56,7 @@ def _request(prompt: Prompt, console_url: str) -> dict[str, Any]:
     return {"event": "consent_request", "text": text} | prompt_fields(prompt)
 
 
-def _answer(status: Status) -> dict[str, Any]:
+def _answer(status: PromptStatus) -> dict[str, Any]:
     prompt = status.prompt
     by = f" by {_as_code(', '.join(status.by))}" if status.state in ("approved", "denied") else ""
     state = "approved, and is used" if status.state == "used" else status.state

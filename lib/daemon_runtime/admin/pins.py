@@ -83,7 +83,7 @@ def _lines(definition: Definition | None) -> list[str]:
     return msgspec.json.format(exact_json.canonical(exact_json.by_value(definition))).decode().split("\n")
 
 
-class Review(Struct, frozen=True):
+class PinReview(Struct, frozen=True):
     """A server's tools as they are now, against its pin."""
 
     server: str
@@ -118,7 +118,7 @@ def list_pins(store: EntityStore) -> dict[str, Pin]:
     return local_pins(store.location)
 
 
-def review(server: str, listed: Iterable[Definition], pin: Pin | None) -> Review:
+def review(server: str, listed: Iterable[Definition], pin: Pin | None) -> PinReview:
     """`listed` is what the server answered to `tools/list`."""
     definitions: dict[str, Definition] = {}
     for definition in listed:
@@ -138,10 +138,10 @@ def review(server: str, listed: Iterable[Definition], pin: Pin | None) -> Review
         for tool in digests
         if tool not in definitions
     ]
-    return Review(server, definitions, pin, changes)
+    return PinReview(server, definitions, pin, changes)
 
 
-def approval_code(reviews: Iterable[Review]) -> str:
+def approval_code(reviews: Iterable[PinReview]) -> str:
     """Names these very changes, so that approving them later cannot approve what a server has said since."""
     changes = {
         it.server: {change.tool: change.after and _digest(change.after) for change in it.changes} for it in reviews
@@ -149,7 +149,7 @@ def approval_code(reviews: Iterable[Review]) -> str:
     return exact_json.digest(changes)[:32]
 
 
-def store_pins(store: EntityStore, reviews: Sequence[Review], by: str) -> None:
+def store_pins(store: EntityStore, reviews: Sequence[PinReview], by: str) -> None:
     changes = [
         Change(
             PIN,

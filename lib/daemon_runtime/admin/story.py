@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from daemon_runtime.admin.history.reading import PastPolicy, policy_at
 from daemon_runtime.audit.digests import KEYED, DigestKey, policy_digest
-from daemon_runtime.audit.follower import Reader, is_running
+from daemon_runtime.audit.follower import TrailReader, is_running
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.home import Home
@@ -43,7 +43,7 @@ class Story(Struct, frozen=True):
     """The same for a person: a label and a text. A line without a label goes on from the one above."""
 
 
-def find_call(read: Reader, call_id: str) -> Record:
+def find_call(read: TrailReader, call_id: str) -> Record:
     if record := next(read(RecordQuery(call_id=call_id.strip().lower(), newest_first=True, limit=1)), None):
         return record
     raise NoSuchCall

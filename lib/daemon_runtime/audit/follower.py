@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.store.protocol import Record, RecordQuery, position
 
-Reader = Callable[[RecordQuery], Iterator[Record]]
+TrailReader = Callable[[RecordQuery], Iterator[Record]]
 
 # Other hosts ship late, so a follower looks this far back for records that it has not shown.
 _LATE_SECONDS = 120
@@ -40,7 +40,7 @@ class Follower:
                 self._since = max(self._since, position(record)[0])
             yield from self._news([record])
 
-    def poll(self, read: Reader) -> Iterator[Record]:
+    def poll(self, read: TrailReader) -> Iterator[Record]:
         since = max(self._since, self._query.since or "")
         # From when the reading began: however long that takes, the next one leaves no gap.
         horizon = format_time(time.time() - self._late)

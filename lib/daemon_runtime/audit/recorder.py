@@ -36,7 +36,7 @@ _LONGEST_PATH = 4096
 # W3C Trace Context. A later version may add fields, and ids of all zeros are not valid.
 _TRACEPARENT = r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(?=-|\Z)"
 
-_Fields = frozenset[tuple[str, str]]
+_CallerFields = frozenset[tuple[str, str]]
 
 
 class KeepAlive(Protocol):
@@ -54,7 +54,7 @@ def _storable(text: str, limit: int) -> str:
     return text[:limit].encode(errors="replace").decode()
 
 
-def _caller_fields(decider: Decider, context: Record) -> _Fields:
+def _caller_fields(decider: Decider, context: Record) -> _CallerFields:
     policy, identity = decider.policy, decider.policy.identity
     fields = {
         "agent_sub": identity.subject,
@@ -69,7 +69,7 @@ def _caller_fields(decider: Decider, context: Record) -> _Fields:
 
 @lru_cache(maxsize=512)
 def _shared_fields(
-    caller: _Fields, kind: str, server: str, name: str, allowed: bool, code: str, reason: str, mode: str,
+    caller: _CallerFields, kind: str, server: str, name: str, allowed: bool, code: str, reason: str, mode: str,
     grant_id: str | None,
 ) -> Record:  # fmt: skip
     """What many calls have in common, in the order of a line, with room for each one's id and time."""
@@ -125,7 +125,7 @@ class Recorder:
         self._unconfined = environ.get("GRANTGATE_SANDBOX") == "off"
         # Claude Code names its session to the servers that it starts.
         self._context = _context_fields(environ.get("CLAUDE_CODE_SESSION_ID"), environ.get("TRACEPARENT"))
-        self._callers: WeakKeyDictionary[Decider, _Fields] = WeakKeyDictionary()
+        self._callers: WeakKeyDictionary[Decider, _CallerFields] = WeakKeyDictionary()
         self._key: DigestKey | None = None
         self._pid = 0
         self._prefix = ""

@@ -31,7 +31,7 @@ _SALT = os.urandom(16)
 _Spelling = Callable[[Record], bytes]
 
 
-class _Tally(Struct):
+class _JournalSum(Struct):
     total: int = 0
     calls: int = 0
     running: dict[str, Record] = {}
@@ -40,7 +40,7 @@ class _Tally(Struct):
     """Of calls that are not running here."""
 
 
-class _Place(Struct, gc=False):
+class _JournalPlace(Struct, gc=False):
     chain_id: object = None
 
 
@@ -91,11 +91,11 @@ def _sum(records: Iterable[Record], since: str, spell: _Spelling) -> int:
     return sum(hash(_SALT + spell(it)) for it in records if not since or position(it)[0] >= since)
 
 
-def _tally(home: Home, store_url: str, since: str, spell: _Spelling, cursor: Cursor) -> _Tally | None:
+def _tally(home: Home, store_url: str, since: str, spell: _Spelling, cursor: Cursor) -> _JournalSum | None:
     """None unless the journal is intact, and was shipped to its end."""
     if cursor.store != store_url or (file := open_journal(home, cursor.chain_id)) is None:
         return None
-    tally = _Tally()
+    tally = _JournalSum()
     running = tally.running
     with file:
         if os.fstat(file.fileno()).st_size != cursor.offset:
@@ -121,7 +121,7 @@ def _tally(home: Home, store_url: str, since: str, spell: _Spelling, cursor: Cur
     return tally
 
 
-def _end_running_calls(store: EntityStore, tallies: dict[str, _Tally], doubtful: set[str]) -> dict[str, set[str]]:
+def _end_running_calls(store: EntityStore, tallies: dict[str, _JournalSum], doubtful: set[str]) -> dict[str, set[str]]:
     """Returns, for each journal, the later ones that end its calls."""
     running = {call_id: record for tally in tallies.values() for call_id, record in tally.running.items()}
     ended_in = defaultdict(set)
@@ -154,7 +154,7 @@ def _tally_store(store: EntityStore, since: str) -> tuple[dict[str, int], dict[s
 def _stored_texts(store: EntityStore, since: str) -> Iterator[tuple[str, str, bytes]]:
     if isinstance(store, EmbeddedStore):
         # It keeps a record as the encoder wrote it.
-        place = msgspec.json.Decoder(_Place).decode
+        place = msgspec.json.Decoder(_JournalPlace).decode
         return ((str(place(text).chain_id), at, text) for at, text in store.record_texts() if at >= since)
     records = store.records(RecordQuery(since=since or None))
     return ((str(it.get("chain_id")), position(it)[0], comparable(it)) for it in records)

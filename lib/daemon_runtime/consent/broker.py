@@ -23,7 +23,7 @@ from daemon_runtime.consent.prompt import (
     MayNotAnswer,
     NoSuchPrompt,
     Prompt,
-    Status,
+    PromptStatus,
     TooManyPrompts,
     Vote,
     allows,
@@ -148,7 +148,7 @@ class Broker:
             self._sweep(execute)
             _note_run(execute, consent_id, run_id, has_left=True)
 
-    def claim(self, consent_id: str, request: Request, call_id: str) -> Status | None:
+    def claim(self, consent_id: str, request: Request, call_id: str) -> PromptStatus | None:
         """Spends the approval on this call if it meets the request's terms, and else withdraws it.
 
         The call may run only if the status that comes back names it.
@@ -195,16 +195,16 @@ class Broker:
         """A prompt that can still be answered."""
         return self._among(self.pending(), consent_id, self._database.query)
 
-    def status(self, consent_id: str) -> Status | None:
+    def status(self, consent_id: str) -> PromptStatus | None:
         """Known until a week after the prompt's expiry."""
         return self._status(self._database.query, consent_id)
 
-    def of_run(self, run_id: str) -> list[Status]:
+    def of_run(self, run_id: str) -> list[PromptStatus]:
         """The lasting prompts that the run has raised or joined, oldest first."""
         where = "consent_id IN (SELECT consent_id FROM prompt_runs WHERE run_id = ?)"
         return tables.statuses(self._database.query, self._rights, where, run_id)
 
-    def lasting(self, lately: float = 0.0) -> list[Status]:
+    def lasting(self, lately: float = 0.0) -> list[PromptStatus]:
         """The lasting prompts whose `wait` is not over, or was not `lately` seconds ago."""
         where = "call_digest IS NOT NULL AND expires_at > ?"
         return tables.statuses(self._database.query, self._rights, where, time.time() - lately)
@@ -276,7 +276,7 @@ class Broker:
                 if consent_id not in in_force:
                     execute("DELETE FROM prompt_allowances WHERE consent_id = ?", (consent_id,))
 
-    def _status(self, execute: Execute, consent_id: str) -> Status | None:
+    def _status(self, execute: Execute, consent_id: str) -> PromptStatus | None:
         found = tables.statuses(execute, self._rights, "consent_id = ?", consent_id) if _is_id(consent_id) else []
         return found[0] if found else None
 
@@ -296,7 +296,7 @@ class Broker:
         return live
 
 
-def _satisfies(status: Status, request: Request) -> bool:
+def _satisfies(status: PromptStatus, request: Request) -> bool:
     """Whether the operators who still have their rights approved this very call, in time, and are enough."""
     seen = request.prompt.digest_with(request.shown)
     votes = [vote for vote in status.votes if vote.approves and vote.seen == seen]

@@ -126,7 +126,7 @@ class Vote(Struct, frozen=True):
         return allows(self.choice)
 
 
-class Status(Struct, frozen=True):
+class PromptStatus(Struct, frozen=True):
     prompt: Prompt
     state: State
     choice: str | None = None

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.consent.broker import Broker
-from daemon_runtime.consent.prompt import Allowance, Status, TooManyPrompts
+from daemon_runtime.consent.prompt import Allowance, PromptStatus, TooManyPrompts
 from daemon_runtime.consent.request import Request
 from daemon_runtime.policy.consent import ConsentOutcome
 from daemon_runtime.policy.decider import Decider
@@ -100,7 +100,7 @@ class Question:
         self._conclude(status.choice or "allow", "approved", reason, status.by, status.prompt.approvers)
         return True
 
-    def _refused(self, status: Status | None) -> None:
+    def _refused(self, status: PromptStatus | None) -> None:
         assert self._asked is not None
         broker, request = self._asked
         if status is None or status.state == "withdrawn":
@@ -144,7 +144,7 @@ class Question:
         self.code, self.reason = code, reason
 
 
-def _denial(status: Status) -> str:
+def _denial(status: PromptStatus) -> str:
     prompt, by = status.prompt, ", ".join(status.by)
     if status.choice == "deny_forever":
         return f"{by} denied this tool for good; do not try it again"
@@ -156,7 +156,7 @@ def _denial(status: Status) -> str:
     )
 
 
-def _pending(status: Status) -> str:
+def _pending(status: PromptStatus) -> str:
     prompt = status.prompt
     needs = " and ".join(map(describe, prompt.panels)) or "an operator"
     return (

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from daemon_runtime.consent.prompt import SESSION_SECONDS, Allowance, Prompt, State, Status, Terms, Vote, allows
+from daemon_runtime.consent.prompt import SESSION_SECONDS, Allowance, Prompt, PromptStatus, State, Terms, Vote, allows
 from daemon_runtime.consent.request import LATEST
 from daemon_runtime.consent.rights import Rights
 from daemon_runtime.database import Execute
@@ -92,7 +92,7 @@ def open_prompts(execute: Execute, rights: Rights, host: str) -> tuple[list[Prom
     return live, over
 
 
-def statuses(execute: Execute, rights: Rights, where: str, *parameters: Any) -> list[Status]:
+def statuses(execute: Execute, rights: Rights, where: str, *parameters: Any) -> list[PromptStatus]:
     """Of the prompts whose row in `prompt_terms` meets `where`, oldest first."""
     chosen = f"consent_id IN (SELECT consent_id FROM prompt_terms WHERE {where})"
     rows = execute(
@@ -119,7 +119,7 @@ def statuses(execute: Execute, rights: Rights, where: str, *parameters: Any) -> 
         if allows(choice) and cast and cast[-1].approves:
             choice = cast[-1].choice
         found.append(
-            Status(
+            PromptStatus(
                 _with_approvers(prompt, cast), _state(prompt, alive_until, choice, ending), choice,
                 by or ((answered_by,) if choice else ()), tuple(cast), tuple(sent_in),
                 tuple(it for it in sent_in if sent_in[it]), call_id, decision, outcome,

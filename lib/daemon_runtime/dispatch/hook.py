@@ -21,7 +21,7 @@ from daemon_runtime.policy.calls import BUILTIN, NETWORK, Call, ToolInfo, Worksp
 from daemon_runtime.policy.decider import Decider
 
 HookEvent = Mapping[str, Any]
-_Names = Annotated[list[str], msgspec.Meta(max_length=16)]
+_SessionIds = Annotated[list[str], msgspec.Meta(max_length=16)]
 
 # These only send requests to servers, whose proxies decide and record them.
 RESOURCE_TOOLS = ("ListMcpResourcesTool", "ReadMcpResourceTool", "ReadMcpResourceDirTool")
@@ -61,7 +61,7 @@ class HookGate:
             return None
         if _CONVERSATION in event:
             try:
-                continues, joins = msgspec.convert(event[_CONVERSATION], tuple[_Names, _Names])
+                continues, joins = msgspec.convert(event[_CONVERSATION], tuple[_SessionIds, _SessionIds])
                 self._gate.run_facts().follow(continues, joins, self._gate.decider())
             except (GrantgateError, msgspec.ValidationError) as error:
                 return _output("deny", str(error))

@@ -10,10 +10,10 @@ from msgspec import Struct
 from daemon_runtime.policy.calls import FileUse
 from daemon_runtime.policy.files import LONGEST_PATH, normalize
 
-Access = Literal["read", "write", "search"]
+FileAccess = Literal["read", "write", "search"]
 
 # Any other tool is taken to read the paths that it is given.
-FILE_TOOLS: Mapping[str, Access] = {
+FILE_TOOLS: Mapping[str, FileAccess] = {
     "Read": "read", "NotebookRead": "read", "LSP": "read", "LS": "search", "Glob": "search", "Grep": "search",
     "Edit": "write", "MultiEdit": "write", "NotebookEdit": "write", "Write": "write",
 }  # fmt: skip
@@ -29,7 +29,7 @@ _ENDINGS = re.compile(r"[\w./*-]*?\*\.(\w+|\{\w+(,\w+)*\})")
 
 
 class FileTarget(Struct, frozen=True, gc=False):
-    access: Access
+    access: FileAccess
     readings: tuple[str, ...]
     """Absolute paths, with links not yet followed: each that a client or the system could take the text for."""
     problem: str = ""
@@ -81,7 +81,7 @@ def _searched(tool: str, arguments: Mapping[str, Any], cwd: str, home: str) -> I
         yield _target("search", start, reading, home, endings)
 
 
-def _target(access: Access, text: str, cwd: str, home: str, endings: tuple[str, ...] = ("",)) -> FileTarget:
+def _target(access: FileAccess, text: str, cwd: str, home: str, endings: tuple[str, ...] = ("",)) -> FileTarget:
     spelt = text.replace("\0", "")
     trimmed = spelt.strip(_BLANKS)
     readings: dict[str, None] = {}

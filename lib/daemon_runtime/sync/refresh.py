@@ -22,13 +22,6 @@ def refresh(store: EntityStore) -> None:
     follow_up(store, PolicyRefresher(store).update())
 
 
-def commit(store: EntityStore, changes: Sequence[Change]) -> list[Entity]:
-    """Writes policy so that it binds this host's next call."""
-    written = store.write(changes)
-    refresh(store)
-    return written
-
-
 def follow_up(store: EntityStore, unsent_flags: Sequence[str]) -> None:
     """What comes after an update of the copy, and may be too slow to keep the next one waiting."""
     if unsent_flags:

@@ -8,8 +8,9 @@ from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.store.contract import CAPPED
 from daemon_runtime.store.neotoma.diagnosis import repairs
 from daemon_runtime.store.protocol import GRANT, Change
-from daemon_runtime.sync.refresh import commit, refresh
+from daemon_runtime.sync.refresh import refresh
 from tests.support.host import AGENT
+from tests.support.unchecked import commit
 
 RETRIEVE = {"op": "retrieve", "entity_types": ["note"]}
 KEY = "NzbLsXh8uDCcd-6MNwXF4W_7noWXFZAfHkxZsRGC9Xs"

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, TypeVar
 import typer
 from msgspec.structs import replace
 
-from daemon_runtime.audit.follower import Follower, Reader
+from daemon_runtime.audit.follower import Follower, TrailReader
 from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.audit.trail import read_journals, read_trail, tool_filter
 from daemon_runtime.base.errors import InputError, StoreError
@@ -100,7 +100,7 @@ def audit(
 
 
 def _from_trail(
-    stack: ExitStack, location: StoreLocation, local: bool, find: Callable[[EntityStore | None, Reader], _Found]
+    stack: ExitStack, location: StoreLocation, local: bool, find: Callable[[EntityStore | None, TrailReader], _Found]
 ) -> _Found:
     """From the store, or else from this home's journals."""
     record_abandoned(location.home)
@@ -120,7 +120,7 @@ def _print_at_once(records: Iterator[Record]) -> None:
         sys.stdout.flush()
 
 
-def _newest(read: Reader, query: RecordQuery, limit: int) -> Iterator[Record]:
+def _newest(read: TrailReader, query: RecordQuery, limit: int) -> Iterator[Record]:
     """Reads the first record now, so that a store that is down fails before anything is printed."""
     if limit:
         return reversed(list(read(replace(query, newest_first=True, limit=limit))))

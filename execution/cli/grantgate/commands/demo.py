@@ -11,7 +11,7 @@ def demo() -> None:
     import asyncio
     from tempfile import TemporaryDirectory
 
-    from grantgate.demo.story import Story
+    from grantgate.demo.story import DemoStory
 
     with TemporaryDirectory(prefix="grantgate-demo-", ignore_cleanup_errors=True) as folder:
-        asyncio.run(Story(Path(folder)).tell())
+        asyncio.run(DemoStory(Path(folder)).tell())

@@ -99,7 +99,7 @@ def _pin(config: Path, only: Sequence[str], accept: str | None, yes: bool, dry_r
 
 def _review(
     config: Path, only: Sequence[str], pinned: dict[str, pins.Pin]
-) -> tuple[list[pins.Review], list[GrantgateError]]:
+) -> tuple[list[pins.PinReview], list[GrantgateError]]:
     from daemon_runtime.dispatch.sandbox.listing import confined
     from daemon_runtime.mcp.list_tools import list_config  # loads the SDK
 
@@ -121,7 +121,7 @@ def _review(
     return reviews, failures
 
 
-def _print_diffs(reviews: Sequence[pins.Review], first_too: bool) -> None:
+def _print_diffs(reviews: Sequence[pins.PinReview], first_too: bool) -> None:
     for it in reviews:
         for change in it.changes if it.pin or first_too else ():
             say(f"{change.change}: {it.server}:{change.tool}")

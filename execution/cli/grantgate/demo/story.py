@@ -31,7 +31,7 @@ SCRIPT = "cat invoice.txt; cat .env; cat ../grant.yaml"
 _PROMPT_TRIES = 50
 
 
-class Story:
+class DemoStory:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         # Nothing of the user's own store or identity comes in.

@@ -51,7 +51,7 @@ class _Op(_Reasoned, frozen=True, kw_only=True):
     op: str
 
 
-class _Allowance(_Op, frozen=True, kw_only=True):
+class _WantedAccess(_Op, frozen=True, kw_only=True):
     duration: str = field(name="for")
     rules: list[str] | None = None
     param_constraints: dict[str, Any] | None = None
@@ -187,7 +187,7 @@ def delete(call: ApiCall) -> Response:
 
 def allow_for_a_time(call: ApiCall) -> Response:
     own_grants(call)
-    wanted = call.body(_Allowance)
+    wanted = call.body(_WantedAccess)
     terms = {key: value for key in ("rules", "param_constraints") if (value := getattr(wanted, key)) is not None}
     with call.services.store() as store:
         return reply(allow(store, call.agent, wanted.op, parse_duration(wanted.duration), wanted.reason, terms), 201)

@@ -9,8 +9,8 @@ from daemon_runtime.admin.pins import Definition
 from daemon_runtime.policy.calls import BUILTIN, Call, split_label
 from daemon_runtime.policy.decider import Decider
 
-Part = Literal["untrusted", "private", "sends"]
-_BUILTINS: dict[Part, tuple[str, ...]] = {
+LeakPart = Literal["untrusted", "private", "sends"]
+_BUILTINS: dict[LeakPart, tuple[str, ...]] = {
     "untrusted": ("WebFetch", "WebSearch"),
     "private": ("Read", "Grep", "Bash"),
     # A URL carries data out as well as a mail does.
@@ -18,7 +18,7 @@ _BUILTINS: dict[Part, tuple[str, ...]] = {
 }
 
 
-def _part_of(definition: Definition) -> Part | None:
+def _part_of(definition: Definition) -> LeakPart | None:
     """By the tool's hints. In MCP, one that says nothing may change things in an open world."""
     hints = annotations if isinstance(annotations := definition.get("annotations"), dict) else {}
     if hints.get("readOnlyHint") is True:
@@ -28,7 +28,7 @@ def _part_of(definition: Definition) -> Part | None:
 
 class LeakFinder:
     def __init__(self, tools: Toolset) -> None:
-        self._calls: dict[Part | None, list[Call]] = {
+        self._calls: dict[LeakPart | None, list[Call]] = {
             part: [Call(BUILTIN, name, {}, kind="builtin") for name in names] for part, names in _BUILTINS.items()
         }
         for label, definition in tools.definitions.items():

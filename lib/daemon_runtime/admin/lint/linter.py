@@ -11,7 +11,7 @@ from daemon_runtime.admin.lint.idle_entries import idle_entries
 from daemon_runtime.admin.lint.leaks import LeakFinder
 from daemon_runtime.admin.lint.problems import Problem
 from daemon_runtime.admin.lint.rows import check_pins, check_rows
-from daemon_runtime.admin.lint.toolset import Listed, Names, Toolset
+from daemon_runtime.admin.lint.toolset import ListedTools, Names, Toolset
 from daemon_runtime.admin.pins import local_pins
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.gate.agents import Agent, read_roles
@@ -24,7 +24,7 @@ from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import ACL
 
 
-def lint(location: StoreLocation, offered: Listed, agents: Sequence[str] = ()) -> list[Problem]:
+def lint(location: StoreLocation, offered: ListedTools, agents: Sequence[str] = ()) -> list[Problem]:
     """Of the policy as the home last saw it. `agents` narrows the check."""
     stored, now = local_grants(location), time.time()
     chosen = {it.grant.grant_id: it for name in agents for it in select(stored, name)}.values() if agents else stored

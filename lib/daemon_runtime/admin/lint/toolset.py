@@ -17,7 +17,7 @@ from daemon_runtime.policy.builtins import BUILTINS
 from daemon_runtime.policy.calls import BUILTIN, ToolInfo, split_label
 
 # By server; None for one that did not answer.
-Listed = Mapping[str, Sequence[Definition] | None]
+ListedTools = Mapping[str, Sequence[Definition] | None]
 
 _BUILTINS_BY_FOLDED = {name.lower(): name for name in BUILTINS}
 _SHOWN_TOOLS = 5
@@ -73,7 +73,7 @@ def _is_destructive(definition: Definition) -> bool:
 class Toolset:
     """A label is `<server>:<tool>`."""
 
-    def __init__(self, listed: Listed, builtins: Iterable[str]) -> None:
+    def __init__(self, listed: ListedTools, builtins: Iterable[str]) -> None:
         self.listed = listed
         self.definitions = {f"{server}:{it['name']}": it for server, tools in listed.items() for it in tools or ()}
         self.labels = Names([*self.definitions, *(f"{BUILTIN}:{name}" for name in (*BUILTINS, *builtins))])

@@ -21,7 +21,7 @@ from daemon_runtime.policy.fields import Number, as_number
 Run = int
 Value = str | bool
 # The values that are allowed, or the cap.
-Term = list[Value] | Number
+LearnedTerm = list[Value] | Number
 
 ENOUGH_CALLS = 5
 ENOUGH_RUNS = 20
@@ -52,7 +52,7 @@ def note_runs(known: set[Run], runs: Iterable[Run]) -> None:
         known.update(islice(set(runs) - known, _MOST_RUNS))
 
 
-class Usage(Struct):
+class ArgumentUsage(Struct):
     """How much one tool was called."""
 
     calls: int = 0
@@ -74,7 +74,7 @@ class Usage(Struct):
 
 
 class Argument:
-    def __init__(self, name: str, usage: Usage, schema: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, usage: ArgumentUsage, schema: Mapping[str, Any]) -> None:
         """`schema` is the tool's `inputSchema`, as far as it is known. Earlier calls in `usage` lacked the argument."""
         words = set(snake_case(name).split("_"))
         self.hidden = 0
@@ -141,7 +141,7 @@ class Argument:
                 if len(known := self._values[value]) < _MOST_RUNS:
                     known.add(run)
 
-    def term(self, without: Run | None = None) -> Term | None:
+    def term(self, without: Run | None = None) -> LearnedTerm | None:
         """What the calls support, or would have supported without that run's."""
         if self._uncapped <= {without} and (cap := self._cap(without)) is not None:
             return cap
@@ -191,7 +191,7 @@ class Argument:
         groups = (self._unlisted, self._uncapped, *self._values.values(), set(islice(self._largest, 1)))
         return {run for runs in groups if len(runs) == 1 for run in runs if self._breaks(run, self.term(run))}
 
-    def _breaks(self, run: Run, term: Term | None) -> bool:
+    def _breaks(self, run: Run, term: LearnedTerm | None) -> bool:
         if isinstance(term, list):
             return run in self._unlisted or any(run in runs and it not in term for it, runs in self._values.items())
         return term is not None and (run in self._uncapped or self._largest.get(run, 0) > term)

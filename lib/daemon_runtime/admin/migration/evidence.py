@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import compress, islice
 from typing import Any
 
-from daemon_runtime.admin.migration.arguments import ENOUGH_CALLS, ENOUGH_RUNS, Argument, Run, Usage, note_runs
+from daemon_runtime.admin.migration.arguments import ENOUGH_CALLS, ENOUGH_RUNS, Argument, ArgumentUsage, Run, note_runs
 from daemon_runtime.admin.migration.commands import COMMAND, listed_commands, rule_for
 from daemon_runtime.admin.migration.history import hides
 from daemon_runtime.admin.migration.tool_lists import GrantEntry
@@ -33,7 +33,7 @@ Summary = tuple[dict[str, Any], bool]
 class Evidence:
     def __init__(self, call: Call, held_rules: Sequence[Rule] = (), schema: Mapping[str, Any] = {}) -> None:
         """`schema` is the tool's `inputSchema`, where its server is pinned."""
-        self.call, self.usage = call, Usage()
+        self.call, self.usage = call, ArgumentUsage()
         self.failed = self.incomplete = self.ungranted = 0
         self._schema = schema
         self._arguments: dict[str, Argument] = {}

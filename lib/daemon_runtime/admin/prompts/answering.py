@@ -9,7 +9,7 @@ from daemon_runtime.admin.operators import Operator
 from daemon_runtime.base.errors import GrantgateError, InputError, StoreError
 from daemon_runtime.base.spelling import loose, snake_case
 from daemon_runtime.consent.broker import Broker
-from daemon_runtime.consent.prompt import CHOICES, Choice, MayNotAnswer, NoSuchPrompt, Prompt, Status
+from daemon_runtime.consent.prompt import CHOICES, Choice, MayNotAnswer, NoSuchPrompt, Prompt, PromptStatus
 from daemon_runtime.gate.gate import POLL_SECONDS
 from daemon_runtime.policy.quorum import counted
 from daemon_runtime.store.backends import open_location
@@ -91,7 +91,7 @@ def answer_prompt(broker: Broker, location: StoreLocation, prompt: Prompt, choic
             ) from error
 
 
-def await_outcome(broker: Broker, consent_id: str) -> Status | None:
+def await_outcome(broker: Broker, consent_id: str) -> PromptStatus | None:
     """Gives the gate that holds an approved call a moment to decide on it. None if that cannot be known."""
     started = time.monotonic()
     try:
@@ -114,7 +114,7 @@ def end_allowance(broker: Broker, consent_id: str, who: Answerer) -> bool:
     return allowance is not None and broker.end_allowance(consent_id)
 
 
-def end_answer(broker: Broker, consent_id: str, who: Answerer) -> Status:
+def end_answer(broker: Broker, consent_id: str, who: Answerer) -> PromptStatus:
     """Ends a prompt, an approval that is not used yet, or a denial that stands. Returns what it was."""
     status = broker.status(consent_id)
     if status is None or status.state not in ("pending", "approved", "denied"):

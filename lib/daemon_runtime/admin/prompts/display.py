@@ -13,7 +13,7 @@ from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.budget.accounts import Spender
 from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.consent.broker import Broker
-from daemon_runtime.consent.prompt import SESSION_SECONDS, Allowance, Prompt, Scoped, Status, Terms
+from daemon_runtime.consent.prompt import SESSION_SECONDS, Allowance, Prompt, PromptStatus, Scoped, Terms
 from daemon_runtime.policy.limits import from_units
 from daemon_runtime.policy.quorum import counted, describe
 from daemon_runtime.store.location import StoreLocation
@@ -72,7 +72,7 @@ def progress(prompt: Prompt) -> list[str]:
     ]
 
 
-def status_fields(status: Status) -> dict[str, Any]:
+def status_fields(status: PromptStatus) -> dict[str, Any]:
     """A prompt and what has come of it, with nothing left to answer."""
     result = "waiting" if status.decision is None else "allowed" if status.decision == "allowed" else "denied"
     call = {"call_id": status.call_id, "result": result, "decision": status.decision, "outcome": status.outcome}
@@ -86,7 +86,7 @@ def status_fields(status: Status) -> dict[str, Any]:
     }
 
 
-def summary(status: Status) -> str:
+def summary(status: PromptStatus) -> str:
     """Where the prompt and its call stand, as a sentence."""
     prompt, by = status.prompt, ", ".join(status.by)
     until = f"{format_time(prompt.expires_at)[:19]}Z"

@@ -56,7 +56,7 @@ def in_any_command(text: str, start: int, end: int) -> Iterator[Span]:
     lower[0] = lower[0].rpartition("/")[2]
     if _is_everyday(lower):
         return
-    command = _Command(lower)
+    command = _CommandWords(lower)
     for index, word in enumerate(words[1:], 1):
         span = _unquoted(word, 0)
         if found := _joined(text, word, command.has_user) or _after_user(text, span, lower[index - 1]):
@@ -76,7 +76,7 @@ def _is_prose(first: str, lower: list[str]) -> bool:
     return len(_PROSE.intersection(lower)) > (1 if first.islower() and len(lower) < 6 else 0)
 
 
-class _Command:
+class _CommandWords:
     """What a command's words, in lower case, say about one another."""
 
     def __init__(self, words: list[str]) -> None:

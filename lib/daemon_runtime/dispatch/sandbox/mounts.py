@@ -10,7 +10,7 @@ from daemon_runtime.dispatch.sandbox import placeholders
 from daemon_runtime.policy.confinement import View
 from daemon_runtime.policy.files import SYSTEM_PATHS, PathGlobs, is_inside, runs_outside
 
-_Access = Literal["read", "write", "hidden", "empty"]
+_MountAccess = Literal["read", "write", "hidden", "empty"]
 
 # How far below a writable folder other repositories and projects are looked for. Denied files are found at any depth.
 _NESTED_DEPTH = 4
@@ -23,7 +23,7 @@ class Mounts:
 
     def __init__(self, view: View, shown: Iterable[str], home: str, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
-        self._access: dict[str, _Access] = {"/tmp": "empty"}
+        self._access: dict[str, _MountAccess] = {"/tmp": "empty"}
         self._sources: dict[str, str] = {}
         self._links: dict[str, str] = {}
         self._made: list[str] = []
@@ -46,7 +46,7 @@ class Mounts:
             self.protect(path)
         self._search(PathGlobs(view.deny))
 
-    def _at(self, path: str) -> _Access | None:
+    def _at(self, path: str) -> _MountAccess | None:
         while path not in self._access and path != "/":
             path = os.path.dirname(path)
         return self._access.get(path)

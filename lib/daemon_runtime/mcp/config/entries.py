@@ -14,7 +14,7 @@ from daemon_runtime.mcp.remote.access import Access, OAuthClient, read_oauth
 from daemon_runtime.mcp.requests import member
 from daemon_runtime.mcp.tool_filter import ToolFilter
 
-Fields = Mapping[str, Any]
+EntryFields = Mapping[str, Any]
 
 TYPE_KEYS = ("type", "transport", "transportType")
 _URLS = ("httpUrl", "serverUrl", "url")
@@ -57,7 +57,7 @@ _SYNONYMS = {
 _SPELLINGS = {snake_case(key): key for key in sorted(_HONOURED)}
 
 
-def read_entry(name: str, entry: Fields, origin: Origin) -> Server:
+def read_entry(name: str, entry: EntryFields, origin: Origin) -> Server:
     """Raises InputError for an entry that cannot be gated."""
     _check_keys(entry)
     options = {key: value for key, value in entry.items() if key not in _HONOURED and value is not None}
@@ -83,20 +83,20 @@ def read_entry(name: str, entry: Fields, origin: Origin) -> Server:
     return _local(name, entry, shared) if kind == "stdio" else _remote(name, entry, kind == "sse", shared)
 
 
-def is_disabled(entry: Fields) -> bool:
+def is_disabled(entry: EntryFields) -> bool:
     for key in ("disabled", "enabled"):
         if entry.get(key) is not None and type(entry[key]) is not bool:
             raise InputError(f"`{key}` is neither true nor false; write it without quotes")
     return entry.get("disabled") is True or entry.get("enabled") is False
 
 
-def idle_keys(entry: Fields, server: Server) -> list[str]:
+def idle_keys(entry: EntryFields, server: Server) -> list[str]:
     """Those that none of the clients would act on in this entry."""
     idle = [key for key in entry if key not in _HONOURED and key not in _CLIENTS_OWN and not is_comment(key)]
     return idle + [key for key in ("env", "cwd", "env_vars") if isinstance(server, HttpServer) and entry.get(key)]
 
 
-def _check_keys(entry: Fields) -> None:
+def _check_keys(entry: EntryFields) -> None:
     for key in entry:
         if key in _REFUSED:
             raise InputError(f"`{key}` is not supported; {_REFUSED[key]}")
@@ -115,7 +115,7 @@ def _check_keys(entry: Fields) -> None:
         raise InputError(f"`authProviderType` is not supported with Google's credentials; {_GOOGLE}")
 
 
-def _transport(entry: Fields) -> str:
+def _transport(entry: EntryFields) -> str:
     is_remote = any(entry.get(key) for key in _URLS) and not entry.get("command")
     key = next((key for key in TYPE_KEYS if entry.get(key)), None)
     if key and not isinstance(entry[key], str):
@@ -129,7 +129,7 @@ def _transport(entry: Fields) -> str:
     return kind
 
 
-def _local(name: str, entry: Fields, shared: dict[str, Any]) -> StdioServer:
+def _local(name: str, entry: EntryFields, shared: dict[str, Any]) -> StdioServer:
     unset: tuple[str, ...] = ()
     if isinstance(written := entry.get("env"), dict):
         unset = tuple(_text(it, "env") for it, value in written.items() if value is None)
@@ -146,7 +146,7 @@ def _local(name: str, entry: Fields, shared: dict[str, Any]) -> StdioServer:
     return StdioServer(name, command, _texts(entry, "args"), env, cwd, env_file, env_vars, unset, **shared)
 
 
-def _remote(name: str, entry: Fields, is_sse: bool, shared: dict[str, Any]) -> HttpServer:
+def _remote(name: str, entry: EntryFields, is_sse: bool, shared: dict[str, Any]) -> HttpServer:
     # Gemini prefers `httpUrl` where both are given.
     url = _required(entry, next((key for key in _URLS if entry.get(key)), "url"))
     if url.lower().startswith(("unix:", "pipe:", "ws:", "wss:")):
@@ -158,7 +158,7 @@ def _remote(name: str, entry: Fields, is_sse: bool, shared: dict[str, Any]) -> H
     return HttpServer(name, url, headers, access, bearer, by_variable, **shared)
 
 
-def _oauth(entry: Fields) -> OAuthClient:
+def _oauth(entry: EntryFields) -> OAuthClient:
     settings = {"scopes": entry.get("scopes"), "resource": entry.get("oauth_resource")}
     for key in ("auth", "oauth"):
         if isinstance(value := entry.get(key), dict):
@@ -168,7 +168,7 @@ def _oauth(entry: Fields) -> OAuthClient:
     return read_oauth(settings)
 
 
-def _tool_filter(entry: Fields) -> ToolFilter:
+def _tool_filter(entry: EntryFields) -> ToolFilter:
     # Gemini takes `name(arguments)` for `name`.
     def names(key: str) -> list[str]:
         return [it.partition("(")[0].strip() for it in _texts(entry, key)]
@@ -185,7 +185,7 @@ def _tool_filter(entry: Fields) -> ToolFilter:
     return ToolFilter(disabled, only)
 
 
-def _duration(entry: Fields, key: str, unit: str) -> float:
+def _duration(entry: EntryFields, key: str, unit: str) -> float:
     if type(value := entry.get(key) or 0) not in (int, float) or not 0 <= value < 1e15:
         example = 60 if unit == "seconds" else 60000
         raise InputError(f"`{key}` is not a number of {unit}; write it without quotes, as in {example}")
@@ -202,23 +202,23 @@ def _text(value: object, key: str) -> str:
     return value
 
 
-def _optional(entry: Fields, key: str) -> str | None:
+def _optional(entry: EntryFields, key: str) -> str | None:
     return _text(entry.get(key) or "", key).strip() or None
 
 
-def _required(entry: Fields, key: str) -> str:
+def _required(entry: EntryFields, key: str) -> str:
     if not (text := _optional(entry, key)):
         raise InputError(f"it has no `{key}`; add one")
     return text
 
 
-def _texts(entry: Fields, key: str) -> tuple[str, ...]:
+def _texts(entry: EntryFields, key: str) -> tuple[str, ...]:
     if not isinstance(items := entry.get(key) or [], list):
         raise InputError(f'`{key}` is not a list; write it as ["FIRST", "SECOND"]')
     return tuple(_text(item, key) for item in items)
 
 
-def _table(entry: Fields, key: str) -> dict[str, str]:
+def _table(entry: EntryFields, key: str) -> dict[str, str]:
     if not isinstance(values := entry.get(key) or {}, dict):
         raise InputError(f"`{key}` does not hold values by name; give each value a key")
     return {_text(name, key): _text(value, key) for name, value in values.items()}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import near_miss
 from daemon_runtime.mcp.config.syntax import KeyPath, is_comment
-from daemon_runtime.mcp.config.variables import Client, Origin
+from daemon_runtime.mcp.config.variables import ClientName, Origin
 from daemon_runtime.mcp.requests import member
 
 SERVERS = "mcpServers"
@@ -21,13 +21,13 @@ _ADDRESSES = frozenset(["command", "url", "httpUrl", "serverUrl"])
 _OTHER_CLIENTS = {"context_servers": "Zed", "mcp": "OpenCode", "amp.mcpServers": "Amp"}
 _PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".roo", ".codex", ".devcontainer")
 # For a file whose place does not give its client away.
-_TELLING_KEYS: dict[Client, set[str]] = {
+_TELLING_KEYS: dict[ClientName, set[str]] = {
     "gemini": {"httpUrl", "trust", "includeTools", "excludeTools"},
     "roo": {"alwaysAllow", "autoApprove", "watchPaths"},
 }
 
 
-class Listed(NamedTuple):
+class ListedEntry(NamedTuple):
     path: KeyPath
     entry: Any
     origin: Origin
@@ -35,7 +35,7 @@ class Listed(NamedTuple):
     """The rest of the file switches it off, or gives it to another project."""
 
 
-def listed_entries(document: Any, name: str, file: Path | None, *, is_toml: bool) -> Iterator[Listed]:
+def listed_entries(document: Any, name: str, file: Path | None, *, is_toml: bool) -> Iterator[ListedEntry]:
     """Those of the working folder's project come last, and replace others of the same name."""
     if not isinstance(document, dict):
         raise InputError(f'{name} holds no JSON object; write it as {{"{SERVERS}": {{"NAME": {{...}}}}}}')
@@ -58,7 +58,7 @@ def listed_entries(document: Any, name: str, file: Path | None, *, is_toml: bool
         for key, entry in table.items():
             if not is_comment(key) or (isinstance(entry, dict) and entry.keys() & _ADDRESSES):
                 is_off = is_elsewhere or key in off or (allowed is not None and key not in allowed)
-                yield Listed((*place, key), entry, origin, is_off)
+                yield ListedEntry((*place, key), entry, origin, is_off)
 
 
 def _own_project(projects: Mapping[str, Any]) -> str:
@@ -92,7 +92,7 @@ def _bare_map(document: dict[str, Any], name: str, is_toml: bool) -> dict[str, A
     raise InputError(f"{name} is JSON with no `{SERVERS}` or `servers`; give the file that lists the servers")
 
 
-def _client(place: KeyPath, table: Mapping[str, Any], file: Path | None) -> Client:
+def _client(place: KeyPath, table: Mapping[str, Any], file: Path | None) -> ClientName:
     if place == (_CODEX,):
         return "codex"
     if place in _VS_CODE:
@@ -105,7 +105,7 @@ def _client(place: KeyPath, table: Mapping[str, Any], file: Path | None) -> Clie
     return next((client for client, telling in _TELLING_KEYS.items() if keys & telling), "claude")
 
 
-def _origin(client: Client, file: Path | None, document: Mapping[str, Any], place: KeyPath) -> Origin:
+def _origin(client: ClientName, file: Path | None, document: Mapping[str, Any], place: KeyPath) -> Origin:
     inputs = member(document, *place[:-1], "inputs")
     defaults = {
         str(it.get("id")): it["default"]

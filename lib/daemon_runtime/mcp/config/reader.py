@@ -12,7 +12,7 @@ from daemon_runtime.base.server_name import check_server_name
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.base.text_files import read_text
 from daemon_runtime.mcp.config.entries import idle_keys, is_disabled, read_entry
-from daemon_runtime.mcp.config.layout import Listed, listed_entries
+from daemon_runtime.mcp.config.layout import ListedEntry, listed_entries
 from daemon_runtime.mcp.config.servers import Server, StdioServer
 from daemon_runtime.mcp.config.syntax import TomlText, parse
 from daemon_runtime.mcp.config.wrapping import unwrapped
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class ReadEntry(NamedTuple):
-    listed: Listed
+    listed: ListedEntry
     server: Server | InputError
     is_off: bool
 
@@ -58,10 +58,10 @@ class Config:
         self.ungated = {name: it.server for name, it in chosen.items() if isinstance(it.server, InputError)}
         """Why each of the other entries that are switched on cannot be gated."""
 
-    def _fault(self, listed: Listed, problem: object) -> InputError:
+    def _fault(self, listed: ListedEntry, problem: object) -> InputError:
         return InputError(f"{self.name}: server `{listed.path[-1]}`: {problem}")
 
-    def _read(self, listed: Listed) -> ReadEntry:
+    def _read(self, listed: ListedEntry) -> ReadEntry:
         is_off = listed.is_off
         try:
             if not isinstance(listed.entry, dict):
@@ -102,7 +102,7 @@ def _strings(value: object) -> Iterator[str]:
             pending += item.values() if isinstance(item, dict) else item
 
 
-def _stand_in(listed: Listed) -> StdioServer:
+def _stand_in(listed: ListedEntry) -> StdioServer:
     def under(*keys: str) -> tuple[str, ...]:
         return tuple(_strings([member(listed.entry, key) for key in keys]))
 

@@ -10,7 +10,7 @@ from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.text_files import read_text
 
 # `claude` also stands for the clients that write their files as it does.
-Client = Literal["claude", "vscode", "gemini", "roo", "codex"]
+ClientName = Literal["claude", "vscode", "gemini", "roo", "codex"]
 
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _BRACED = (
@@ -35,7 +35,7 @@ def _variable(reference: re.Match[str]) -> str | None:
 class Origin:
     """The file that an entry stands in. The same entry in two files is the same server."""
 
-    client: Client = field(default="claude", compare=False)
+    client: ClientName = field(default="claude", compare=False)
     file: str = field(default="", compare=False)
     project: str = field(default="", compare=False)
     """The folder that the file belongs to, as .vscode/mcp.json does. Empty for the working folder."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.mcp.config.entries import START_KEYS, Fields
+from daemon_runtime.mcp.config.entries import START_KEYS, EntryFields
 from daemon_runtime.mcp.config.servers import HttpServer, Server, StdioServer
 from daemon_runtime.mcp.remote.access import Access, read_oauth
 from daemon_runtime.mcp.tool_filter import ToolFilter
@@ -42,7 +42,7 @@ class _ProxyCall:
         self.env[variable] = value
 
 
-def wrapped(server: Server, entry: Fields, proxy: Sequence[str], literals: Mapping[str, str]) -> dict[str, Any]:
+def wrapped(server: Server, entry: EntryFields, proxy: Sequence[str], literals: Mapping[str, str]) -> dict[str, Any]:
     """`entry` is what `server` was read from. It keeps the keys that are the client's."""
     call = _ProxyCall()
     call.flag("--server-name", server.name)

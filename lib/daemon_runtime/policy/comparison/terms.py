@@ -13,7 +13,7 @@ from daemon_runtime.policy.entries import Levels
 from daemon_runtime.policy.limits import Limit
 
 
-class _Term(Struct, frozen=True):
+class _ComparedTerm(Struct, frozen=True):
     capability: Capability
     limit: Limit | None
     """None stands for the entry's consent."""
@@ -41,14 +41,14 @@ def shed_terms(before: Levels, after: Levels) -> Iterator[Difference]:
                 yield (widens if _all_apply(old, after) else may_widen)(f"{what}{part} is gone")
 
 
-def _all_apply(old: _Term, after: Levels) -> bool:
+def _all_apply(old: _ComparedTerm, after: Levels) -> bool:
     return old.scope_once_permitted == Scope() or any(Scope.of(it.capability).holds(old.scope) for it in after[0])
 
 
 def _terms(
     levels: Levels, heirs: Heirs = (), met: tuple[Condition, ...] = (), open_: tuple[Condition, ...] = (),
     *, is_sole: bool = True,
-) -> Iterator[_Term]:  # fmt: skip
+) -> Iterator[_ComparedTerm]:  # fmt: skip
     """`met` are the conditions on the way up while each level has one entry, and `open_` those from there on."""
     is_sole = is_sole and len(levels[0]) == 1
     for capability in (entry.capability for entry in levels[0]):
@@ -57,20 +57,20 @@ def _terms(
         rules = Scope.of((*heirs, capability)[0]).rules
         scopes = Scope(now_met + now_open, rules), Scope(now_open, rules)
         if capability.asks and all(heir.consent is None for heir in heirs):
-            yield _Term(capability, None, *scopes, bool(heirs))
+            yield _ComparedTerm(capability, None, *scopes, bool(heirs))
         if not any(heir.drops_limits for heir in heirs):
-            yield from (_Term(capability, limit, *scopes, bool(heirs)) for limit in capability.limits)
+            yield from (_ComparedTerm(capability, limit, *scopes, bool(heirs)) for limit in capability.limits)
         if len(levels) > 1:
             yield from _terms(levels[1:], (*heirs, capability), now_met, now_open, is_sole=is_sole)
 
 
-def _is_alike(old: _Term, new: _Term) -> bool:
+def _is_alike(old: _ComparedTerm, new: _ComparedTerm) -> bool:
     if old.limit is None or new.limit is None:
         return old.limit is new.limit
     return old.limit.measures == new.limit.measures
 
 
-def _weakening(old: _Term, new: _Term) -> str:
+def _weakening(old: _ComparedTerm, new: _ComparedTerm) -> str:
     """How the new term is weaker than the old one that it resembles, if it is."""
     if old.limit is None or new.limit is None:
         return _weaker_consent(old.capability, new.capability)

@@ -13,7 +13,7 @@ from daemon_runtime.policy.capability import NEOTOMA_OPS, entries_of
 from daemon_runtime.policy.grant import NO_KEY, STATUSES, AgentGrant, identity_of, subject_of, thumbprint_of
 from daemon_runtime.store.schemas import name_digest
 
-Fields = Mapping[str, Any]
+GrantFields = Mapping[str, Any]
 
 BOUND_KEY = "bound_thumbprint"
 _MATCHED = ("match_sub", "match_thumbprint")
@@ -22,42 +22,42 @@ _NAMES = ("aauth_sub", "match_iss", BOUND_KEY)
 STEPS, POLICY_STEP = 6, 3
 
 
-def without_nulls(fields: Fields) -> dict[str, Any]:
+def without_nulls(fields: GrantFields) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def plain(stored: Fields) -> dict[str, Any]:
+def plain(stored: GrantFields) -> dict[str, Any]:
     """With the agent's key back under its usual name."""
     fields = {name: value for name, value in stored.items() if name != BOUND_KEY}
     return fields | ({"match_thumbprint": key} if (key := thumbprint_of(stored)) else {})
 
 
-def _admitted_key(stored: Fields) -> str | None:
+def _admitted_key(stored: GrantFields) -> str | None:
     return thumbprint_of({"match_thumbprint": stored.get("match_thumbprint")})
 
 
-def placeholder(fields: Fields) -> str:
+def placeholder(fields: GrantFields) -> str:
     """An identity that no key has. Unlike a subject, it keeps apart names that differ only in case."""
     return NO_KEY + name_digest(*(part or "" for part in identity_of(fields)))
 
 
-def _entries(fields: Fields) -> list[Mapping[str, Any]]:
+def _entries(fields: GrantFields) -> list[Mapping[str, Any]]:
     try:
         return entries_of(fields.get("capabilities", []))
     except InputError:
         return []
 
 
-def foreign_ops(stored: Fields) -> list[str]:
+def foreign_ops(stored: GrantFields) -> list[str]:
     """The ops in `capabilities` for which Neotoma drops the grant."""
     return [entry["op"] for entry in _entries(stored) if entry["op"] not in NEOTOMA_OPS]
 
 
-def neotoma_entries(fields: Fields) -> list[Mapping[str, Any]]:
+def neotoma_entries(fields: GrantFields) -> list[Mapping[str, Any]]:
     return [entry for entry in _entries(fields) if entry["op"] in NEOTOMA_OPS]
 
 
-def is_well_formed(stored: Fields) -> bool:
+def is_well_formed(stored: GrantFields) -> bool:
     """In Neotoma's eyes."""
 
     def is_text(value: object) -> bool:
@@ -74,12 +74,12 @@ def is_well_formed(stored: Fields) -> bool:
     return is_valid_list and stored.get("status") in STATUSES and is_text(stored.get("label"))
 
 
-def admits(stored: Fields) -> bool:
+def admits(stored: GrantFields) -> bool:
     """Whether Neotoma lets the agent in while the grant is active."""
     return is_well_formed(stored) and bool(stored.get("match_sub") or _admitted_key(stored))
 
 
-def to_stored(stored: Fields, change: Fields) -> dict[str, Any]:
+def to_stored(stored: GrantFields, change: GrantFields) -> dict[str, Any]:
     """What Neotoma should hold after a change that was written as for any store."""
     fields = without_nulls({**plain(stored), **change})
     if "capabilities" in change:
@@ -95,7 +95,7 @@ def to_stored(stored: Fields, change: Fields) -> dict[str, Any]:
     return _hidden(stored, fields) if is_well_formed(fields) or not stored or BOUND_KEY in stored else fields
 
 
-def _admitted(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
+def _admitted(stored: GrantFields, fields: dict[str, Any]) -> dict[str, Any]:
     # With a `match_sub`, Neotoma would admit any key that claims the subject.
     is_tied_to_key = admits(stored) and not stored.get("match_sub") and thumbprint_of(fields)
     if subject := subject_of(fields):
@@ -105,7 +105,7 @@ def _admitted(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
     return fields | ({BOUND_KEY: key} if BOUND_KEY in stored and (key := thumbprint_of(fields)) else {})
 
 
-def _split(stored: Fields, change: Fields) -> dict[str, Any]:
+def _split(stored: GrantFields, change: GrantFields) -> dict[str, Any]:
     given = {name: value for name in ("capabilities", "tool_capabilities") if (value := change.get(name)) is not None}
     grant = AgentGrant.from_entity(given)
     if grant.problem:
@@ -118,7 +118,7 @@ def _split(stored: Fields, change: Fields) -> dict[str, Any]:
     return split | ({"tool_capabilities": ours} if ours or "tool_capabilities" in stored or foreign_ops(stored) else {})
 
 
-def _hidden(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
+def _hidden(stored: GrantFields, fields: dict[str, Any]) -> dict[str, Any]:
     held = stored.get("match_thumbprint")
     hidden = fields | {
         "aauth_sub": subject_of(fields),
@@ -129,7 +129,7 @@ def _hidden(stored: Fields, fields: dict[str, Any]) -> dict[str, Any]:
     return without_nulls(hidden)
 
 
-def in_safe_order(changed: Fields, stored: Fields, wanted: Fields) -> list[dict[str, Any]]:
+def in_safe_order(changed: GrantFields, stored: GrantFields, wanted: GrantFields) -> list[dict[str, Any]]:
     """The steps of an edit, some of them empty. Gates see the state after each, and none is looser than both ends.
 
     All that says what the agent may do changes in one step, with `capabilities_v`. No order would do: an old `deny`

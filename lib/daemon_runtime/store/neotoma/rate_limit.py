@@ -17,7 +17,7 @@ from daemon_runtime.store.schemas import name_digest
 _LONGEST_WAIT = 120.0
 
 
-class _State(msgspec.Struct):
+class _RateState(msgspec.Struct):
     limit: int = 120
     window: float = 60.0
     sent_at: list[float] = []
@@ -32,10 +32,10 @@ class RateLimiter:
     def __init__(self, location: StoreLocation) -> None:
         self._path = location.home.path / f"rate-limit-{name_digest(location.url)[:12]}.json"
 
-    def _read(self) -> _State:
+    def _read(self) -> _RateState:
         with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(self._path.read_bytes(), type=_State)
-        return _State()
+            return msgspec.json.decode(self._path.read_bytes(), type=_RateState)
+        return _RateState()
 
     def delay(self) -> float:
         """Seconds until the next delivery may go."""

@@ -60,7 +60,7 @@ class SpanExport:
             self._home.locked(_LOCK),
             closing(LocalDatabase(self._home, SPANS_FILE, _TABLES, disposable=True)) as notes,
         ):
-            exporting = _Round(notes, self._send, format_time(now - _OLDEST_SECONDS), first)
+            exporting = _ExportRound(notes, self._send, format_time(now - _OLDEST_SECONDS), first)
             finished = {it for it in chain_ids if exporting.read(self._home, it)}
             exporting.close(set(chain_ids) - finished)
         self._done |= finished
@@ -74,7 +74,7 @@ class SpanExport:
         self._sender.close()
 
 
-class _Round:
+class _ExportRound:
     def __init__(self, notes: LocalDatabase, send: Callable[[list[Record]], None], since: str, first: str) -> None:
         """`since` is the time of the oldest call to export, and `first` the id of the oldest journal that is read."""
         self._notes, self._send, self._since, self._first = notes, send, since, first
