@@ -9,7 +9,7 @@ demo: .venv/.runtime
 	@$(BIN)/grantgate demo
 
 test: .venv/.dev peers
-	$(BIN)/pytest -n 5 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

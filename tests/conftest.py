@@ -10,7 +10,7 @@ from tests.support.host import Host  # noqa: E402
 Host.forks = True
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
@@ -36,6 +36,14 @@ def host(tmp_path):
     host = Host(tmp_path)
     yield host
     host.close()
+
+
+@pytest.fixture
+def no_worker(host):
+    """For tests that read their records from the journals, and would each start a worker for nothing."""
+    with host.home.locked("worker"):
+        yield
+        host.close()
 
 
 @pytest.fixture

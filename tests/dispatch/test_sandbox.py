@@ -30,7 +30,7 @@ def test_as_an_ordinary_user_with_only_loopback(case, tmp_path):
         "tests/dispatch/isolated.py",
         "-k",
         case,
-        "-q",
+        "--verbosity=-1",
         "--tb=short",
         "-p",
         "no:cacheprovider",
