@@ -44,12 +44,12 @@ def run(folder):
         assert found == status, what
         report(what, seconds * 1e3, "ms", goal)
 
-    measure("check, one call", 0, "check", agent(5), "bank:send_5", '{"amount": 5}', goal="300")
+    measure("check, one call", 0, "check", agent(4), "bank:send_4", '{"amount": 4}', goal="300")
     measure("check, a misspelt subject", 0, "check", "agnet-5@example.org", "bank:send_5")
     measure("check, 10,000 calls of 1,000 agents", 0, "check", str(file))
     measure("lint", 1, "lint", "--mcp-config", config)
     measure("pin", 0, "pin", "--mcp-config", config)
-    measure("check, one call of a pinned server", 0, "check", agent(5), "bank:send_5", '{"amount": 5}', goal="300")
+    measure("check, one call of a pinned server", 0, "check", agent(4), "bank:send_4", '{"amount": 4}', goal="300")
     measure("check, 10,000 calls of a pinned server", 0, "check", str(file))
     offering(host, [it | {"description": "Changed."} for it in tools])
     measure("pin, with every tool changed", 0, "pin", "--mcp-config", config, "--yes")
