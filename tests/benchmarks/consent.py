@@ -51,8 +51,8 @@ def through_the_api(client, wire, arguments=PAYMENT, rounds=ROUNDS):
 
 
 _NOTE_TIMES = """() => {
-  const observer = new MutationObserver(() => (window.shownAt = Date.now()));
-  observer.observe(document.querySelector(".arguments"), { childList: true });
+  const look = () => document.querySelector("dialog[open] .arguments") && (window.shownAt ||= Date.now());
+  new MutationObserver(look).observe(document.body, { childList: true, subtree: true, attributes: true });
   addEventListener("click", () => (window.clickedAt = Date.now()), true);
 }"""
 
@@ -67,12 +67,15 @@ def through_the_console(server, wire):
         for _ in range(ROUNDS // 4):
             started = time.time()
             request_id = wire.start_call("send", PAYMENT)
-            page.locator("button[value=allow]:enabled").wait_for()
+            allow = page.get_by_role("button", name="Allow once", disabled=False)
+            allow.wait_for()
             appears.append(page.evaluate("() => shownAt") / 1000 - started)
-            page.get_by_text("Allow once").dispatch_event("click")
+            allow.click()
             assert denial_of(wire.answer_to(request_id)) is None
             releases.append(time.time() - page.evaluate("() => clickedAt") / 1000)
+            page.get_by_role("button", name="Close").click()
             page.get_by_role("dialog").wait_for(state="hidden")
+            page.evaluate("() => (window.shownAt = 0)")
     return appears, releases
 
 

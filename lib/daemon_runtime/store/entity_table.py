@@ -25,8 +25,8 @@ from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, POLICY
 from daemon_runtime.store.schemas import name_digest
 
 EVERYONE = ""
-# Holds a capital, a space, a star, a comma, a bracket or anything beyond ASCII.
-_NOT_PLAIN = "*[^!-)+.-@_-~-]*"
+# No capital, space, star, comma or bracket, and nothing beyond ASCII.
+_PLAIN = b"abcdefghijklmnopqrstuvwxyz0123456789!\"#$%&'()+-./:;<=>?@_`{|}~"
 FORMAT_VERSION = 1
 STORE_FILE = "store.db"
 COPY_PREFIX = "copy-"
@@ -47,6 +47,10 @@ CREATE INDEX records_by_time ON records (observed_at, call_id);
 CREATE INDEX records_by_agent ON records (agent_sub, observed_at, call_id);
 CREATE INDEX records_by_operator ON records (operator, observed_at, call_id)
 """
+
+
+def _is_unusual(name: str) -> bool:
+    return bool(name.encode().translate(None, _PLAIN))
 
 
 def holder_of(entity_type: str, fields: Mapping[str, Any]) -> str:
@@ -197,8 +201,11 @@ class EntityTable:
             marks = ", ".join("?" * len(entity_types))
             by_form: dict[str, list[str]] = defaultdict(list)
             # A plain holder is found through the index, so only the others need a table.
-            sql = f"SELECT DISTINCT holder FROM entities WHERE entity_type IN ({marks}) AND holder GLOB ?"
-            for (holder,) in self.database.query(sql, (*entity_types, _NOT_PLAIN)):
+            # As one value, since SQLite's own GLOB takes several times as long over a large fleet.
+            sql = f"SELECT json_group_array(holder) FROM entities WHERE entity_type IN ({marks})"
+            [(listed,)] = self.database.query(sql, entity_types)
+            holders: list[str] = msgspec.json.decode(listed)
+            for holder in dict.fromkeys(filter(_is_unusual, holders)) if _is_unusual("".join(holders)) else ():
                 by_form["*" if "*" in holder or "," in holder else visible_form(holder)].append(holder)
             self._holders = {other: it for other, it in self._holders.items() if other[0] == key[0]} | {key: by_form}
         by_form, form = self._holders[key], visible_form(subject)
