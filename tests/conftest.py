@@ -39,13 +39,5 @@ def host(tmp_path):
 
 
 @pytest.fixture
-def no_worker(host):
-    """For tests that read their records from the journals, and would each start a worker for nothing."""
-    with host.home.locked("worker"):
-        yield
-        host.close()
-
-
-@pytest.fixture
 def anyio_backend():
     return "asyncio"

@@ -155,8 +155,6 @@ def test_a_clock_set_back_frees_nothing(host):
 
 SPENDER = """
 import os, sys, daemon_runtime
-
-pytestmark = pytest.mark.usefixtures("no_worker")
 gate = daemon_runtime.Gate()
 gate.decider()
 print(flush=True)

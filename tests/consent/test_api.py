@@ -5,14 +5,10 @@ import queue
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import pytest
-
 from daemon_runtime.admin.freeze import freeze
 from tests.consent.support import LASTING, begin, park, payment, send
 from tests.support.serving import serving
 from tests.support.wire import PATIENCE
-
-pytestmark = pytest.mark.usefixtures("no_worker")
 
 
 def test_named_approvers_answer_and_the_webhook_announces_it(host, office):

@@ -9,8 +9,6 @@ from daemon_runtime.admin.prompts.upkeep import end_lapsed
 from daemon_runtime.base.errors import InputError
 from tests.consent.support import begin, payment
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 
 def allow_for_session(office, gate, arguments, tool="send"):
     ticket = begin(gate, arguments, tool)

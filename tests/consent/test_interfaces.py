@@ -1,7 +1,5 @@
 """A prompt that one interface raises is joined by the others, and its approval is spent by any."""
 
-import pytest
-
 from daemon_runtime.dispatch import hook
 from tests.consent.support import LASTING, NO_HOLD
 from tests.gate.test_parity import DEFINITIONS, SERVER
@@ -9,8 +7,6 @@ from tests.gateway.support import gateway
 from tests.support.host import AGENT
 from tests.support.keys import Operator
 from tests.support.wire import call_message, denial_of
-
-pytestmark = pytest.mark.usefixtures("no_worker")
 
 
 def test_every_interface_joins_and_claims_alike(host, office):

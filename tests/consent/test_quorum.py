@@ -9,8 +9,6 @@ from daemon_runtime.consent.prompt import AlreadyAnswered, MayNotAnswer
 from tests.consent.support import TWO, begin, payment, race_approvers
 from tests.support.host import AGENT
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 
 def held(host, office, consent=TWO, arguments=None):
     office.grant(consent)

@@ -12,8 +12,6 @@ from tests.dispatch.support import calls, decide_next, decisions
 from tests.support.host import AGENT, OPERATOR, SDK_SERVER
 from tests.support.scripted_api import claude, use
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}
 
 

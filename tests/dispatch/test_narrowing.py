@@ -14,8 +14,6 @@ from tests.support.peers import GRANTGATE
 from tests.support.scripted_api import claude, use
 from tests.support.wire import PATIENCE
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 10}}
 SUBAGENTS = {"reviewer": ["builtin:Read", "builtin:Agent"], "payer": ["tool:bank:send", "builtin:Write"]}
 LEAK = [

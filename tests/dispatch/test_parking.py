@@ -8,8 +8,6 @@ from daemon_runtime import GrantgateError, run_agent
 from tests.dispatch.support import decide_next, decisions, processes_in, prompts
 from tests.support.scripted_api import use
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 LASTING = {"wait": "1h"}
 SEND = use("mcp__bank__send", to="bob", amount_sats=5)
 

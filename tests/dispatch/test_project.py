@@ -8,8 +8,6 @@ from daemon_runtime import GrantgateError
 from tests.dispatch.support import decisions
 from tests.support.scripted_api import use
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 HOOK = {"PreToolUse": [{"matcher": "*", "hooks": [{"type": "command", "command": "touch hooked"}]}]}
 SKILL = f"""\ufeff---
 description: Use when: the notes are untidy

@@ -4,12 +4,8 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 from tests.support.peers import need, npm_program
 from tests.support.wire import denial_of, text_of
-
-pytestmark = pytest.mark.usefixtures("no_worker")
 
 
 def entry(op, **constraints):

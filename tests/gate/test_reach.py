@@ -11,8 +11,6 @@ from daemon_runtime.dispatch import hook
 from daemon_runtime.policy.calls import BUILTIN, Call
 from tests.support.host import AGENT
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 CASES = [
     ("Read", {"file_path": "src/a.py"}, "granted"),
     ("Read", {"file_path": "~/data/b"}, "granted"),

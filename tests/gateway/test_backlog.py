@@ -15,9 +15,6 @@ OTHER = "wren@example.org"
 # Logs `count` lines of `size` bytes before it answers with `answer` bytes, and adds a byte to a file for each line.
 FLOOD = """
 import json, signal, sys, time
-import pytest
-
-pytestmark = pytest.mark.usefixtures("no_worker")
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 sent = open(sys.argv[1], "ab", 0)
 for request in map(json.loads, sys.stdin):

@@ -5,13 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
-import pytest
 
 from tests.gateway.support import OPENING, admit, calls_run, events, gateway, pipes_and_sockets, prompts
 from tests.support.host import AGENT
 from tests.support.wire import call_message, denial_of, eventually, text_of
-
-pytestmark = pytest.mark.usefixtures("no_worker")
 
 OTHER = "wren@example.org"
 

@@ -17,8 +17,6 @@ from parquet_mcp.folder import Folder
 from tests.support import peers
 from tests.support.host import AGENT
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 ACCOUNTS = [
     {"id": 1, "name": "rent", "sats": 500},
     {"id": 2, "name": "food", "sats": None},

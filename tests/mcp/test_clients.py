@@ -19,8 +19,6 @@ from tests.support.host import AGENT, SCRIPTED_SERVER
 from tests.support.peers import npm_program
 from tests.support.wire import denial_of, text_of
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 S = {"command": "python3", "args": ["stub.py"]}
 STUB = StdioServer("stub", "python3", ("stub.py",))
 URL = "http://127.0.0.1:8123/mcp"

@@ -19,8 +19,6 @@ from tests.support.host import AGENT, OPERATOR
 from tests.support.peers import need, npm_program
 from tests.support.wire import denial_of, eventually
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 MODERN = "2026-07-28"
 META = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
 OTHER = "wren@example.org"

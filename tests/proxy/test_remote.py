@@ -23,8 +23,6 @@ from tests.support.host import AGENT
 from tests.support.peers import GRANTGATE, need
 from tests.support.wire import PATIENCE, denial_of, eventually, text_of
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 SECRET = "s3cret-token-for-the-bank"
 SSE = {"Content-Type": "text/event-stream"}
 

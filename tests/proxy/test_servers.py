@@ -24,8 +24,6 @@ from tests.support.host import AGENT, SCRIPTED_SERVER
 from tests.support.peers import npm_program
 from tests.support.wire import PATIENCE, Wire, call_message, denial_of, eventually, text_of
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 
 class Bridged(Wire):
     """A wire straight to the bridge, in this process."""

@@ -17,8 +17,6 @@ from tests.support.host import AGENT, OPERATOR
 from tests.support.scripted_server import tool
 from tests.support.wire import call_message, denial_of, eventually
 
-pytestmark = pytest.mark.usefixtures("no_worker")
-
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount": 100}}
 ASKING = {"op": "tool:bank:send", "consent": "always"}
 
