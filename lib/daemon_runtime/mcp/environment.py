@@ -72,7 +72,7 @@ def model_prefixes(environ: Mapping[str, str]) -> tuple[str, ...]:
     chosen = (
         prefixes
         for provider, prefixes in _PROVIDERS.items()
-        if environ.get(f"CLAUDE_CODE_USE_{provider}", "").strip().lower() in ("1", "true", "yes", "on")
+        if environment.is_on(environ, f"CLAUDE_CODE_USE_{provider}")
     )
     return ("ANTHROPIC_", "CLAUDE_", *(prefix for prefixes in chosen for prefix in prefixes))
 

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from daemon_runtime.base.environment import is_on
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.policy.hosts import Destination, parse_destination, url_destination
 
@@ -102,8 +103,7 @@ class ModelAccess(Struct, frozen=True):
 def model_access(environ: Mapping[str, str], *, claude: bool = True) -> ModelAccess:
     """With `claude` false, the program is unknown, and only APIs that the variables name are opened."""
     environ = {name: value.strip() for name, value in environ.items() if value.strip()}
-    switched_on = (name for name, value in environ.items() if value.lower() in ("1", "true", "yes", "on"))
-    switches = [name for name in switched_on if name.startswith("CLAUDE_CODE_USE_")]
+    switches = [name for name in environ if name.startswith("CLAUDE_CODE_USE_") and is_on(environ, name)]
     providers = [it for name, it in _PROVIDERS.items() if f"CLAUDE_CODE_USE_{name}" in switches]
     apis, hosts, prefixes = [], set[Destination](), list[str]()
     for provider in providers:
