@@ -1,25 +1,27 @@
 """Masks a call's arguments: by the names that hold them, and for a record by their text too."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from math import inf
 from typing import Any
 
 from daemon_runtime.base.redaction.names import FACT, LIKELY, PIN, POSSIBLE, SECRET, SENSITIVE, kind_of, pattern
-from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, is_plain_word, masked_part
+from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, masked_part, with_masks
 from daemon_runtime.base.redaction.values import is_secret
 
-VALUE_KEYS = ("value", "values", "val", "text")
+_VALUE_KEYS = ("value", "values", "val", "text")
 _NAME_KEYS = ("name", "key", "id", "field", "header", "label", "element", "selector")
 # No summary has room for more.
 _MOST_ITEMS = 100
 _MOST_DEPTH = 32
+_LEAST_CARD = 10**13
 _SHORTEST_READ = 64
 _LONGEST_READ = 1536
 
 
 def _kind_in(holder: dict[str, Any], key: str, outer: str) -> str:
     """What a key says of its value. All that lies inside a secret is one too, but for facts such as `username`."""
-    if key[-6:].lower().endswith(VALUE_KEYS) and len(holder) <= 8:
+    if key[-6:].lower().endswith(_VALUE_KEYS) and len(holder) <= 8:
         # {"name": "Authorization", "value": ...}, as lists of headers, variables and form fields are written.
         for other, label in holder.items():
             is_name = type(label) is str and len(label) < 64 and other[-8:].lower().endswith(_NAME_KEYS)
@@ -52,72 +54,90 @@ def unused_key(fields: Collection[str], key: str) -> str:
     return key
 
 
+@lru_cache(maxsize=2048)
+def _plain_kind(key: str) -> str | None:
+    """The kind of a key that needs no mask, and whose kind no other key can change."""
+    return None if key.lower().endswith(_VALUE_KEYS) or find_secrets(key) else kind_of(key)
+
+
 class Masker:
     """Copies as much of the arguments as a summary could show, with no secret in it."""
 
+    masked = unread = False
+
     def __init__(self, first: Collection[str] = ()) -> None:
         self.first = first
-        self.masked = self.unread = False
 
     def copy(self, value: Any, share: float, kind: str = "", depth: int = 0) -> Any:
         """Reads about `share` characters. Each item gets an equal part, so that none can use up another's."""
-        if not isinstance(value, dict | list):
-            if _is_secret(kind, value):
-                self.masked = True
-                return MASK
-            if type(value) is int and 10**13 < value < 10**16 and find_secrets(str(value), kind == FACT):
-                self.masked = True
-                return MASK
-            return self.text(value, share, kind == FACT) if isinstance(value, str) else value
-        if value and (share < 4 or depth == _MOST_DEPTH):
-            self.masked |= kind in SENSITIVE
-            self.unread = True
-            return CUT
-        if isinstance(value, dict):
-            return self._fields(value, share, kind, depth + 1)
-        return self._items(value, share, kind, depth + 1)
+        if isinstance(value, (dict, list)):
+            if value and (share < 4 or depth == _MOST_DEPTH):
+                self.masked |= kind in SENSITIVE
+                self.unread = True
+                return CUT
+            if isinstance(value, dict):
+                return self._fields(value, share, kind, depth + 1)
+            return self._items(value, share, kind, depth + 1)
+        if not (kind and kind != FACT and _is_secret(kind, value)):
+            if isinstance(value, str):
+                return self.text(value, share, kind == FACT)
+            if not (type(value) is int and _LEAST_CARD < value < 10**16 and find_secrets(str(value), kind == FACT)):
+                return value
+        self.masked = True
+        return MASK
 
-    def _fields(self, holder: dict[str, Any], share: float, kind: str, depth: int) -> dict[str, Any]:
+    def _fields(self, holder: dict[str, Any], share: float, outer: str, depth: int) -> dict[str, Any]:
         keys: Collection[str] = holder
-        if len(holder) > _MOST_ITEMS:
+        if is_cut := len(holder) > _MOST_ITEMS and share != inf:
             keys = sorted(holder, key=lambda key: (key not in self.first, _length(holder[key])))[:_MOST_ITEMS]
         fields: dict[str, Any] = {}
         for key in keys:
-            name = unused_key(fields, self.text(key, share / len(keys)))
-            part = share / (min(len(self.first), len(keys)) if key in self.first else len(keys))
-            fields[name] = self.copy(holder[key], part, _kind_in(holder, key, kind), depth)
-        if len(keys) < len(holder):
+            name, value, part = key, holder[key], share
+            if outer or len(key) > _SHORTEST_READ or (kind := _plain_kind(key)) is None:
+                name, kind = self.text(key, share / len(keys)), _kind_in(holder, key, outer)
+            if share != inf:
+                part /= min(len(self.first), len(keys)) if key in self.first else len(keys)
+            if kind and kind != FACT:
+                value = self.copy(value, part, kind, depth)
+            elif type(value) is str:  # Most values are text or small numbers, and are spared a call.
+                value = self.text(value, part, kind == FACT)
+            elif type(value) is not int or value > _LEAST_CARD:
+                value = self.copy(value, part, kind, depth)
+            fields[unused_key(fields, name) if name in fields else name] = value
+        if is_cut:
             self.unread = True
             fields[unused_key(fields, CUT)] = CUT
         return fields
 
     def _items(self, holder: list[Any], share: float, kind: str, depth: int) -> list[Any]:
-        shown = holder[:_MOST_ITEMS]
+        shown = holder if share == inf else holder[:_MOST_ITEMS]
         hidden, share = _secret_words(shown), share / (len(shown) or 1)
         self.masked |= bool(hidden)
         self.unread |= len(shown) < len(holder)
         items = [self.copy(hidden.get(index, item), share, kind, depth) for index, item in enumerate(shown)]
         if len(shown) == 2 and type(shown[0]) is str and len(shown[0]) < 64 and kind_of(shown[0]) in SENSITIVE:
             items[1] = self.copy(items[1], share, LIKELY, depth)  # ["Authorization", ...], or only two names.
-        return items if len(shown) == len(holder) else [*items, CUT]
+        return items if len(holder) <= _MOST_ITEMS else [*items[:_MOST_ITEMS], CUT]
 
     def text(self, text: str, share: float, is_fact: bool = False) -> str:
         """The whole text, or else its start and its end."""
-        if is_plain_word(text):
-            return text
-        most = int(min(max(share, _SHORTEST_READ), _LONGEST_READ))
-        if len(text) > _SHORTEST_READ and _is_padded(text[:most] + text[-most:]):
-            text = pattern(r"\s{32,}+").sub(f" {CUT}", text)
-        length = len(text)
-        parts = [(0, length)] if length <= most or share == inf else [(0, most // 3), (length - most // 6, length)]
-        shown = [masked_part(text, start, end, is_fact) for start, end in parts]
-        self.masked |= any(masked for _, masked in shown)
-        self.unread |= len(parts) > 1
-        return CUT.join(part for part, _ in shown)
+        if share != inf and len(text) > (most := int(min(max(share, _SHORTEST_READ), _LONGEST_READ))):
+            text = without_padding(text, text[:most] + text[-most:])
+            if (length := len(text)) > most:
+                shown = [masked_part(text, *part, is_fact) for part in ((0, most // 3), (length - most // 6, length))]
+                self.masked |= any(masked for _, masked in shown)
+                self.unread = True
+                return CUT.join(part for part, _ in shown)
+        if spans := find_secrets(text, is_fact):
+            self.masked = True
+            return with_masks(text, spans)
+        return text
 
 
-def _is_padded(text: str) -> bool:
-    return " " * 32 in text.replace("\t", " ").replace("\n", " ").replace("\r", " ")
+def without_padding(text: str, shown: str) -> str:
+    """With each long run of white space cut short, if the part that would be shown has one."""
+    is_padded = " " * 32 in shown.replace("\t", " ").replace("\n", " ").replace("\r", " ")
+    return pattern(r"\s{32,}+").sub(f" {CUT}", text) if is_padded else text
 
 
 def _length(value: object) -> int:
@@ -131,11 +151,11 @@ def _secret_words(words: list[Any]) -> dict[int, str]:
     # A word with spaces must stay one. It is searched by itself later.
     plain = [word[:256].replace(" ", "_") if type(word) is str else "_" for word in words]
     spans, start, hidden = find_secrets(" ".join(plain), True), 0, {}
+    starts = {last: first for first, last in reversed(spans)}
     for index, word in enumerate(plain):
         end = start + len(word)
-        if " " not in str(words[index])[:256] or (start, end) in spans:
-            inside = [first for first, last in spans if start <= first < last == end]
-            if inside:
-                hidden[index] = words[index][: inside[0] - start] + MASK
+        first = starts.get(end, -1)
+        if first == start or (first > start and " " not in str(words[index])[:256]):
+            hidden[index] = str(words[index])[: first - start] + MASK
         start = end + 1
     return hidden

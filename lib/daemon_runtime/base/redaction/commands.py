@@ -1,7 +1,8 @@
 """Finds the secrets that only a command's program, or its other options, point out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from string import ascii_lowercase
 
 from daemon_runtime.base.redaction.labels import value_at
 from daemon_runtime.base.redaction.names import SECRET, pattern
@@ -21,16 +22,31 @@ _READS_PASSWORD = ("-stdin", "sudo -S", "--with-token", "--passphrase-fd", "pass
 _MAY_READ_PASSWORD = ("pass", "login", "auth", "crypt", "secret", "key", "token", "argon", "kinit", "gpg", "vault")
 
 
-def in_commands(text: str) -> Iterator[Span]:
+# An option, an account, a pipe, or a word with letters and digits.
+CUES = (" -", " /", "@", "|", *(f"{it}0" for it in ascii_lowercase + "!#%+^"))
+
+
+def in_commands(text: str, places: Sequence[int]) -> Iterator[Span]:
+    if " " not in text:
+        return
     if "|" in text and ("echo " in text or "printf " in text):
         yield from _piped(text)
-    words = text.split()
-    programs = {word.rpartition("/")[2].lstrip("\"'(") for word in words}
-    is_known = not (programs.isdisjoint(_OPTIONS) and programs.isdisjoint((*_JOINED, *_USER_OPTIONS, "htpasswd")))
-    for command in pattern(r"(?:[^;&|\n]|(?<=\\)\n|(?<=\S)[;&|](?=\S))++").finditer(text):
-        if is_known:
-            yield from _options(text, *command.span())
-        yield from in_any_command(text, *command.span())
+    for start, end in _lines_at(text, places):
+        programs = {word.rpartition("/")[2].lstrip("\"'(") for word in text[start:end].split()}
+        is_known = not (programs.isdisjoint(_OPTIONS) and programs.isdisjoint((*_JOINED, *_USER_OPTIONS, "htpasswd")))
+        for command in pattern(r"(?:[^;&|\n]++|(?<=\\)\n|(?<=\S)[;&|](?=\S))++").finditer(text, start, end):
+            if is_known:
+                yield from _options(text, *command.span())
+            yield from in_any_command(text, *command.span())
+
+
+def _lines_at(text: str, places: Sequence[int]) -> Iterator[Span]:
+    """Each line that has one of the places in it. A backslash at its end joins it to the next."""
+    joined, end = text.replace("\\\n", "  "), 0
+    for at in places:
+        if at >= end:
+            start, end = joined.rfind("\n", 0, at) + 1, joined.find("\n", at) + 1 or len(text)
+            yield start, end
 
 
 def _options(text: str, start: int, end: int) -> Iterator[Span]:

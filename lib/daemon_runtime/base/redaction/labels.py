@@ -1,12 +1,14 @@
 """Finds the secrets that a name points out: in flags, headers, variables, source code, config files and prose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from re import Match
+from string import ascii_letters, digits
 
-from daemon_runtime.base.redaction.names import FACT, PHRASE, PIN, SECRET, STEMS, kind_of, pattern, words_of
-from daemon_runtime.base.redaction.values import Span, is_secret, looks_like_password
+from daemon_runtime.base.redaction.names import FACT, PHRASE, PIN, SECRET, kind_of, pattern, words_of
+from daemon_runtime.base.redaction.values import Span, is_secret, looks_like_password, words_at
 
-_NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_-"
+_NAME_CHARACTERS = ascii_letters + digits + "_-"
+CALL_CUES = ('("', "('")
 _QUOTE = r"""\\{0,3}["']"""
 _GAP = r"[ \t]{0,40}+"
 # From the end of a name to the start of its value.
@@ -52,15 +54,15 @@ def value_at(text: str, start: int) -> tuple[Span, bool] | None:
     return ((start, start + len(bare[0].removesuffix("):").rstrip(",)]}"))), False) if bare else None
 
 
-def labelled(text: str, lower: str) -> Iterator[Span]:
+def labelled(text: str, places: Sequence[int]) -> Iterator[Span]:
     reached = 0
-    for start, end in _names(lower):
+    for start, end in words_at(text, places, _NAME_CHARACTERS):
         name = text[start:end]
         if end <= reached or (kind := _kind_at(text, start, name)) in ("", FACT):
             continue
         link = None if name[0] != "-" and _reads_on(text[end : end + 14]) else pattern(_LINK).match(text, end)
         spans = list(_linked(text, text[max(start - 5, 0) : start], name.lower(), kind, link)) if link else []
-        if not spans and kind in (SECRET, PHRASE) and "pass" in lower[start:end] and lower[end : end + 1] != ".":
+        if not spans and kind in (SECRET, PHRASE) and "pass" in name.lower() and text[end : end + 1] != ".":
             spans = list(_nearby(text, end))
         reached = spans[-1][1] if spans else reached
         yield from spans
@@ -70,18 +72,6 @@ def _reads_on(after: str) -> bool:
     """Whether plain words follow a name, as in `the auth code path`. That spares compiling the largest pattern."""
     space, word, _ = [*after.split(" ", 2), "", ""][:3]
     return not space and len(word) < 12 and word.isalpha() and word.islower() and word not in _LEADS_TO_VALUE
-
-
-def _names(lower: str) -> list[Span]:
-    """Each name that has a stem in it."""
-    found: set[Span] = set()
-    for stem in filter(lower.__contains__, STEMS):
-        end = 0
-        while (at := lower.find(stem, end)) >= 0:
-            before, after = lower[max(at - 64, 0) : at], lower[at : at + 64]
-            end = at + len(after) - len(after.lstrip(_NAME_CHARACTERS))
-            found.add((at - len(before) + len(before.rstrip(_NAME_CHARACTERS)), end))
-    return sorted(found)
 
 
 def _kind_at(text: str, start: int, name: str) -> str:
@@ -170,8 +160,11 @@ def _nearby(text: str, at: int) -> Iterator[Span]:
             return
 
 
-def in_calls(text: str, lower: str) -> Iterator[Span]:
+def in_calls(text: str, places: Sequence[int]) -> Iterator[Span]:
     """`auth=("ada", "x")` and `Credentials("ada", "x")`."""
+    if "," not in text:
+        return
+    lower = text.lower()
     for call in pattern(r"""(?:auth|authentication|credentials?) ?=? ?\(["'][^"'\n]{0,80}+["'], ?""").finditer(lower):
         if (found := value_at(text, call.end())) and found[1] and is_secret(SECRET, text[slice(*found[0])]):
             yield found[0]

@@ -1,9 +1,11 @@
 """What a name says of its value. Whole words count, in any case style: `secretary` is not a secret."""
 
 import re
+from collections.abc import Callable
 from functools import cache, lru_cache
+from typing import Any
 
-pattern = cache(re.compile)
+pattern: Callable[[Any], re.Pattern[Any]] = cache(re.compile)
 
 # What a name holds. An empty string stands for a name that says nothing.
 SECRET = "secret"

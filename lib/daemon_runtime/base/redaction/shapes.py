@@ -1,111 +1,104 @@
-"""Finds the secrets that give themselves away: vendors' tokens, random keys, card numbers and seed phrases."""
+"""Finds the secrets that give themselves away: vendors' tokens, random keys, hashes and card numbers."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
+from string import ascii_letters, digits, hexdigits
 
 from daemon_runtime.base.redaction.names import FACT, has_stem, kind_of, pattern
-from daemon_runtime.base.redaction.values import Span, is_address, looks_random
+from daemon_runtime.base.redaction.values import Span, is_address, looks_random, words_at
 
-_PREFIXES = (
+PREFIXES = (
     "sk-", "sk_", "rk_live_", "rk_test_", "whsec_", "ghp_", "gho_", "ghs_", "ghu_", "ghr_", "github_pat_", "glpat-",
     "glrt-", "xoxa-", "xoxb-", "xoxp-", "xoxs-", "xapp-", "npm_", "pypi-AgE", "hf_", "gsk_", "xai-", "pplx-", "r8_",
     "AIza", "GOCSPX-", "AKIA", "ASIA", "shpat_", "shpss_", "sq0atp-", "sq0csp-", "lin_api_", "ntn_", "dckr_pat_",
     "glsa_", "sbp_", "PMAK-", "NRAK-", "ATATT", "xkeysib-", "xprv", "nsec1",
 )  # fmt: skip
-_DOTTED = r"\b(?:eyJ[\w-]{6,}+\.[\w-]{6,}+\.?[\w.-]*+|(?:SG|ya29)\.[\w.-]{20,}+)"
-_SEED_WORDS = 12
+_KEY_LINE = r"(?=[a-z/]*+[A-Z0-9+])[A-Za-z0-9+/=]{12,}+|[A-Za-z0-9+/=]++(?=(?:\s|\\+[nr])*+-----END)"
+_KEY_GAP = r"(?:\s|\\++[nr])"
+# What a shape begins with, and its pattern from there. The group is the secret.
+MARKS = {
+    "eyJ": r"(?<![\w-])(eyJ[\w-]{6,}+\.[\w-]{6,}+\.?[\w.-]*+)",
+    **dict.fromkeys(["SG.", "ya29."], r"(?<![\w-])(\w++\.[\w.-]{20,}+)"),
+    **dict.fromkeys(
+        ["$2a$", "$2b$", "$2y$", "$1$", "$5$", "$6$", "$y$", "$apr1$", "$argon2i"], r"(\$\w++\$[\w./$=,+]{20,}+)"
+    ),
+    # Only lines of base64, so that a header cannot hide what follows it.
+    "PRIVATE KEY": rf"PRIVATE KEY(?: BLOCK)?-----{_KEY_GAP}*+((?:{_KEY_LINE})(?:{_KEY_GAP}++(?:{_KEY_LINE}))*+)",
+}
+CARD_CUES = ("0000 0000", "0000-0000", "0" * 14)
+# A random word is this long, and has such a run of letters and digits.
+SHORTEST_RANDOM, SHORTEST_RUN = 24, 16
+_IN_A_NAME = ascii_letters + digits + "_-"
+_IN_A_WORD = _IN_A_NAME + "+/"
 
 
-def in_urls(text: str) -> Iterator[Span]:
-    for match in pattern(r"""://[^\s/@:"']{0,128}+:((?:[^\s/@"'`;|]++@)++)""").finditer(text):
-        if not match[1].startswith(("$", "{")) and "$(" not in match[1]:
-            yield match.start(1), match.end(1) - 1
+def in_urls(text: str, places: Sequence[int]) -> Iterator[Span]:
+    if "://" in text:
+        for match in pattern(r"""://[^\s/@:"']{0,128}+:((?:[^\s/@"'`;|]++@)++)""").finditer(text):
+            if not match[1].startswith(("$", "{")) and "$(" not in match[1]:
+                yield match.start(1), match.end(1) - 1
 
 
-def private_keys(text: str) -> Iterator[Span]:
-    """Only lines of base64, so that a header cannot hide what follows it."""
-    line = r"(?=[a-z/]*+[A-Z0-9+])[A-Za-z0-9+/=]{12,}+|[A-Za-z0-9+/=]++(?=(?:\s|\\+[nr])*+-----END)"
-    gap = r"(?:\s|\\++[nr])"
-    for match in pattern(rf"PRIVATE KEY(?: BLOCK)?-----{gap}*+((?:{line})(?:{gap}++(?:{line}))*+)").finditer(text):
-        yield match.span(1)
+def marked_shapes(text: str, places: Sequence[int]) -> Iterator[Span]:
+    reached = 0
+    for at in places:
+        shape = next((shape for mark, shape in MARKS.items() if text.startswith(mark, at)), None)
+        if shape and at >= reached and (match := pattern(shape).match(text, at)):
+            reached = match.end()
+            yield match.span(1)
 
 
-def password_hashes(text: str) -> Iterator[Span]:
-    for match in pattern(r"\$(?:2[aby]|[156y]|apr1|argon2id?)\$[\w./$=,+]{20,}+").finditer(text):
-        yield match.span()
+def vendor_tokens(text: str, places: Sequence[int]) -> Iterator[Span]:
+    starts = [at for at in places if text.startswith(PREFIXES, at) and not (at and text[at - 1] in _IN_A_NAME)]
+    for start, end in words_at(text, starts, _IN_A_NAME):
+        # Not `sk-learn-examples`, `npm_config_registry` or `ASIA-PACIFIC-REPORT`.
+        runs = text[start:end].replace("_", "-").split("-")
+        if end - start >= 16 and any(len(run) >= 10 and not (run.isalpha() and run.islower()) for run in runs):
+            yield start, end
 
 
-def dotted_tokens(text: str) -> Iterator[Span]:
-    for match in pattern(r"(?<!-)" + _DOTTED).finditer(text):
-        yield match.span()
-
-
-def long_words(text: str, is_fact: bool) -> Iterator[Span]:
-    for match in pattern(r"(?<!:(?=/))(?<!:/(?=/))[\w+/-]{16,}+={0,2}").finditer(text):
-        word, (start, end) = match[0], match.span()
-        if word.islower() and word.replace("/", "").replace("-", "").replace("_", "").isalpha():
+def random_words(text: str, places: Sequence[int], is_fact: bool) -> Iterator[Span]:
+    for start, end in words_at(text, places, _IN_A_WORD):
+        if text[start - 1 : start + 1] == ":/":
+            start += 1 + text.startswith("/", start + 1)
+        end += text.startswith("=", end) + text.startswith("==", end)
+        word, before = text[start:end], text[max(start - 40, 0) : start]
+        if len(word) < SHORTEST_RANDOM:
             continue
-        at = start
-        for part in word.split("/"):
-            if part.startswith(_PREFIXES) and _is_token(part):
-                yield at, at + len(part)
-            at += len(part) + 1
-        if len(word) < 24 or not looks_random(word):
-            continue
-        before = text[max(start - 40, 0) : start]
         folder, slash, _ = word.lstrip("/").partition("/")
         if (slash and len(folder) > 2 and (folder[1:].islower() or folder.isdigit())) or before.endswith((".", "~")):
             # A path holds ids. Only a webhook's is its own password.
             if "hook" in before + word and "://" in before and looks_random(last := word.rpartition("/")[2]):
                 yield end - len(last), end
-        elif not is_fact and not _is_public(word, before, text[end : end + 40]):
+        elif not is_fact and _is_key(word, before, text[end : end + 40]):
             yield start, end
 
 
-def _is_token(word: str) -> bool:
-    """Not `sk-learn-examples`, `npm_config_registry` or `ASIA-PACIFIC-REPORT`."""
-    return any(len(run) >= 10 and not (run.isalpha() and run.islower()) for run in word.replace("_", "-").split("-"))
-
-
-def _is_public(word: str, before: str, after: str) -> bool:
+def _is_key(word: str, before: str, after: str) -> bool:
+    digest = word.replace("_", "-").rpartition("-")[2].removeprefix("0x")
+    is_digest = len(digest) in (32, 40, 64) and not digest.strip(hexdigits)
+    if (is_digest and not (before and has_stem(before.lower()))) or not looks_random(word):
+        return False
     label = (pattern(r"[\w-]+").findall(before) or [""])[-1]
     if kind_of(label) == FACT or label.startswith(("ssh-", "ecdsa-")) or is_address(word):
-        return True
-    if pattern(r"(?:\w+[-_])?(?:0x)?(?:[0-9a-fA-F]{32}|[0-9a-fA-F]{40}|[0-9a-fA-F]{64})").fullmatch(word):
-        return not has_stem(label.lower())  # A commit, a digest or a transaction, far more often than a key.
+        return False
+    if is_digest:
+        return has_stem(label.lower())  # A commit, a digest or a transaction, far more often than a key.
     # An id such as Stripe's, a package's checksum, a file's name, or a script in disguise.
-    return bool(
+    return not (
         pattern(r"[a-z]{2,6}_[A-Za-z0-9]{14,27}|sha\d+-.*").fullmatch(word)
         or pattern(r"""\.[a-z]{2,4}\b|["']? ?\| ?base64 [\w-]+ ?\| ?\w*sh\b""").match(after)
     )
 
 
-def card_numbers(text: str) -> Iterator[Span]:
+def card_numbers(text: str, places: Sequence[int]) -> Iterator[Span]:
     grouped = r"(?:[3-6]\d|2[2-7])\d\d([ -]?)(?:\d{4}\1\d{4}\1\d{4}|\d{6}\1\d{4,5})"
-    for match in pattern(rf"(?<![\w./-])(?<!\d{{2}} (?=\d{{4}} )){grouped}(?![\w-]|\.\d)").finditer(text):
-        digits = [int(digit) for digit in reversed(match[0]) if digit.isdigit()]
-        luhn = sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])
-        label = text[max(match.start() - 24, 0) : match.start()].rstrip("\"':= ").rpartition(" ")[2]
-        is_named = text[match.start() - 2 : match.start()].strip("\"' ")[-1:] in (":", "=") and kind_of(label) == FACT
-        if luhn % 10 == 0 and (len(digits) == 16 or digits[-1] == 3) and not is_named:
-            yield match.span()
-
-
-@cache
-def _seed_words() -> frozenset[str]:
-    from mnemonic import Mnemonic  # few texts need it
-
-    return frozenset(Mnemonic("english").wordlist)
-
-
-def seed_phrases(text: str) -> Iterator[Span]:
-    """Twelve or more words in a row from BIP-39's list, also with commas or numbers between them."""
-    for match in pattern(r"\b[a-z]{3,8}+(?:[ ,\n]{1,3}+(?:\d\d?[.)] ?)?[a-z]{3,8}+\b){11,}+").finditer(text):
-        run: list[Span] = []
-        for word in [*pattern(r"[a-z]+").finditer(text, *match.span()), None]:
-            if word and word[0] in _seed_words():
-                run.append(word.span())
-                continue
-            if len(run) >= _SEED_WORDS and len({text[start:end] for start, end in run}) > _SEED_WORDS // 2:
-                yield run[0][0], run[-1][1]
-            run = []
+    for at in places:
+        if text[at - 1 : at].isalnum() or text[at] not in "23456":
+            continue
+        if match := pattern(rf"(?<![\w./-])(?<!\d{{2}} (?=\d{{4}} )){grouped}(?![\w-]|\.\d)").match(text, at):
+            number = [int(digit) for digit in reversed(match[0]) if digit.isdigit()]
+            luhn = sum(number[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in number[1::2])
+            label = text[max(at - 24, 0) : at].rstrip("\"':= ").rpartition(" ")[2]
+            is_named = text[at - 2 : at].strip("\"' ")[-1:] in (":", "=") and kind_of(label) == FACT
+            if luhn % 10 == 0 and (len(number) == 16 or number[-1] == 3) and not is_named:
+                yield match.span()

@@ -1,20 +1,18 @@
 """Fits masked arguments into a record. They share its room, so that none can push out another."""
 
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from math import inf
 from typing import Any
 
 from msgspec import Struct
 
 from daemon_runtime.base.exact_json import canonical, encode
-from daemon_runtime.base.redaction.arguments import VALUE_KEYS, Masker, unused_key
-from daemon_runtime.base.redaction.names import FACT, kind_of
-from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, is_plain_word
+from daemon_runtime.base.redaction.arguments import Masker, unused_key, without_padding
+from daemon_runtime.base.redaction.text import CUT, MASK
 
 SUMMARY_BYTES = 512
-# Arguments up to this size are read whole. Of larger ones, about this much is read.
-_READ_BYTES = 4096
+# Arguments up to the first size are read whole. Of larger ones, about the second is read.
+WHOLE_BYTES, _READ_BYTES = 64 * 1024, 4096
 _LONGEST_KEY = 48
 _SHORT_VALUE = 24
 _SMALLEST_PART = 10
@@ -34,37 +32,11 @@ def summarize(arguments: dict[str, Any], encoded: bytes, first: Collection[str] 
 
     `encoded` is `canonical(arguments)`. `first` are the names, or dotted paths, that the grant checked.
     """
-    if len(encoded) <= SUMMARY_BYTES and _is_harmless(arguments):
-        return Redacted(encoded.decode(), False)
-    masker = Masker({part for name in first for part in (name, *name.split("."))})
-    masked = masker.copy(arguments, inf if len(encoded) <= _READ_BYTES else _READ_BYTES)
-    return Redacted(canonical(fit(masked, SUMMARY_BYTES, masker.first)).decode(), masker.masked, masker.unread)
-
-
-def _is_harmless(arguments: dict[str, Any]) -> bool:
-    """A quick way to clear the usual call, which copies nothing. False only means that it needs a closer look."""
-    for key, value in arguments.items():
-        if (kind := _harmless_kind(key)) is None:
-            return False
-        if type(value) is str:
-            if not is_plain_word(value) and find_secrets(value, kind == FACT):
-                return False
-        elif type(value) is list:
-            if not all(
-                type(item) is str and is_plain_word(item) and _harmless_kind(item) is not None for item in value
-            ):
-                return False
-        elif value > 10**13 if type(value) is int else isinstance(value, dict | list | str):
-            return False
-    return True
-
-
-@lru_cache(maxsize=2048)
-def _harmless_kind(key: str) -> str | None:
-    """None if the key may make its value a secret, or holds one."""
-    kind = kind_of(key)
-    may_be_paired = key.lower().endswith(VALUE_KEYS)
-    return kind if kind in ("", FACT) and not may_be_paired and not find_secrets(key) else None
+    masker = Masker({part for name in first for part in (name, *name.split("."))} if first else ())
+    masked = masker.copy(arguments, inf if len(encoded) <= WHOLE_BYTES else _READ_BYTES)
+    if len(encoded) > SUMMARY_BYTES or masker.masked or masker.unread:
+        encoded = canonical(fit(masked, SUMMARY_BYTES, masker.first))
+    return Redacted(encoded.decode(), masker.masked, masker.unread)
 
 
 def _size(value: Any) -> int:
@@ -73,10 +45,12 @@ def _size(value: Any) -> int:
 
 def fit(value: Any, room: int, first: Collection[str]) -> Any:
     """The value, shortened to `room` bytes of JSON."""
-    if (size := _size(value)) <= room:
-        return value
     if isinstance(value, str):
-        return _fit_text(value, size, room)
+        return _fit_text(value, room)
+    if isinstance(value, dict) and (fields := _with_one_text_cut(value, room)):
+        return fields
+    if _size(value) <= room:
+        return value
     if not isinstance(value, dict | list) or room < _MARKER_BYTES + 2:
         return CUT
     if isinstance(value, list):
@@ -89,6 +63,15 @@ def fit(value: Any, room: int, first: Collection[str]) -> Any:
     rooms = _share([(_size(key) + 2, sizes[key], key in first) for key in keys], room)
     fields = {key: fit(value[key], part, first) for key, part in zip(keys, rooms, strict=False)}
     return fields if len(fields) == len(value) or fields.get(CUT) == CUT else fields | {unused_key(fields, CUT): CUT}
+
+
+def _with_one_text_cut(fields: dict[str, Any], room: int) -> dict[str, Any] | None:
+    """The usual long call has one long text, which gets all that the few short values leave."""
+    for key, value in fields.items():
+        if type(value) is str and len(value) > room:
+            others = _size(rest := fields | {key: ""}) - 2
+            return rest | {key: _fit_text(value, room - others)} if others <= room // 3 else None
+    return None
 
 
 def _with_short_keys(fields: dict[str, Any]) -> dict[str, Any]:
@@ -122,16 +105,26 @@ def _share(items: Sequence[tuple[int, int, bool]], room: int) -> list[int]:
     return least
 
 
-def _fit_text(text: str, size: int, room: int) -> str:
+def _fit_text(text: str, room: int) -> str:
+    if len(text) <= room and _size(text) <= room:
+        return text
+    part = _ends(text, room)
+    if (unpadded := without_padding(text, part)) is text:
+        return part
+    return unpadded if _size(unpadded) <= room else _ends(unpadded, room)
+
+
+def _ends(text: str, room: int) -> str:
     """Its start and its end, since padding comes before what it hides."""
-    kept, part = len(text), CUT
-    while size > room and kept:
-        kept = max(min(kept - 1, kept * (room - 5) // size), 0)
+    kept = max(min(len(text) - 1, room - 5), 0)
+    has_masks = "[" in text
+    while True:
         start, end = kept - kept // 3, len(text) - kept // 3
         # Half a mask would pass for what the agent sent.
-        if (mask := text.find(MASK, max(start - len(MASK) + 1, 0), start + len(MASK) - 1)) >= 0:
+        if has_masks and (mask := text.find(MASK, max(start - len(MASK) + 1, 0), start + len(MASK) - 1)) >= 0:
             start = mask
-        if (mask := text.find(MASK, max(end - len(MASK) + 1, 0), end + len(MASK) - 1)) >= 0:
+        if has_masks and (mask := text.find(MASK, max(end - len(MASK) + 1, 0), end + len(MASK) - 1)) >= 0:
             end = mask + len(MASK)
-        size = _size(part := text[:start] + CUT + text[end:])
-    return part
+        if (size := _size(part := text[:start] + CUT + text[end:])) <= room or not kept:
+            return part
+        kept = max(min(kept - 1, kept * (room - 5) // size), 0)

@@ -1,7 +1,12 @@
 """Masks the secrets in a text, and nothing around them."""
 
-from daemon_runtime.base.redaction import shapes
-from daemon_runtime.base.redaction.names import has_stem
+from collections.abc import Callable, Iterable, Sequence
+from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+from daemon_runtime.base.redaction import commands, labels, seed_phrases, shapes
+from daemon_runtime.base.redaction.names import STEMS
 from daemon_runtime.base.redaction.values import Span
 
 MASK = "[redacted]"
@@ -9,91 +14,77 @@ CUT = "…"
 # Text is read this far past a cut, since a secret that straddles it may show its name or its shape only there.
 CONTEXT = 256
 _SHORTEST_SHAPE = 14
-_SHORTEST_SEED = 47
 
-
-def _table(marked: bytes) -> bytes:
-    """For `bytes.translate`, which finds a run of such characters far sooner than a pattern does."""
-    table = bytearray(b" " * 256)
-    for code in marked:
-        table[code] = ord("x")
-    return bytes(table)
-
-
-_LOWER = b"abcdefghijklmnopqrstuvwxyz"
-_DIGITS = _table(b"0123456789")
-_LETTERS = _table(_LOWER)
-_LETTERS_AND_DIGITS = bytes.maketrans(_LOWER + _LOWER.upper() + b"0123456789", b"x" * 52 + b"0" * 10)
-_ALPHANUMERIC = _table(_LOWER + _LOWER.upper() + b"0123456789")
-
-
-def is_plain_word(text: str) -> bool:
-    return len(text) < _SHORTEST_SHAPE and text.isalnum()
+# It takes the text, and the places in it to look at, roughly in order.
+Finder = Callable[[str, Sequence[int]], Iterable[Span]]
+# A finder looks only where one of its cues begins. In a cue, case does not count, and a digit stands for any digit.
+CUES: dict[Finder, Iterable[str]] = {
+    labels.labelled: STEMS,
+    labels.in_calls: labels.CALL_CUES,
+    commands.in_commands: commands.CUES,
+    shapes.in_urls: ["@"],
+    shapes.vendor_tokens: shapes.PREFIXES,
+    shapes.marked_shapes: shapes.MARKS,
+    shapes.card_numbers: shapes.CARD_CUES,
+}
+_FOLDED = bytes.maketrans((ascii_uppercase + digits).encode(), (ascii_lowercase + "0" * 10).encode())
+_FINDERS, _LITERALS = zip(
+    *((finder, cue) for finder, cues in CUES.items() for cue in {it.encode().translate(_FOLDED) for it in cues}),
+    strict=True,
+)
+_find_cues = BytesAhoCorasick(_LITERALS, implementation=Implementation.DFA).find_matches_as_indexes
+_ALPHANUMERIC = bytes.maketrans((ascii_letters + digits).encode(), b"x" * 62)
+_RUN = b"x" * shapes.SHORTEST_RUN
 
 
 def find_secrets(text: str, is_fact: bool = False) -> list[Span]:
     """Their spans, in order; they may overlap. With `is_fact`, nothing is taken for a secret by its looks alone."""
-    if is_plain_word(text):
+    if (length := len(text)) < _SHORTEST_SHAPE and text.isalnum():
         return []
     raw = text.encode("ascii", "replace")  # Of the same length in either case, which other alphabets are not.
-    text = raw.decode()
     spans: list[Span] = []
-    if has_stem(lower := text.lower()):
-        from daemon_runtime.base.redaction.labels import labelled
-
-        spans += labelled(text, lower)
-    if ('("' in text or "('" in text) and "," in text:
-        from daemon_runtime.base.redaction.labels import in_calls
-
-        spans += in_calls(text, lower)
-    if " " in text and (" -" in text or " /" in text or "@" in text or "|" in text or _mixes_in_digits(raw)):
-        from daemon_runtime.base.redaction.commands import in_commands
-
-        spans += in_commands(text)
-    if "@" in text and "://" in text:
-        spans += shapes.in_urls(text)
-    if len(text) >= _SHORTEST_SHAPE:
-        if b"x" * 10 in raw.translate(_ALPHANUMERIC):
-            spans += shapes.long_words(text, is_fact)
-            if "eyJ" in text or "SG." in text or "ya29." in text:
-                spans += shapes.dotted_tokens(text)
-            if text.count("$") > 2:
-                spans += shapes.password_hashes(text)
-        if "PRIVATE KEY" in text:
-            spans += shapes.private_keys(text)
-        if not is_fact and b"x" * 14 in raw.translate(_DIGITS, b" -"):
-            spans += shapes.card_numbers(text)
-        if len(text) >= _SHORTEST_SEED and _has_twelve_words(raw):
-            spans += shapes.seed_phrases(text)
-    return sorted(spans)
-
-
-def _mixes_in_digits(raw: bytes) -> bool:
-    return b"x0" in raw.translate(_LETTERS_AND_DIGITS, b"!#%+^_")
-
-
-def _has_twelve_words(raw: bytes) -> bool:
-    """In a row, and none of them shorter than three letters."""
-    parts = raw.translate(_LETTERS).replace(b" xx ", b" x ").split(b" x ")
-    return any(part.count(b"xxx ") >= 11 for part in parts if len(part) >= _SHORTEST_SEED)
+    if found := _find_cues(raw.translate(_FOLDED), True):
+        places: dict[Finder, list[int]] = {}
+        for cue, start, _ in found:
+            places.setdefault(_FINDERS[cue], []).append(start)
+        if is_fact:
+            places.pop(shapes.card_numbers, None)
+        text = raw.decode()
+        for finder, starts in places.items():
+            spans += finder(text, starts)
+    if length >= shapes.SHORTEST_RANDOM:
+        runs = raw.translate(_ALPHANUMERIC)
+        if (at := runs.find(_RUN)) >= 0:
+            starts = [at]
+            while (at := runs.find(_RUN, at + len(_RUN))) >= 0:
+                starts.append(at)
+            spans += shapes.random_words(raw.decode(), starts, is_fact)
+        if length >= seed_phrases.SHORTEST:
+            spans += seed_phrases.find(raw)
+    spans.sort()
+    return spans
 
 
 def masked_part(text: str, start: int, end: int, is_fact: bool = False) -> tuple[str, bool]:
     """`text[start:end]` with its secrets masked, and whether it had any."""
     offset = max(start - CONTEXT, 0)
+    spans = [(first + offset, last + offset) for first, last in find_secrets(text[offset : end + CONTEXT], is_fact)]
+    inside = [(first, last) for first, last in spans if last > start and first < end]
+    return with_masks(text, inside, start, end), bool(inside)
+
+
+def with_masks(text: str, spans: list[Span], start: int = 0, end: int | None = None) -> str:
     kept: list[str] = []
-    position = start
-    for first, last in find_secrets(text[offset : end + CONTEXT], is_fact):
-        first, last = first + offset, last + offset
-        if last > position and first < end:
-            if first > position or not kept:
-                kept += [text[position:first], MASK]
-            position = last
-    return "".join([*kept, text[position:end]]), bool(kept)
+    for first, last in spans:
+        if last > start:
+            if first > start or not kept:
+                kept += [text[start:first], MASK]
+            start = last
+    return "".join([*kept, text[start:end]])
 
 
 def redact_text(text: str) -> str:
-    return masked_part(text, 0, len(text))[0]
+    return with_masks(text, find_secrets(text))
 
 
 def shorten(text: str, limit: int) -> str:

@@ -1,5 +1,7 @@
 """Whether a value is a secret, given what its name says."""
 
+from collections.abc import Iterable, Iterator
+
 from daemon_runtime.base.redaction.names import LIKELY, PHRASE, PIN, POSSIBLE, SECRET, pattern
 
 Span = tuple[int, int]
@@ -22,6 +24,21 @@ _ORDINARY = (
 # A slug, a number with its unit, a URL, an assignment or an email address.
 _NO_PASSWORD = r"[a-z]+(?:[-_/.:][a-z0-9]+)+|[\d\W]++\w{0,3}|.*(?:://|=[^=]).*|[\w.+-]+@[a-z0-9-]+(?:\.[a-z]+)+"
 _VOWELS = frozenset("aeiouyAEIOU_.:-")
+
+
+def words_at(text: str, places: Iterable[int], alphabet: str) -> Iterator[Span]:
+    """Each run of these characters that has one of the places in it."""
+    end = 0
+    for at in places:
+        if at >= end:
+            start, reached, end = at, end, at
+            # In steps, since a slice of the whole rest would make this quadratic.
+            while (part := text[start - 64 if start - 64 > reached else reached : start]) and part[-1] in alphabet:
+                start -= len(part) - len(part.rstrip(alphabet))
+            while (part := text[end : end + 64]) and part[0] in alphabet:
+                end += len(part) - len(part.lstrip(alphabet))
+            if end > at:
+                yield start, end
 
 
 def is_address(value: str) -> bool:
