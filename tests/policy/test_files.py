@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import unicodedata
 
 import msgspec
 import pytest
@@ -252,6 +253,14 @@ def _matches(glob, names):
 )
 def test_globs_agree_with_fnmatch_name_by_name(glob, names):
     assert bool(PathGlobs(["/" + "/".join(glob)]).match("/" + "/".join(names))) == _matches(glob, names)
+
+
+def test_a_missing_name_is_ambiguous_beside_any_other_encoding_of_it(tmp_path):
+    others = [it for it in map(chr, range(128, 0x2200)) if unicodedata.normalize("NFC", it).isascii()]
+    for other in [*others, "e\u0301"]:
+        (tmp_path / f"a{other}").touch()
+        assert resolve_path(f"{tmp_path}/a{unicodedata.normalize('NFC', other)}/new") == ""
+    assert len(others) == 3 and resolve_path(f"{tmp_path}/ak/new")
 
 
 def test_no_path_makes_a_glob_backtrack():

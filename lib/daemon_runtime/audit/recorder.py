@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 from weakref import WeakKeyDictionary
 
 from msgspec import EncodeError
 
 from daemon_runtime.audit.digests import KEY_FILE, Bytes, DigestKey, policy_digest
 from daemon_runtime.audit.journal import Journal
+from daemon_runtime.base import environment
 from daemon_runtime.base.errors import RecordError, StoreError
 from daemon_runtime.base.exact_json import DECODE_ERRORS, canonical, encode
 from daemon_runtime.base.redaction import SUMMARY_BYTES, shorten, summarize
@@ -23,16 +24,17 @@ from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.consent import ConsentOutcome
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.decision import Decision
+from daemon_runtime.policy.files import LONGEST_PATH
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import Record
 
-OUTCOMES = ("ok", "error", "cancelled", "refused", "unknown")
+Outcome = Literal["ok", "error", "cancelled", "refused", "unknown"]
+OUTCOMES = get_args(Outcome)
 
 _UPKEEP_SECONDS = 0.5
 _LONGEST_NAME = 256
 _LONGEST_REASON = 1024
 _LONGEST_ONLY = 2048
-_LONGEST_PATH = 4096
 # W3C Trace Context. A later version may add fields, and ids of all zeros are not valid.
 _TRACEPARENT = r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(?=-|\Z)"
 
@@ -122,7 +124,7 @@ class Recorder:
         self._journal = Journal(location.home)
         self.worker = worker
         environ = location.environ
-        self._unconfined = environ.get("GRANTGATE_SANDBOX") == "off"
+        self._unconfined = environ.get(environment.SANDBOX) == "off"
         # Claude Code names its session to the servers that it starts.
         self._context = _context_fields(environ.get("CLAUDE_CODE_SESSION_ID"), environ.get("TRACEPARENT"))
         self._callers: WeakKeyDictionary[Decider, _CallerFields] = WeakKeyDictionary()
@@ -214,7 +216,7 @@ class Recorder:
         paths = {"folder": workspace.folder} if workspace else {}
         if workspace and call.cwd not in (None, workspace.folder):
             paths["cwd"] = str(call.cwd)
-        place = {name: _storable(path, _LONGEST_PATH) for name, path in paths.items() if path}
+        place = {name: _storable(path, LONGEST_PATH) for name, path in paths.items() if path}
         return place | {"sandbox": "off"} if self._unconfined or (workspace and workspace.unconfined) else place
 
     def ended(self, call_id: str, outcome: str, latency_ms: float, result: object = None) -> None:

@@ -3,6 +3,9 @@
 import os
 import unicodedata
 
+# Of ASCII, only these have a second encoding: the Kelvin sign, and two of Greek punctuation.
+_ENCODED_TWICE = frozenset("K;`")
+
 
 def resolve_path(path: str) -> str:
     """The path after `..` and symlinks, or "" where servers would differ on it."""
@@ -10,7 +13,7 @@ def resolve_path(path: str) -> str:
     missing = ""
     while not os.path.lexists(folder):
         folder, missing = os.path.split(folder)
-    if missing:
+    if not (missing.isascii() and _ENCODED_TWICE.isdisjoint(missing)):
         # For a name that does not exist, server-filesystem takes one that differs only in Unicode normal form.
         wanted = unicodedata.normalize("NFC", missing)
         try:

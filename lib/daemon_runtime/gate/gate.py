@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import EncodeError
 from msgspec.structs import replace
 
-from daemon_runtime.audit.recorder import Recorder
+from daemon_runtime.audit.recorder import Outcome, Recorder
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, RecordError
 from daemon_runtime.base.settings import consent_timeout
@@ -35,7 +35,6 @@ if TYPE_CHECKING:  # Loaded on first use: most calls need neither a person nor a
 
 __all__ = ["POLL_SECONDS", "STOPPED", "Gate", "Guard", "Outcome", "Ticket", "own_workspace"]
 
-Outcome = Literal["ok", "error", "cancelled", "refused", "unknown"]
 # Says why a call must not run, in any mode, or returns None.
 Guard = Callable[[Call], str | None]
 

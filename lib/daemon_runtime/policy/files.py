@@ -139,11 +139,15 @@ class PathGlobs:
     def __init__(self, globs: Iterable[str]) -> None:
         self.globs = tuple(globs)
         self._patterns = [re.compile(_expression(_folded(glob))) for glob in self.globs]
+        # A search tests every file of a tree, and most have none of the text that a glob spells out.
+        self._any_text = re.compile("|".join(re.escape(_fixed_text(_folded(glob))) for glob in self.globs))
         self._starts = [(_folded(start), bool(rest)) for start, rest in map(split_glob, self.globs)]
 
     def match(self, path: str) -> str | None:
         """The first glob that covers the path."""
         path = _folded(path)
+        if not self._any_text.search(path):
+            return None
         for glob, pattern in zip(self.globs, self._patterns, strict=True):
             if pattern.match(path):
                 return glob
@@ -161,6 +165,12 @@ class PathGlobs:
 
 def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).lower()
+
+
+def _fixed_text(glob: str) -> str:
+    """What every path that it matches holds. The end of a glob says more than the folder that it starts in."""
+    texts = (max(re.split(rf"{_CLASS}|[*?]", name), key=len) for name in reversed(glob.split("/")))
+    return next(filter(None, texts), "")
 
 
 def _expression(glob: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.policy.calls import FileUse
+from daemon_runtime.policy.files import LONGEST_PATH
 from daemon_runtime.policy.shell.commands import Unknowable, Word
 
 # Where the shell could be: "" is where it started, and None is a folder that cannot be known.
@@ -15,7 +16,6 @@ LOST: Folders = frozenset([None])
 CHANGES_FOLDER = frozenset(["cd", "pushd", "popd", "chdir"])
 
 _MOST_FOLDERS = 32
-_LONGEST_PATH = 4096
 _NO_FILE = {
     True: frozenset(["/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2"]),
     False: frozenset(["/dev/null", "/dev/stdin", "/dev/fd/0", "/dev/zero", "/dev/random", "/dev/urandom"]),
@@ -37,7 +37,7 @@ def after_cd(folders: Folders, program: str, arguments: Sequence[Word]) -> Folde
     for path in (_joined(folder, target) for folder in folders):
         # `cd link/..` comes back to where the link is, unless the shell is told to follow links.
         reached.update([path, _tidied(path)] if path and ".." in path else [path])
-    is_too_much = len(reached) > _MOST_FOLDERS or any(len(it or "") > _LONGEST_PATH for it in reached)
+    is_too_much = len(reached) > _MOST_FOLDERS or any(len(it or "") > LONGEST_PATH for it in reached)
     return LOST if is_too_much else frozenset(reached)
 
 
