@@ -63,7 +63,9 @@ class Caller:
         assert self.result and not self.result.get("isError"), answer[:500]
         return elapsed
 
-    def call(self, memo=None, **more):
+    def call(self, memo=None, pause=0, **more):
+        if pause:
+            time.sleep(pause)  # as an agent does, so that no call waits for what is left of the one before
         memo = memo or next(self._memos)
         arguments = {"to": "bc1qalice", "amount_sats": 1000 + self._id % 1000, "memo": memo}
         elapsed = self.request("tools/call", {"name": "send", "arguments": arguments, **more})

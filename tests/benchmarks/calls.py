@@ -27,16 +27,7 @@ profile: supervised
 tools: {allow: [send], effects: {send: read}, harmless: [send]}
 paths: {allow: ["out/**"], pathless: [send]}
 """
-# The floor for any proxy in Python: it moves bytes and looks at none.
-BARE_RELAY = """
-import os, select, subprocess, sys
-server = subprocess.Popen(sys.argv[1:], stdin=-1, stdout=-1)
-ways, poller = {0: server.stdin.fileno(), server.stdout.fileno(): 1}, select.poll()
-for source in ways:
-    poller.register(source, select.POLLIN)
-while chunk := os.read(source := poller.poll()[0][0], 65536):
-    os.write(ways[source], chunk)
-"""
+LEAST_RELAY = [sys.executable, ROOT / "tests/benchmarks/_least_relay.py"]
 
 
 def contenders(host):
@@ -44,7 +35,8 @@ def contenders(host):
     (host.folder / "clayseal.yaml").write_text(CLAYSEAL_POLICY)
     return {
         "direct": SERVER,
-        "bare relay": [sys.executable, "-S", "-c", BARE_RELAY, *SERVER],
+        "bare relay": [*LEAST_RELAY, "bare", *SERVER],
+        "recording relay": [*LEAST_RELAY, "recording", *SERVER],
         "grantgate": host.proxy_command(*SERVER),
         "vex-mcp": [PEERS / "vex-mcp", *SERVER],
         "clayseal": [PEERS / "clayseal", "proxy", "--policy", "clayseal.yaml", "--", *SERVER],
@@ -85,12 +77,15 @@ def run(folder):
     small = interleaved(callers, rounds=40, calls=100)
     show("small call", small, 1e6, "µs")
     share("small call", small, "vex-mcp", "50; at most 100")
+    spaced = interleaved(callers, rounds=20, calls=20, pause=0.005)
+    show("small call, after a pause of 5 ms", spaced, 1e6, "µs")
+    share("small call, after a pause of 5 ms", spaced, "vex-mcp", "50")
     worded = interleaved(
         callers, rounds=20, calls=100, memo=f"See https://example.org/a?b=c. {prose(2000)}", _meta=META
     )
     show("2 kB of prose, with _meta", worded, 1e6, "µs")
     share("2 kB of prose, with _meta", worded, "vex-mcp", "50")
-    for name in list(callers)[2:]:
+    for name in list(callers)[3:]:
         report(f"resident memory: {name}", callers[name].megabytes(), "MB", "under 30" if name == "grantgate" else "")
 
     large = interleaved(callers, rounds=12, calls=3, memo=prose(1_000_000))
@@ -100,7 +95,7 @@ def run(folder):
     for caller in callers.values():
         caller.close()
 
-    made = 15 * 100 + 41 * 100 + 21 * 100 + 13 * 3
+    made = 15 * 100 + 41 * 100 + 21 * 20 + 21 * 100 + 13 * 3
     assert sum(record["outcome"] == "ok" for record in host.records()) == made
     for log in ("vex-audit.log", "clayseal-audit.log"):
         assert (folder / log).read_bytes().count(b"\n") >= made, f"{log} is not whole"
