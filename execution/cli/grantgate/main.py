@@ -79,8 +79,11 @@ def _run(name: str, arguments: list[str]) -> int:
         raise InputError(f"the argument `{unreadable}` is not UTF-8 text; type it again")
     # Commands build many objects and few cycles, and collecting after every 700 took a third of their time.
     gc.set_threshold(100_000)
-    import_module(f"grantgate.commands.{name}").app(arguments, prog_name=f"grantgate {name}")
-    return 0
+    app = import_module(f"grantgate.commands.{name}").app
+    if not hasattr(app, "make_context"):  # `dispatch` and `run` read their own arguments.
+        app(arguments, prog_name=f"grantgate {name}")
+        return 0
+    return int(import_module("grantgate.shell").run_command(app, arguments, f"grantgate {name}"))
 
 
 def main() -> int:

@@ -1,14 +1,11 @@
-"""How `grantgate migrate` shows progress, diffs and steps."""
+"""How `grantgate migrate` shows diffs and steps."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import asdict
 
 from daemon_runtime.admin.grants.review import Review
-from daemon_runtime.admin.migration.history import OnProgress
 from daemon_runtime.admin.migration.learn import Forecast
 from daemon_runtime.admin.migration.plans import Plan
 from daemon_runtime.admin.migration.replay import Breakage
@@ -18,19 +15,6 @@ from grantgate.review_output import print_findings
 from grantgate.shell import emit, note, print_table, say
 
 NOBODY = "(no AGENT_SUB)"
-
-
-@contextmanager
-def progress_bar(things: str = "records") -> Iterator[OnProgress | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console  # slow to import
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task(f"Reading {things}", total=1)
-        yield lambda count, share: bar.update(task, completed=share, description=f"{count:,} {things}")
 
 
 def short_time(moment: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""What every command shares: its typer app, its store, and how it prints.
+"""What every command shares: its options, its store, and how it prints.
 
 A command gives its result to programs with `emit`, and to people with `say` and `print_table`; `print_listing` does
 both. `--json` decides which of the two is printed.
@@ -9,15 +9,20 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from daemon_runtime.base import environment, exact_json
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.protocol import EntityStore
+from grantgate.progress_bar import clear_progress
+
+if TYPE_CHECKING:
+    import typer
 
 _COLOURS = {
     **dict.fromkeys(["allowed", "allow", "active", "enforced", "ok"], "green"),
@@ -27,26 +32,47 @@ _COLOURS = {
 _as_json = False
 
 
-def _choose_format(as_json: bool) -> bool:
+def _choose_format(context: click.Context, option: click.Parameter, as_json: bool) -> bool:
     global _as_json
     _as_json = as_json
     return as_json
 
 
-JsonFlag = Annotated[bool, typer.Option("--json", callback=_choose_format, help="Print one JSON object on each line.")]
-Reason = Annotated[str, typer.Option(help="Why; kept in the history.")]
+json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=_choose_format, help="Print one JSON object on each line."
+)
+reason_option = click.option("--reason", default="", help="Why; kept in the history.")
+PATH = click.Path(path_type=Path, readable=False)
 
 
-def new_app(summary: str | None = None, *, group: bool = False) -> typer.Typer:
-    """With `group`, the command has subcommands and shows them when given none."""
-    return typer.Typer(
-        help=summary,
-        add_completion=False,
-        no_args_is_help=group,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    )
+class Commands(click.Group):
+    """Its help lists them in the order in which they are written."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+def run_command(command: click.Command, arguments: list[str], name: str) -> int:
+    """Unlike click's own `main`, it leaves Ctrl-C and a closed pipe to ours."""
+    try:
+        with command.make_context(
+            name, arguments, help_option_names=["-h", "--help"], max_content_width=110
+        ) as context:
+            command.invoke(context)
+    except click.exceptions.Exit as ending:
+        return ending.exit_code
+    except click.Abort:
+        raise KeyboardInterrupt from None
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    return 0
+
+
+def new_app() -> "typer.Typer":
+    import typer
+
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def reading_store() -> closing[EntityStore]:
@@ -65,11 +91,13 @@ def writing_store() -> closing[EntityStore]:
 
 def say(text: str = "") -> None:
     if not _as_json:
+        clear_progress()
         print(printable(text))
 
 
 def note(text: str) -> None:
     """For the person, not for the pipe."""
+    clear_progress()
     sys.stdout.flush()
     print(printable(text), file=sys.stderr)
 
@@ -82,16 +110,18 @@ def hint(text: str) -> None:
 
 def emit(objects: Iterable[object]) -> None:
     for value in objects if _as_json else ():
+        clear_progress()
         print(printable(exact_json.encode(value).decode(), lambda character: json.dumps(character)[1:-1]))
 
 
 def print_row(cells: Sequence[object], widths: Sequence[int]) -> None:
     if _as_json:
         return
+    clear_progress()
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     texts = (_cell(cell) for cell in cells)
     padded = (
-        typer.style(text.ljust(width), fg=_COLOURS[text]) if colour and text in _COLOURS else text.ljust(width)
+        click.style(text.ljust(width), fg=_COLOURS[text]) if colour and text in _COLOURS else text.ljust(width)
         for text, width in zip(texts, widths, strict=True)
     )
     print("  ".join(padded).rstrip())

@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from daemon_runtime.base.exact_json import canonical
 from daemon_runtime.base.redaction import summarize

@@ -1,1 +1,1 @@
-"""One module for each command, with a typer `app`. main.py loads only the one that is run."""
+"""One module for each command, with a click `app`. main.py loads only the one that is run."""

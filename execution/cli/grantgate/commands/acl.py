@@ -1,16 +1,23 @@
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin.acl import StoredRow, add_row, find_rows, list_rows, remove_rows
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.acl import names_match
 from grantgate.commands.freeze import note_freezes
-from grantgate.shell import JsonFlag, Reason, new_app, note, print_listing, reading_store, writing_store
+from grantgate.shell import (
+    Commands,
+    json_option,
+    note,
+    print_listing,
+    reading_store,
+    reason_option,
+    writing_store,
+)
 
-app = new_app("Deny or pre-approve tools by operator and agent. A change binds the very next call.", group=True)
+app = Commands(help="Deny or pre-approve tools by operator and agent. A change binds the very next call.")
 
 
 def _print(rows: Sequence[StoredRow], if_none: str = "") -> None:
@@ -22,14 +29,13 @@ def _print(rows: Sequence[StoredRow], if_none: str = "") -> None:
 
 
 @app.command()
-def add(
-    operator: Annotated[str, typer.Option(help="For whom the agent runs: a name, a glob, or * for all.")],
-    agent: Annotated[str, typer.Option(help="A subject, a glob, or * for all.")],
-    tool: Annotated[str, typer.Option(help="A glob of SERVER:TOOL or, without a colon, of a tool on any server.")],
-    effect: Annotated[str, typer.Option(help="deny, pre_approve (skips the prompt) or allow (still asks).")],
-    reason: Reason = "",
-    as_json: JsonFlag = False,
-) -> None:
+@click.option("--operator", required=True, help="For whom the agent runs: a name, a glob, or * for all.")
+@click.option("--agent", required=True, help="A subject, a glob, or * for all.")
+@click.option("--tool", required=True, help="A glob of SERVER:TOOL or, without a colon, of a tool on any server.")
+@click.option("--effect", required=True, help="deny, pre_approve (skips the prompt) or allow (still asks).")
+@reason_option
+@json_option
+def add(operator: str, agent: str, tool: str, effect: str, reason: str, as_json: bool) -> None:
     """Add a row, unless it is there already."""
     with writing_store() as store:
         row, is_new = add_row(store, operator, agent, tool, effect, operator_name(), reason)
@@ -39,11 +45,10 @@ def add(
 
 
 @app.command("list")
-def list_(
-    operator: Annotated[str | None, typer.Option(help="Only the rows that cover this operator.")] = None,
-    agent: Annotated[str | None, typer.Option(help="Only the rows that cover this agent.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
+@click.option("--operator", help="Only the rows that cover this operator.")
+@click.option("--agent", help="Only the rows that cover this agent.")
+@json_option
+def list_(operator: str | None, agent: str | None, as_json: bool) -> None:
     """List the rows."""
     with reading_store() as store:
         rows = [
@@ -58,11 +63,10 @@ def list_(
 
 
 @app.command()
-def remove(
-    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="As `acl list` shows them.")],
-    reason: Reason = "",
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("ids", metavar="ID...", nargs=-1, required=True, help="As `acl list` shows them.")
+@reason_option
+@json_option
+def remove(ids: tuple[str, ...], reason: str, as_json: bool) -> None:
     """Remove rows."""
     with writing_store() as store:
         rows = find_rows(store, ids)

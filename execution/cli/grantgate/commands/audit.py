@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Literal, TypeVar
 
-import typer
+import click
 from msgspec.structs import replace
 
 from daemon_runtime.audit.follower import Follower, TrailReader
@@ -19,9 +19,19 @@ from daemon_runtime.base.timestamps import format_time, parse_moment
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import StoreLocation, locate
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery
-from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_row, print_table, say, writing_store
-
-app = new_app()
+from grantgate.progress_bar import showing_progress
+from grantgate.shell import (
+    PATH,
+    Commands,
+    emit,
+    json_option,
+    note,
+    print_listing,
+    print_row,
+    print_table,
+    say,
+    writing_store,
+)
 
 _TABLE_ROWS = 100
 _HEADINGS = ["time (UTC)", "agent", "tool", "result", "outcome", "call", "detail"]
@@ -30,7 +40,7 @@ _FOLLOW_SECONDS = 0.2
 _MOST_PROCESSES = 8
 _DEFAULT_RETENTION = "90d"
 
-_Local = Annotated[bool, typer.Option("--local", help="Read this home's journals, and not the store.")]
+_local_option = click.option("--local", is_flag=True, help="Read this home's journals, and not the store.")
 _Found = TypeVar("_Found")
 
 
@@ -55,26 +65,35 @@ def _row(record: Record) -> list[object]:
     ]
 
 
-@app.callback(invoke_without_command=True)
-def audit(
-    context: typer.Context,
-    agent: Annotated[str | None, typer.Option(help="Only this subject's calls.")] = None,
-    operator: Annotated[str | None, typer.Option(help="Only calls made for this operator.")] = None,
-    run: Annotated[str | None, typer.Option(help="Only the calls of the run with this id.")] = None,
-    tool: Annotated[str | None, typer.Option(help="Only this tool's calls: SERVER:TOOL, SERVER:* or TOOL.")] = None,
-    result: Annotated[
-        Literal["allowed", "denied"] | None, typer.Option(case_sensitive=False, help="Only these calls.")
-    ] = None,
-    since: Annotated[
-        str | None, typer.Option(help="From this time on: an age such as 2h, or an ISO date or time (UTC).")
-    ] = None,
-    until: Annotated[str | None, typer.Option(help="Before this time.")] = None,
-    limit: Annotated[
-        int | None, typer.Option(min=0, help="Only the newest N; 0 for all. [default: 100; all with --json]")
-    ] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing calls as they come and end.")] = False,
-    local: _Local = False,
-    as_json: JsonFlag = False,
+@click.group(cls=Commands, invoke_without_command=True)
+@click.option("--agent", help="Only this subject's calls.")
+@click.option("--operator", help="Only calls made for this operator.")
+@click.option("--run", help="Only the calls of the run with this id.")
+@click.option("--tool", help="Only this tool's calls: SERVER:TOOL, SERVER:* or TOOL.")
+@click.option("--result", type=click.Choice(["allowed", "denied"], case_sensitive=False), help="Only these calls.")
+@click.option("--since", help="From this time on: an age such as 2h, or an ISO date or time (UTC).")
+@click.option("--until", help="Before this time.")
+@click.option(
+    "--limit", metavar="N", type=click.IntRange(0), help="Only the newest N; 0 for all. [default: 100; all with --json]"
+)
+@click.option("--follow", "-f", is_flag=True, help="Go on printing calls as they come and end.")
+@_local_option
+@json_option
+@click.pass_context
+@showing_progress()
+def app(
+    context: click.Context,
+    agent: str | None,
+    operator: str | None,
+    run: str | None,
+    tool: str | None,
+    result: Literal["allowed", "denied"] | None,
+    since: str | None,
+    until: str | None,
+    limit: int | None,
+    follow: bool,
+    local: bool,
+    as_json: bool,
 ) -> None:
     """Show the record of calls, oldest first."""
     if context.invoked_subcommand:
@@ -129,13 +148,12 @@ def _newest(read: TrailReader, query: RecordQuery, limit: int) -> Iterator[Recor
 
 
 @app.command()
-def show(
-    call_id: Annotated[str, typer.Argument(help="As `audit` lists it, or as a denial names it.")],
-    arguments: Annotated[Path | None, typer.Option(help="A JSON file to compare with the arguments' digest.")] = None,
-    result: Annotated[Path | None, typer.Option(help="A JSON file to compare with the result's digest.")] = None,
-    local: _Local = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("call_id", help="As `audit` lists it, or as a denial names it.")
+@click.option("--arguments", metavar="FILE", type=PATH, help="A JSON file to compare with the arguments' digest.")
+@click.option("--result", metavar="FILE", type=PATH, help="A JSON file to compare with the result's digest.")
+@_local_option
+@json_option
+def show(call_id: str, arguments: Path | None, result: Path | None, local: bool, as_json: bool) -> None:
     """Tell one call's story: who, the policy as it stood, who approved, and the outcome. Exits 1 if a file differs."""
     from daemon_runtime.admin.story import find_call, has_digest, tell_story
 
@@ -152,7 +170,7 @@ def show(
     compared = [(f"{part} file", "matches" if same else "does not match") for part, same in matches.items()]
     for line in (*story.lines, *compared):
         say("{:<15} {}".format(*line))
-    raise typer.Exit(not all(matches.values()))
+    sys.exit(not all(matches.values()))
 
 
 def _contents(path: Path) -> bytes:
@@ -163,10 +181,10 @@ def _contents(path: Path) -> bytes:
 
 
 @app.command("verify")
-def verify_(
-    local: Annotated[bool, typer.Option("--local", help="Check the journals alone, and not the store's copy.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.option("--local", is_flag=True, help="Check the journals alone, and not the store's copy.")
+@json_option
+@showing_progress()
+def verify_(local: bool, as_json: bool) -> None:
     """Find edited, removed or reordered records. Exits 1 if there are any."""
     from daemon_runtime.audit.verify import verify
 
@@ -179,14 +197,14 @@ def verify_(
     print_table(["journal", "line", "problem"], ([it.chain_id, it.line, it.problem] for it in problems))
     if not problems:
         say(f"ok: {report.records} records in {report.journals} journals")
-    raise typer.Exit(bool(report.problems))
+    sys.exit(bool(report.problems))
 
 
 @app.command("prune")
-def prune_(
-    older_than: Annotated[str, typer.Option(help="An age such as 30d, or an ISO date.")] = _DEFAULT_RETENTION,
-    as_json: JsonFlag = False,
-) -> None:
+@click.option("--older-than", default=_DEFAULT_RETENTION, show_default=True, help="An age such as 30d, or an ISO date.")
+@json_option
+@showing_progress()
+def prune_(older_than: str, as_json: bool) -> None:
     """Remove old records from the store and this home. Records that are not shipped yet stay."""
     from daemon_runtime.admin.retention import prune
     from daemon_runtime.identity.claim import operator_name

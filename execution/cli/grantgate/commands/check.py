@@ -1,39 +1,48 @@
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from daemon_runtime.admin.explain import Caller, Explainer, Explanation, parse_call, read_cases
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.policy.calls import Call
 from daemon_runtime.policy.marks import parse_marks
-from grantgate.shell import JsonFlag, emit, hint, new_app, note, say
+from grantgate.progress_bar import showing_progress
+from grantgate.shell import PATH, emit, hint, json_option, note, say
 
-app = new_app()
 _STATUS = {"allow": 0, "deny": 1, "ask": 3}
 
 
-@app.command()
-def check(
-    first: Annotated[str, typer.Argument(metavar="SUB|FILE", help="An agent, or a file of expected decisions.")],
-    target: Annotated[
-        str | None,
-        typer.Argument(metavar="[SERVER:TOOL]", help="Or builtin:NAME, resource:SERVER:URI or prompt:SERVER:NAME."),
-    ] = None,
-    arguments: Annotated[str, typer.Argument(metavar="[ARGS_JSON]")] = "{}",
-    operator: Annotated[str | None, typer.Option(metavar="NAME", help="As this operator, for the ACL.")] = None,
-    grant_id: Annotated[str | None, typer.Option(metavar="ID", help="As if GRANT_ID named this grant.")] = None,
-    marks: Annotated[
-        list[str] | None, typer.Option("--mark", metavar="NAME", help="As if the run had this mark. May be repeated.")
-    ] = None,
-    subagent: Annotated[str | None, typer.Option(metavar="TYPE", help="As a call of this type of sub-agent.")] = None,
-    config: Annotated[
-        Path | None, typer.Option("--mcp-config", metavar="FILE", help="Ask the server for the tool's schema.")
-    ] = None,
-    as_json: JsonFlag = False,
+@click.command()
+@click.argument("first", metavar="SUB|FILE", help="An agent, or a file of expected decisions.")
+@click.argument(
+    "target",
+    metavar="[SERVER:TOOL]",
+    required=False,
+    help="Or builtin:NAME, resource:SERVER:URI or prompt:SERVER:NAME.",
+)
+@click.argument("arguments", metavar="[ARGS_JSON]", default="{}")
+@click.option("--operator", metavar="NAME", help="As this operator, for the ACL.")
+@click.option("--grant-id", metavar="ID", help="As if GRANT_ID named this grant.")
+@click.option("--mark", "marks", metavar="NAME", multiple=True, help="As if the run had this mark. May be repeated.")
+@click.option("--subagent", metavar="TYPE", help="As a call of this type of sub-agent.")
+@click.option("--mcp-config", "config", metavar="FILE", type=PATH, help="Ask the server for the tool's schema.")
+@json_option
+@showing_progress()
+def app(
+    first: str,
+    target: str | None,
+    arguments: str,
+    operator: str | None,
+    grant_id: str | None,
+    marks: tuple[str, ...],
+    subagent: str | None,
+    config: Path | None,
+    as_json: bool,
 ) -> None:
     """Explain what would happen to a call, or test a file of calls. Nothing is run, spent or recorded.
 
@@ -42,9 +51,9 @@ def check(
     """
     if not f"{operator}{grant_id}".isprintable():
         raise InputError("--operator or --grant-id is not text; type it again")
-    named = tuple(sorted(parse_marks("marks", [it.strip() for mark in marks or () for it in mark.split(",")])))
+    named = tuple(sorted(parse_marks("marks", [it.strip() for mark in marks for it in mark.split(",")])))
     if target is None:
-        raise typer.Exit(
+        sys.exit(
             _check_file(
                 first, {"operator": operator, "grant_id": grant_id, "marks": named, "subagent": subagent}, config
             )
@@ -61,7 +70,7 @@ def check(
         hint(f"note: {text}")
     if found.warning:
         note(f"warning: {found.warning}; see `grantgate grant list`")
-    raise typer.Exit(_STATUS[found.verdict])
+    sys.exit(_STATUS[found.verdict])
 
 
 def _arguments(text: str) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import termios
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from daemon_runtime.admin.operators import Operators
 from daemon_runtime.admin.prompts import display
@@ -37,12 +37,12 @@ from daemon_runtime.consent.prompt import (
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.location import locate
-from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, refuse_inside_agent, say
+from grantgate.shell import Commands, emit, json_option, note, print_listing, refuse_inside_agent, say
 
-app = new_app("See and answer the prompts of calls that wait for a person.", group=True)
+app = Commands(help="See and answer the prompts of calls that wait for a person.")
 
-ConsentId = Annotated[str, typer.Argument(metavar="CONSENT_ID", help="As `consent list` shows it.")]
-OperatorFilter = Annotated[str | None, typer.Option("--operator", help="Only this operator's prompts.")]
+_consent_id_argument = click.argument("consent_id", help="As `consent list` shows it.")
+_operator_filter_option = click.option("--operator", help="Only this operator's prompts.")
 
 _POLL_SECONDS = 0.025
 # What is typed this soon after a prompt appears was meant for the one before.
@@ -148,14 +148,12 @@ def _answer(broker: Broker, prompt: Prompt, choice: Choice) -> None:
 
 
 @app.command("list")
-def list_(
-    operator: OperatorFilter = None,
-    answered: Annotated[
-        bool,
-        typer.Option("--answered", help="The lasting approvals that are not used yet, and the denials that stand."),
-    ] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@_operator_filter_option
+@click.option(
+    "--answered", is_flag=True, help="The lasting approvals that are not used yet, and the denials that stand."
+)
+@json_option
+def list_(operator: str | None, answered: bool, as_json: bool) -> None:
     """List the pending prompts, oldest first."""
     headings = ["consent id", "left", "operator", "agent", "tool"]
     with _broker() as broker:
@@ -176,7 +174,9 @@ def list_(
 
 
 @app.command()
-def show(consent_id: ConsentId, as_json: JsonFlag = False) -> None:
+@_consent_id_argument
+@json_option
+def show(consent_id: str, as_json: bool) -> None:
     """Show one prompt with its whole arguments, or what came of it."""
     consent_id = consent_id.strip().lower()
     with _broker() as broker:
@@ -192,11 +192,10 @@ def show(consent_id: ConsentId, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def decide(
-    consent_id: ConsentId,
-    answer: Annotated[str, typer.Argument(metavar="ANSWER", help="allow, allow-session, deny or deny-forever.")],
-    as_json: JsonFlag = False,
-) -> None:
+@_consent_id_argument
+@click.argument("answer", help="allow, allow-session, deny or deny-forever.")
+@json_option
+def decide(consent_id: str, answer: str, as_json: bool) -> None:
     """Answer one prompt, and hear what came of its call. GRANTGATE_OPERATOR_TOKEN proves who you are."""
     refuse_inside_agent()
     choice = parse_choice(answer)
@@ -205,7 +204,9 @@ def decide(
 
 
 @app.command()
-def allowances(operator: OperatorFilter = None, as_json: JsonFlag = False) -> None:
+@_operator_filter_option
+@json_option
+def allowances(operator: str | None, as_json: bool) -> None:
     """List what is allowed for a session."""
     with _broker() as broker:
         print_listing(
@@ -221,7 +222,8 @@ def allowances(operator: OperatorFilter = None, as_json: JsonFlag = False) -> No
 
 
 @app.command()
-def end(consent_id: ConsentId) -> None:
+@_consent_id_argument
+def end(consent_id: str) -> None:
     """End an allowance, a prompt, an approval that is not used yet, or a denial that stands."""
     refuse_inside_agent()
     consent_id, who = consent_id.strip().lower(), _answerer()
@@ -238,7 +240,9 @@ def end(consent_id: ConsentId) -> None:
 
 
 @app.command()
-def watch(operator: OperatorFilter = None, as_json: JsonFlag = False) -> None:
+@_operator_filter_option
+@json_option
+def watch(operator: str | None, as_json: bool) -> None:
     """Show each prompt as it comes. On a terminal, ask for its answer."""
     refuse_inside_agent()
     asks = sys.stdin.isatty() and sys.stdout.isatty() and not as_json

@@ -1,12 +1,10 @@
 from pathlib import Path
 
-from grantgate.shell import new_app
-
-app = new_app()
+import click
 
 
-@app.command()
-def demo() -> None:
+@click.command()
+def app() -> None:
     """Watch a real MCP client call a real MCP server through the proxy. Your own home and store are not touched."""
     import asyncio
     from tempfile import TemporaryDirectory

@@ -1,17 +1,17 @@
 import os
+import sys
 
-import typer
+import click
 
 from daemon_runtime.admin.doctor import examine
 from daemon_runtime.dispatch.sandbox.bubblewrap import examine_sandbox
-from grantgate.shell import JsonFlag, new_app, print_listing
-
-app = new_app()
+from grantgate.shell import json_option, print_listing
 
 
-@app.command()
-def doctor(as_json: JsonFlag = False) -> None:
+@click.command()
+@json_option
+def app(as_json: bool) -> None:
     """Check this home and its store, and say how to mend what is wrong. Exits 1 if any check fails."""
     findings = [*examine(), examine_sandbox(os.environ)]
     print_listing(findings, ["check", "state", "detail"], lambda it: [it.check, it.level, it.detail])
-    raise typer.Exit(any(finding.level == "fail" for finding in findings))
+    sys.exit(any(finding.level == "fail" for finding in findings))

@@ -1,18 +1,15 @@
 import shlex
 from collections.abc import Sequence
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin.freeze import Freeze, freeze, local_freezes, stops_a_known_agent
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.sync.refresh import refresh
-from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store, writing_store
+from grantgate.shell import json_option, note, print_listing, reading_store, writing_store
 
-app = new_app()
-
-Glob = Annotated[str, typer.Argument(metavar="[GLOB]", help="A subject or a glob, in quotes.")]
+glob_argument = click.argument("glob", metavar="[GLOB]", default="*", help="A subject or a glob, in quotes.")
 
 
 def print_freezes(freezes: Sequence[Freeze]) -> None:
@@ -31,13 +28,12 @@ def note_freezes(location: StoreLocation) -> None:
         )
 
 
-@app.command()
-def main(
-    glob: Glob = "*",
-    reason: Annotated[str, typer.Option(help="Why. It is required, and the agents are told.")] = "",
-    only_list: Annotated[bool, typer.Option("--list", help="Show the freezes, and change nothing.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.command()
+@glob_argument
+@click.option("--reason", default="", help="Why. It is required, and the agents are told.")
+@click.option("--list", "only_list", is_flag=True, help="Show the freezes, and change nothing.")
+@json_option
+def app(glob: str, reason: str, only_list: bool, as_json: bool) -> None:
     """Deny every call of the matching agents, on every host and in every mode, until `grantgate unfreeze`."""
     if only_list:
         with reading_store() as store:

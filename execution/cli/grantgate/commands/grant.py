@@ -1,9 +1,10 @@
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from daemon_runtime.admin.grants.declared import read_declared
 from daemon_runtime.admin.grants.diff import diff_lines
@@ -32,17 +33,18 @@ from daemon_runtime.store.protocol import Entity
 from daemon_runtime.sync.refresh import refresh
 from grantgate.commands.freeze import note_freezes
 from grantgate.grant_output import HEADINGS, grant_fields, grant_row, print_items
+from grantgate.progress_bar import clear_progress, showing_progress
 from grantgate.review_output import print_denied, print_diff, print_findings
 from grantgate.shell import (
-    JsonFlag,
-    Reason,
+    Commands,
     emit,
     hint,
-    new_app,
+    json_option,
     note,
     print_listing,
     print_table,
     reading_store,
+    reason_option,
     say,
     writing_store,
 )
@@ -50,11 +52,11 @@ from grantgate.shell import (
 if TYPE_CHECKING:
     from daemon_runtime.admin.migration.replay import Breakage
 
-app = new_app("Say what each agent may do. A change binds the agent's very next call.", group=True)
+app = Commands(help="Say what each agent may do. A change binds the agent's very next call.")
 
-Name = Annotated[
-    str, typer.Argument(metavar="ID_OR_SUBJECT", help="One grant's id, or a subject for all of its grants.")
-]
+_name_argument = click.argument(
+    "name", metavar="ID_OR_SUBJECT", help="One grant's id, or a subject for all of its grants."
+)
 
 
 _SHOWN = "grant_id match_sub match_iss match_thumbprint label state status_reason mode expires_at".split()  # noqa: SIM905
@@ -71,24 +73,17 @@ def _refuse_widening(plan: ApplyPlan) -> None:
 
 
 @app.command()
-def apply(
-    path: Annotated[
-        str,
-        typer.Argument(
-            metavar="FILE_OR_FOLDER", help="Grants, roles and ACL rows in JSON or YAML. - is standard input."
-        ),
-    ],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Change nothing, and replay recent calls.")] = False,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="End the grants, roles and rows that it does not name.")
-    ] = False,
-    fail_if_wider: Annotated[
-        bool, typer.Option("--fail-if-wider", help="If anything widens or may widen, change nothing and exit with 1.")
-    ] = False,
-    since: Annotated[str, typer.Option(help="How far back --dry-run replays.")] = "7d",
-    reason: Reason = "",
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument(
+    "path", metavar="FILE_OR_FOLDER", help="Grants, roles and ACL rows in JSON or YAML. - is standard input."
+)
+@click.option("--dry-run", is_flag=True, help="Change nothing, and replay recent calls.")
+@click.option("--prune", is_flag=True, help="End the grants, roles and rows that it does not name.")
+@click.option("--fail-if-wider", is_flag=True, help="If anything widens or may widen, change nothing and exit with 1.")
+@click.option("--since", default="7d", show_default=True, help="How far back --dry-run replays.")
+@reason_option
+@json_option
+@showing_progress()
+def apply(path: str, dry_run: bool, prune: bool, fail_if_wider: bool, since: str, reason: str, as_json: bool) -> None:
     """Create or update grants, roles and ACL rows, all or none, and print what changes."""
     declared, start = read_declared(path), parse_moment(since, time.time())
     denied: Sequence[Breakage] = ()
@@ -116,13 +111,15 @@ def apply(
     note_freezes(store.location)
     if fail_if_wider and review.widens:
         note(f"Nothing was changed, since this {review.effect}. Once it is reviewed, apply it without --fail-if-wider.")
-        raise typer.Exit(1)
+        sys.exit(1)
     if dry_run:
         hint("This was a dry run: nothing was changed.")
 
 
 @app.command()
-def export(as_json: JsonFlag = False) -> None:
+@json_option
+@showing_progress()
+def export(as_json: bool) -> None:
     """Print every role, grant and ACL row as YAML that `grant apply` accepts."""
     with reading_store() as store:
         refresh(store)
@@ -130,17 +127,17 @@ def export(as_json: JsonFlag = False) -> None:
         items = export_policy(table)
     emit(items)
     if not as_json:
-        print(as_yaml(items), end="")
+        text = as_yaml(items)
+        clear_progress()
+        print(text, end="")
 
 
 @app.command()
-def history(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="An agent, a role, a server, an operator or an id.")
-    ] = None,
-    since: Annotated[str | None, typer.Option(help="An age such as 7d, or a date.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("name", metavar="[NAME]", required=False, help="An agent, a role, a server, an operator or an id.")
+@click.option("--since", help="An age such as 7d, or a date.")
+@json_option
+@showing_progress()
+def history(name: str | None, since: str | None, as_json: bool) -> None:
     """List the changes of policy, oldest first, with who made them and why."""
     start = parse_moment(since, time.time()) if since else ""
     with reading_store() as store:
@@ -159,22 +156,28 @@ def history(
 
 
 @app.command("allow")
+@_name_argument
+@click.argument("op", help="Such as tool:github:merge_pull_request.")
+@click.option("--for", "duration", help="How long, such as 30m or 1h.")
+@click.option("--rule", "rules", multiple=True, help="For a shell: a rule such as 'git push:*'. May be repeated.")
+@click.option("--constraints", help="Its param_constraints, as JSON or YAML.")
+@click.option("--end", is_flag=True, help="End it now.")
+@reason_option
+@json_option
 def allow_(
-    name: Name,
-    op: Annotated[str, typer.Argument(metavar="OP", help="Such as tool:github:merge_pull_request.")],
-    duration: Annotated[str | None, typer.Option("--for", help="How long, such as 30m or 1h.")] = None,
-    rules: Annotated[
-        list[str] | None, typer.Option("--rule", help="For a shell: a rule such as 'git push:*'. May be repeated.")
-    ] = None,
-    constraints: Annotated[str | None, typer.Option(help="Its param_constraints, as JSON or YAML.")] = None,
-    end: Annotated[bool, typer.Option("--end", help="End it now.")] = False,
-    reason: Reason = "",
-    as_json: JsonFlag = False,
+    name: str,
+    op: str,
+    duration: str | None,
+    rules: tuple[str, ...],
+    constraints: str | None,
+    end: bool,
+    reason: str,
+    as_json: bool,
 ) -> None:
     """Allow one more op for a time. It ends by itself, and `grant apply` leaves it."""
     if end == (duration is not None):
         raise InputError("say either how long it lasts, as in --for 1h, or --end")
-    terms: dict[str, Any] = {"rules": rules} if rules else {}
+    terms: dict[str, Any] = {"rules": list(rules)} if rules else {}
     if constraints is not None:
         terms["param_constraints"] = next(iter(Document(constraints, "--constraints").values), None)
     with writing_store() as store:
@@ -190,7 +193,8 @@ def allow_(
 
 
 @app.command("list")
-def list_(as_json: JsonFlag = False) -> None:
+@json_option
+def list_(as_json: bool) -> None:
     """List every grant, with its state and its agent's mode."""
     with reading_store() as store:
         grants = sorted(list_grants(store), key=lambda stored: stored.grant.holder)
@@ -202,7 +206,9 @@ def list_(as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def show(name: Name, as_json: JsonFlag = False) -> None:
+@_name_argument
+@json_option
+def show(name: str, as_json: bool) -> None:
     """Show a grant in full, with how much of each limit is used."""
     with reading_store() as store:
         grants = find_grants(store, name)
@@ -245,25 +251,37 @@ def _set(name: str, status: Status, reason: str) -> None:
 
 
 @app.command()
-def suspend(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
+@_name_argument
+@reason_option
+@json_option
+def suspend(name: str, reason: str, as_json: bool) -> None:
     """Deny all of an agent's calls until it is restored."""
     _set(name, "suspended", reason)
 
 
 @app.command()
-def restore(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
+@_name_argument
+@reason_option
+@json_option
+def restore(name: str, reason: str, as_json: bool) -> None:
     """Make a suspended grant active again."""
     _set(name, "active", reason)
 
 
 @app.command()
-def revoke(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
+@_name_argument
+@reason_option
+@json_option
+def revoke(name: str, reason: str, as_json: bool) -> None:
     """End a grant for good."""
     _set(name, "revoked", reason)
 
 
 @app.command()
-def delete(name: Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
+@_name_argument
+@reason_option
+@json_option
+def delete(name: str, reason: str, as_json: bool) -> None:
     """Remove an ended grant, and with it what it still restricts."""
     with writing_store() as store:
         print_listing(delete_grants(store, name, reason), HEADINGS, grant_row, grant_fields)

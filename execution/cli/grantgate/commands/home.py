@@ -1,9 +1,9 @@
 import os
+import sys
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin.home import damage
 from daemon_runtime.admin.home.backup import back_up
@@ -11,9 +11,10 @@ from daemon_runtime.admin.home.restore import restore
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.home import Home
 from daemon_runtime.store.location import FOLLOWS, followed, locate
-from grantgate.shell import JsonFlag, emit, hint, new_app, refuse_inside_agent, say, writing_store
+from grantgate.progress_bar import showing_progress
+from grantgate.shell import PATH, Commands, emit, hint, json_option, refuse_inside_agent, say, writing_store
 
-app = new_app("Back up this home, restore it, or start afresh what it has lost.", group=True)
+app = Commands(help="Back up this home, restore it, or start afresh what it has lost.")
 
 _FORGOTTEN = {
     "store.db": "there are no grants, so every agent is permissive",
@@ -26,7 +27,10 @@ _FORGOTTEN = {
 
 
 @app.command()
-def backup(file: Annotated[Path, typer.Argument(help="The file to write.")], as_json: JsonFlag = False) -> None:
+@click.argument("file", type=PATH, help="The file to write.")
+@json_option
+@showing_progress()
+def backup(file: Path, as_json: bool) -> None:
     """Write the whole home to one file, while agents go on running. The file holds private keys."""
     refuse_inside_agent()
     home = Home.from_environment()
@@ -36,7 +40,10 @@ def backup(file: Annotated[Path, typer.Argument(help="The file to write.")], as_
 
 
 @app.command("restore")
-def restore_(file: Annotated[Path, typer.Argument(help="A backup.")], as_json: JsonFlag = False) -> None:
+@click.argument("file", type=PATH, help="A backup.")
+@json_option
+@showing_progress()
+def restore_(file: Path, as_json: bool) -> None:
     """Bring back a backup's policy, and whatever the home has lost. Exits with 1 if something is still lost."""
     refuse_inside_agent()
     restored = restore(Home.from_environment(), file)
@@ -53,14 +60,13 @@ def restore_(file: Annotated[Path, typer.Argument(help="A backup.")], as_json: J
         hint(f"What agents have spent since {moment} is no longer counted.")
     for name in restored.still_lost:
         hint(f"{name} is lost and is not in this backup; restore a later one, or run `grantgate home reset`.")
-    raise typer.Exit(bool(restored.still_lost))
+    sys.exit(bool(restored.still_lost))
 
 
 @app.command()
-def reset(
-    yes: Annotated[bool, typer.Option("--yes", help="Do it, and do not only say what would be forgotten.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.option("--yes", is_flag=True, help="Do it, and do not only say what would be forgotten.")
+@json_option
+def reset(yes: bool, as_json: bool) -> None:
     """Start afresh the databases that are lost or damaged. Sound ones are left alone."""
     refuse_inside_agent()
     location = locate(os.environ)
@@ -78,11 +84,13 @@ def reset(
         say("The home is reset.")
     else:
         say("Nothing was changed; to go ahead, pass --yes.")
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 @app.command()
-def reship(as_json: JsonFlag = False) -> None:
+@json_option
+@showing_progress()
+def reship(as_json: bool) -> None:
     """Ship this home's journals again, after a remote store was restored from its own backup."""
     with writing_store() as store:
         shipped = ship(store, again=True)

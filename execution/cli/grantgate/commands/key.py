@@ -2,9 +2,9 @@ import os
 import time
 from math import inf
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from daemon_runtime.admin.keys import registry, trust
 from daemon_runtime.base.errors import InputError
@@ -18,9 +18,10 @@ from daemon_runtime.identity.tokens import issue_run_token
 from daemon_runtime.policy.subject import checked_subject
 from daemon_runtime.store.location import StoreLocation, locate
 from grantgate.shell import (
-    JsonFlag,
+    PATH,
+    Commands,
     emit,
-    new_app,
+    json_option,
     note,
     print_listing,
     reading_store,
@@ -29,12 +30,11 @@ from grantgate.shell import (
     writing_store,
 )
 
-app = new_app("Bind agents to keys, and revoke those keys for good. Needs GnuPG.", group=True)
+app = Commands(help="Bind agents to keys, and revoke those keys for good. Needs GnuPG.")
 
-_SIGN_WITH = typer.Option(metavar="FPR", help="Your OpenPGP key, as `gpg --local-user` takes it.")
-Issuer = Annotated[
-    str | None, typer.Option(help="What a grant's match_iss is compared with. By default, that of the subject's grant.")
-]
+_issuer_option = click.option(
+    "--issuer", help="What a grant's match_iss is compared with. By default, that of the subject's grant."
+)
 
 
 def _local() -> StoreLocation:
@@ -58,12 +58,9 @@ def _print_operators(location: StoreLocation) -> None:
 
 
 @app.command("trust")
-def trust_(
-    file: Annotated[
-        str, typer.Argument(metavar="PUBKEY_FILE", help="From `gpg --export`, or a revocation certificate. - is stdin.")
-    ],
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("file", metavar="PUBKEY_FILE", help="From `gpg --export`, or a revocation certificate. - is stdin.")
+@json_option
+def trust_(file: str, as_json: bool) -> None:
     """Accept an operator's signatures on this host, or learn that its key was extended or revoked."""
     location = _local()
     trust.trust(location, file)
@@ -71,7 +68,9 @@ def trust_(
 
 
 @app.command()
-def distrust(fingerprint: Annotated[str, typer.Argument(metavar="FPR")], as_json: JsonFlag = False) -> None:
+@click.argument("fingerprint", metavar="FPR")
+@json_option
+def distrust(fingerprint: str, as_json: bool) -> None:
     """Stop accepting an operator's signatures on this host. Its revocations stand."""
     location = _local()
     trust.distrust(location, fingerprint)
@@ -79,7 +78,8 @@ def distrust(fingerprint: Annotated[str, typer.Argument(metavar="FPR")], as_json
 
 
 @app.command()
-def operators(as_json: JsonFlag = False) -> None:
+@json_option
+def operators(as_json: bool) -> None:
     """List the operator keys that this host trusts."""
     _print_operators(locate(os.environ))
 
@@ -104,12 +104,11 @@ def _bind(key: PrivateKey, sign_with: str, issuer: str | None) -> None:
 
 
 @app.command()
-def mint(
-    subject: Annotated[str, typer.Argument(metavar="SUB")],
-    sign_with: Annotated[str, _SIGN_WITH],
-    issuer: Issuer = None,
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("subject", metavar="SUB")
+@click.option("--sign-with", metavar="FPR", required=True, help="Your OpenPGP key, as `gpg --local-user` takes it.")
+@_issuer_option
+@json_option
+def mint(subject: str, sign_with: str, issuer: str | None, as_json: bool) -> None:
     """Make a key for an agent. From then on its name is not enough. Its older keys go on working."""
     from daemon_runtime.admin.keys.minting import new_key
 
@@ -117,12 +116,11 @@ def mint(
 
 
 @app.command("import")
-def import_(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="NAME.jwk.json, or NAME.json with the key as PEM.")],
-    sign_with: Annotated[str | None, _SIGN_WITH] = None,
-    issuer: Issuer = None,
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("file", help="NAME.jwk.json, or NAME.json with the key as PEM.")
+@click.option("--sign-with", metavar="FPR", help="Your OpenPGP key, as `gpg --local-user` takes it.")
+@_issuer_option
+@json_option
+def import_(file: str, sign_with: str | None, issuer: str | None, as_json: bool) -> None:
     """Copy an existing key file into the home. With --sign-with, also bind it to its subject."""
     from daemon_runtime.admin.keys.minting import install, read_key_file
 
@@ -137,15 +135,14 @@ def import_(
 
 
 @app.command()
+@click.argument("subject", metavar="SUB")
+@click.option("--lifetime", default="1h", show_default=True, help="How long it works, such as 10m or 8h.")
+@click.option("--grant-id", metavar="ID", help="Tie the run to this grant.")
+@click.option("--operator", metavar="NAME", help="Whom the run is for; you by default.")
+@click.option("--run-id", metavar="ID", help="By default, a new one.")
+@click.option("--only", metavar="FILE", help="Narrow the run to this file's capabilities.")
 def token(
-    subject: Annotated[str, typer.Argument(metavar="SUB")],
-    lifetime: Annotated[str, typer.Option(help="How long it works, such as 10m or 8h.")] = "1h",
-    grant_id: Annotated[str | None, typer.Option(metavar="ID", help="Tie the run to this grant.")] = None,
-    operator: Annotated[str | None, typer.Option(metavar="NAME", help="Whom the run is for; you by default.")] = None,
-    run_id: Annotated[str | None, typer.Option(metavar="ID", help="By default, a new one.")] = None,
-    only: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Narrow the run to this file's capabilities.")
-    ] = None,
+    subject: str, lifetime: str, grant_id: str | None, operator: str | None, run_id: str | None, only: str | None
 ) -> None:
     """Print a run token, for the gateway or GRANTGATE_RUN_TOKEN. Needs the subject's key file in this home."""
     location, subject = _local(), checked_subject(subject)
@@ -181,15 +178,12 @@ def _print_revocations(revocations: list[Signed], action: str) -> None:
 
 # One thumbprint in 64 starts with a dash.
 @app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-def revoke(
-    name: Annotated[str, typer.Argument(metavar="SUB_OR_THUMBPRINT", help="One key, or all of a subject's.")],
-    sign_with: Annotated[str, _SIGN_WITH],
-    reason: Annotated[str, typer.Option(help="Why; it is signed too.")] = "",
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Revoke nothing yet: write the statement for `key publish`.")
-    ] = None,
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("name", metavar="SUB_OR_THUMBPRINT", help="One key, or all of a subject's.")
+@click.option("--sign-with", metavar="FPR", required=True, help="Your OpenPGP key, as `gpg --local-user` takes it.")
+@click.option("--reason", default="", help="Why; it is signed too.")
+@click.option("--out", metavar="FILE", type=PATH, help="Revoke nothing yet: write the statement for `key publish`.")
+@json_option
+def revoke(name: str, sign_with: str, reason: str, out: Path | None, as_json: bool) -> None:
     """Kill a key on every host, for good."""
     with writing_store() as store:
         revocations = registry.sign_revocations(store.location.home, registry.list_keys(store), name, sign_with, reason)
@@ -205,10 +199,9 @@ def revoke(
 
 
 @app.command()
-def publish(
-    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="From `key revoke --out`.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
+@click.argument("file", metavar="[FILE]", required=False, help="From `key revoke --out`.")
+@json_option
+def publish(file: str | None, as_json: bool) -> None:
     """Store revocations that were signed earlier: those in FILE, or else those that the store has lost."""
     with writing_store() as store:
         if file:
@@ -222,7 +215,8 @@ def publish(
 
 
 @app.command()
-def discard(entity_id: Annotated[str, typer.Argument(metavar="ID", help="From `key list`.")]) -> None:
+@click.argument("entity_id", metavar="ID", help="From `key list`.")
+def discard(entity_id: str) -> None:
     """Delete a statement that is not accepted from the store."""
     with writing_store() as store:
         fault = registry.discard(store, entity_id)
@@ -258,7 +252,8 @@ def _fault_as_json(fault: Fault) -> dict[str, Any]:
 
 
 @app.command("list")
-def list_(as_json: JsonFlag = False) -> None:
+@json_option
+def list_(as_json: bool) -> None:
     """List agents' keys with their state on this host, and every statement that is not accepted."""
     location = locate(os.environ)
     if location.has_credentials:

@@ -1,30 +1,27 @@
 import os
+import sys
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin.lint.linter import lint as find_problems
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.mcp.config import Config, Server
 from daemon_runtime.sync.refresh import refresh
-from grantgate.shell import JsonFlag, new_app, note, print_listing, reading_store
+from grantgate.progress_bar import showing_progress
+from grantgate.shell import PATH, json_option, note, print_listing, reading_store
 
-app = new_app()
 
-
-@app.command()
-def lint(
-    configs: Annotated[
-        list[Path] | None, typer.Option("--mcp-config", metavar="FILE", help="The servers to start. May be repeated.")
-    ] = None,
-    agents: Annotated[
-        list[str] | None, typer.Option("--agent", metavar="SUB", help="Check only this agent. May be repeated.")
-    ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.command()
+@click.option(
+    "--mcp-config", "configs", metavar="FILE", type=PATH, multiple=True, help="The servers to start. May be repeated."
+)
+@click.option("--agent", "agents", metavar="SUB", multiple=True, help="Check only this agent. May be repeated.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@json_option
+@showing_progress()
+def app(configs: tuple[Path, ...], agents: tuple[str, ...], strict: bool, as_json: bool) -> None:
     """Check grants and ACL rows against the tools that the servers really have.
 
     Exits 0 if all is well, 1 for a problem, and 2 if a server could not be asked.
@@ -33,7 +30,7 @@ def lint(
     from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
     servers: dict[str, Server] = {}
-    read = list(map(Config, configs or ()))
+    read = list(map(Config, configs))
     for config in read:
         for name, server in config.servers.items():
             if servers.setdefault(name, server) != server:
@@ -44,7 +41,7 @@ def lint(
     listed = list_tools(servers, os.environ, others=others, confine=confined)
     listed |= {name: fault for config in read for name, fault in config.ungated.items()}
     tools = {name: None if isinstance(found, GrantgateError) else found for name, found in listed.items()}
-    problems = find_problems(store.location, tools, agents or ())
+    problems = find_problems(store.location, tools, agents)
     print_listing(problems, ["level", "agent", "target", "problem"], attrgetter("level", "agent", "target", "message"))
     failures = [found for found in listed.values() if isinstance(found, GrantgateError)]
     for failure in failures:
@@ -52,4 +49,4 @@ def lint(
     errors = sum(problem.level == "error" for problem in problems)
     count = sum(len(found or ()) for found in tools.values())
     note(f"Tools checked against: {count}. Errors: {errors}. Warnings: {len(problems) - errors}.")
-    raise typer.Exit(2 if failures else int(bool(errors or (strict and problems))))
+    sys.exit(2 if failures else int(bool(errors or (strict and problems))))

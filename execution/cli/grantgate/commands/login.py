@@ -1,28 +1,22 @@
 import asyncio
 import os
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.mcp.config import Config, HttpServer
 from daemon_runtime.mcp.remote.access import OAuthClient
-from grantgate.shell import new_app, note
-
-app = new_app()
+from grantgate.shell import PATH, note
 
 
-@app.command()
-def login(
-    name: Annotated[str, typer.Argument(metavar="SERVER", help="A remote server, as the config names it.")],
-    config: Annotated[Path, typer.Option("--mcp-config", metavar="FILE", help="The config that lists it.")],
-    scopes: Annotated[
-        list[str] | None, typer.Option("--scope", metavar="SCOPE", help="Ask for this scope too. May be repeated.")
-    ] = None,
-    logout: Annotated[bool, typer.Option("--logout", help="Revoke and forget its tokens instead.")] = False,
-) -> None:
+@click.command()
+@click.argument("name", metavar="SERVER", help="A remote server, as the config names it.")
+@click.option("--mcp-config", "config", metavar="FILE", type=PATH, required=True, help="The config that lists it.")
+@click.option("--scope", "scopes", metavar="SCOPE", multiple=True, help="Ask for this scope too. May be repeated.")
+@click.option("--logout", is_flag=True, help="Revoke and forget its tokens instead.")
+def app(name: str, config: Path, scopes: tuple[str, ...], logout: bool) -> None:
     """Sign in to a remote server in the browser. All of this home's proxies then use that sign-in, and renew it."""
     server = _remote_server(name, Config(config))
     client = server.access.oauth
@@ -39,7 +33,7 @@ def login(
         is_revoked = asyncio.run(sign_in.log_out())
         note(f"Signed out of `{name}`. " + ("Its tokens are revoked." if is_revoked else "No token was revoked."))
         return
-    tokens = asyncio.run(sign_in.log_in([scope for given in scopes or () for scope in given.split()]))
+    tokens = asyncio.run(sign_in.log_in([scope for given in scopes for scope in given.split()]))
     granted = f", for {' '.join(tokens.scopes)}" if tokens.scopes else ""
     note(f"Signed in to `{name}` at {tokens.authorization_server.issuer}{granted}.")
     if tokens.expires_at and not (tokens.refresh_token or client.is_headless):

@@ -2,9 +2,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin.migration import learn as learning
 from daemon_runtime.admin.migration import rollback as undoing
@@ -25,14 +24,14 @@ from grantgate.migration_output import (
     print_breakages,
     print_plan,
     print_steps,
-    progress_bar,
     short_time,
 )
+from grantgate.progress_bar import showing_progress
 from grantgate.shell import (
-    JsonFlag,
+    Commands,
     emit,
     hint,
-    new_app,
+    json_option,
     note,
     print_listing,
     print_table,
@@ -41,14 +40,21 @@ from grantgate.shell import (
     writing_store,
 )
 
-app = new_app("Take agents from permissive, through shadow, to enforced. Start with `status`.", group=True)
+app = Commands(help="Take agents from permissive, through shadow, to enforced. Start with `status`.")
 
-Subject = Annotated[str | None, typer.Argument(metavar="[SUB]", help="The agent's subject.")]
-All = Annotated[bool, typer.Option("--all", help="Every agent that the step applies to.")]
-Since = Annotated[str, typer.Option(help="Go by the calls from this time on: an age such as 7d, or an ISO date.")]
-Apply = Annotated[bool, typer.Option("--apply", help="Make the changes; a permissive agent goes into shadow.")]
-Tighten = Annotated[bool, typer.Option("--tighten", help="Replace wildcards with the tools that are needed.")]
-Force = Annotated[bool, typer.Option("--force", help="Go on in spite of a refusal. The step is recorded as forced.")]
+_subject_argument = click.argument("subject", metavar="[SUB]", required=False, help="The agent's subject.")
+_all_option = click.option("--all", "everyone", is_flag=True, help="Every agent that the step applies to.")
+_since_option = click.option(
+    "--since",
+    default=RECENT,
+    show_default=True,
+    help="Go by the calls from this time on: an age such as 7d, or an ISO date.",
+)
+_apply_option = click.option("--apply", is_flag=True, help="Make the changes; a permissive agent goes into shadow.")
+_tighten_option = click.option("--tighten", is_flag=True, help="Replace wildcards with the tools that are needed.")
+_force_option = click.option(
+    "--force", is_flag=True, help="Go on in spite of a refusal. The step is recorded as forced."
+)
 
 
 def _moment(since: str) -> str:
@@ -68,10 +74,14 @@ def _fleet(writing: bool = True) -> Iterator[Fleet]:
 
 
 @app.command()
-def status(subject: Subject = None, since: Since = RECENT, as_json: JsonFlag = False) -> None:
+@_subject_argument
+@_since_option
+@json_option
+@showing_progress()
+def status(subject: str | None, since: str, as_json: bool) -> None:
     """Show each agent's mode, calls, what would be denied, what it never uses, and its next step."""
-    with reading_store() as store, progress_bar() as on_progress:
-        agents = fleet_status(store, _moment(since), None if subject is None else [subject.strip()], on_progress)
+    with reading_store() as store:
+        agents = fleet_status(store, _moment(since), None if subject is None else [subject.strip()])
     if subject is not None and not agents:
         raise InputError(f"`{subject}` has no grant and no recent call; see `grantgate migrate status`")
     emit(agents)
@@ -97,31 +107,34 @@ def status(subject: Subject = None, since: Since = RECENT, as_json: JsonFlag = F
 
 
 @app.command()
+@click.argument("paths", metavar="[PATH]...", nargs=-1, help="Definition files or folders.")
+@click.option(
+    "--entities", is_flag=True, help="Read the store's agent_definition entities; the default without a PATH."
+)
+@click.option("--mcp-config", metavar="FILE", help="Start these servers, and look names up among their tools.")
+@click.option("--mapping", metavar="FILE", help="JSON or YAML that says what entries mean: NAME: SERVER:TOOL.")
+@click.option("--agent", metavar="SUB", help="Whose the files are: needed for settings, which name nobody.")
+@click.option("--domain", metavar="SUFFIX", help="Add @SUFFIX to each name without an @.")
+@_tighten_option
+@_apply_option
+@json_option
+@showing_progress()
 def derive(
-    paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="Definition files or folders.")] = None,
-    entities: Annotated[
-        bool, typer.Option("--entities", help="Read the store's agent_definition entities; the default without a PATH.")
-    ] = False,
-    mcp_config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Start these servers, and look names up among their tools.")
-    ] = None,
-    mapping: Annotated[
-        str | None, typer.Option(metavar="FILE", help="JSON or YAML that says what entries mean: NAME: SERVER:TOOL.")
-    ] = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="SUB", help="Whose the files are: needed for settings, which name nobody.")
-    ] = None,
-    domain: Annotated[str | None, typer.Option(metavar="SUFFIX", help="Add @SUFFIX to each name without an @.")] = None,
-    tighten: Tighten = False,
-    apply: Apply = False,
-    as_json: JsonFlag = False,
+    paths: tuple[str, ...],
+    entities: bool,
+    mcp_config: str | None,
+    mapping: str | None,
+    agent: str | None,
+    domain: str | None,
+    tighten: bool,
+    apply: bool,
+    as_json: bool,
 ) -> None:
     """Make grants from agent definitions, slash commands and settings. Changes nothing without --apply."""
     from daemon_runtime.admin.migration import definitions  # loads the YAML reader
     from daemon_runtime.admin.migration import derive as deriving
 
-    with progress_bar("files") as on_progress:
-        found = definitions.read_paths(paths or [], on_progress)
+    found = definitions.read_paths(paths)
     names, failures = deriving.tool_names(mcp_config, mapping, os.environ)
     with _fleet(writing=apply) as fleet:
         found += definitions.read_entities(fleet.store) if entities or not paths else []
@@ -148,19 +161,21 @@ def derive(
 
 
 @app.command()
+@_subject_argument
+@_all_option
+@_since_option
+@click.option("--tools-only", is_flag=True, help="Suggest no caps, value lists or rules.")
+@_tighten_option
+@_apply_option
+@json_option
+@showing_progress()
 def learn(
-    subject: Subject = None,
-    everyone: All = False,
-    since: Since = RECENT,
-    tools_only: Annotated[bool, typer.Option("--tools-only", help="Suggest no caps, value lists or rules.")] = False,
-    tighten: Tighten = False,
-    apply: Apply = False,
-    as_json: JsonFlag = False,
+    subject: str | None, everyone: bool, since: str, tools_only: bool, tighten: bool, apply: bool, as_json: bool
 ) -> None:
     """Make the smallest grant that covers an agent's recorded calls. Changes nothing without --apply."""
     name = _one_or_all(subject, everyone)
-    with _fleet(writing=apply) as fleet, progress_bar() as on_progress:
-        traffic = learning.read_traffic(fleet, name and fleet.find(name), _moment(since), on_progress)
+    with _fleet(writing=apply) as fleet:
+        traffic = learning.read_traffic(fleet, name and fleet.find(name), _moment(since))
     # Read again, since a long history gives others time to change a grant.
     with _fleet(writing=apply) as fleet:
         results = [learning.learn(fleet, *it, tighten=tighten, with_terms=not tools_only) for it in traffic.items()]
@@ -184,35 +199,40 @@ def learn(
     conclude(plans, apply, review)
 
 
-def _refuse(text: str) -> typer.Exit:
+def _refuse(text: str) -> SystemExit:
     note(f"grantgate: {text}")
-    return typer.Exit(1)
+    return SystemExit(1)
 
 
 @app.command()
-def shadow(subject: Subject = None, everyone: All = False, since: Since = RECENT, as_json: JsonFlag = False) -> None:
+@_subject_argument
+@_all_option
+@_since_option
+@json_option
+@showing_progress()
+def shadow(subject: str | None, everyone: bool, since: str, as_json: bool) -> None:
     """Record what the grant would deny, and deny nothing. --all takes every permissive agent."""
     name = _one_or_all(subject, everyone)
-    with _fleet() as fleet, progress_bar() as on_progress:
-        steps = stages.shadow(fleet, name, _moment(since), operator_name(), on_progress)
+    with _fleet() as fleet:
+        steps = stages.shadow(fleet, name, _moment(since), operator_name())
     print_steps(steps, f"{name} is in shadow already." if name else "No agent is permissive.")
 
 
 @app.command()
-def enforce(
-    subject: Subject = None,
-    everyone: All = False,
-    since: Since = RECENT,
-    force: Force = False,
-    as_json: JsonFlag = False,
-) -> None:
+@_subject_argument
+@_all_option
+@_since_option
+@_force_option
+@json_option
+@showing_progress()
+def enforce(subject: str | None, everyone: bool, since: str, force: bool, as_json: bool) -> None:
     """Replay recent calls against the grant, and enforce it if none would break. Exits 1 if it refuses.
 
     --all skips agents that have no recent call; name such an agent to enforce it.
     """
     name = _one_or_all(subject, everyone)
-    with _fleet() as fleet, progress_bar() as on_progress:
-        result = stages.enforce(fleet, name, _moment(since), operator_name(), force=force, on_progress=on_progress)
+    with _fleet() as fleet:
+        result = stages.enforce(fleet, name, _moment(since), operator_name(), force=force)
         offline = [
             it.agent_sub for it in result.steps if it.agent_sub and stages.has_offline_shell(fleet, it.agent_sub)
         ]
@@ -249,7 +269,12 @@ def enforce(
 
 
 @app.command()
-def rollback(subject: Subject = None, everyone: All = False, force: Force = False, as_json: JsonFlag = False) -> None:
+@_subject_argument
+@_all_option
+@_force_option
+@json_option
+@showing_progress()
+def rollback(subject: str | None, everyone: bool, force: bool, as_json: bool) -> None:
     """Undo an agent's last step; run it again for the step before.
 
     --all undoes the last command if that was for the whole fleet, and otherwise each agent's last step.
@@ -260,10 +285,14 @@ def rollback(subject: Subject = None, everyone: All = False, force: Force = Fals
 
 
 @app.command()
-def finish(since: Since = RECENT, force: Force = False, as_json: JsonFlag = False) -> None:
+@_since_option
+@_force_option
+@json_option
+@showing_progress()
+def finish(since: str, force: bool, as_json: bool) -> None:
     """End the permissive fallback: from now on an agent without a grant can call nothing. Exits 1 if it refuses."""
-    with _fleet() as fleet, progress_bar() as on_progress:
-        waiting, steps = stages.finish(fleet, _moment(since), operator_name(), force=force, on_progress=on_progress)
+    with _fleet() as fleet:
+        waiting, steps = stages.finish(fleet, _moment(since), operator_name(), force=force)
     headings = ["still permissive", "last call (UTC)"]
     print_listing(waiting, headings, lambda it: [it.agent_sub or NOBODY, short_time(it.last_call)])
     if waiting and not steps:
@@ -272,7 +301,10 @@ def finish(since: Since = RECENT, force: Force = False, as_json: JsonFlag = Fals
 
 
 @app.command()
-def log(subject: Subject = None, as_json: JsonFlag = False) -> None:
+@_subject_argument
+@json_option
+@showing_progress()
+def log(subject: str | None, as_json: bool) -> None:
     """List the steps that were taken, and by whom."""
     with reading_store() as store:
         logged = read_log(store)

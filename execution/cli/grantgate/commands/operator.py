@@ -1,22 +1,19 @@
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin.operators import Operator, Operators
 from daemon_runtime.admin.prompts.upkeep import end_lapsed
 from daemon_runtime.home import Home
 from daemon_runtime.store.location import locate
-from grantgate.shell import JsonFlag, Reason, new_app, note, print_listing, refuse_inside_agent, say
+from grantgate.shell import Commands, json_option, note, print_listing, reason_option, refuse_inside_agent, say
 from mcp_gateway.address import DEFAULT_URL, PUBLIC_URL, origin_of
 
-app = new_app("Manage who may use this home's console and HTTP API.", group=True)
+app = Commands(help="Manage who may use this home's console and HTTP API.")
 
-OperatorName = Annotated[
-    str, typer.Argument(metavar="NAME", help="The OPERATOR_ID under which this person's agents run.")
-]
+_operator_name_argument = click.argument("name", help="The OPERATOR_ID under which this person's agents run.")
 
 
 def _operators() -> closing[Operators]:
@@ -33,15 +30,12 @@ def _print(operators: Sequence[Operator]) -> None:
 
 
 @app.command()
-def add(
-    name: OperatorName,
-    admin: Annotated[bool, typer.Option("--admin", help="An admin of every agent.")] = False,
-    admin_of: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="An admin of the agents that match. May be repeated.")
-    ] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="End this name's token and sessions.")] = False,
-    reason: Reason = "",
-) -> None:
+@_operator_name_argument
+@click.option("--admin", is_flag=True, help="An admin of every agent.")
+@click.option("--admin-of", metavar="GLOB", multiple=True, help="An admin of the agents that match. May be repeated.")
+@click.option("--replace", is_flag=True, help="End this name's token and sessions.")
+@reason_option
+def add(name: str, admin: bool, admin_of: tuple[str, ...], replace: bool, reason: str) -> None:
     """Add an operator and print the token, once."""
     refuse_inside_agent()
     with _operators() as operators:
@@ -53,14 +47,18 @@ def add(
 
 
 @app.command("list")
-def list_(as_json: JsonFlag = False) -> None:
+@json_option
+def list_(as_json: bool) -> None:
     """List the operators and their rights."""
     with _operators() as operators:
         _print(operators.all())
 
 
 @app.command()
-def revoke(name: OperatorName, reason: Reason = "", as_json: JsonFlag = False) -> None:
+@_operator_name_argument
+@reason_option
+@json_option
+def revoke(name: str, reason: str, as_json: bool) -> None:
     """End an operator's token and sessions, at once."""
     refuse_inside_agent()
     with _operators() as operators:
@@ -69,10 +67,16 @@ def revoke(name: OperatorName, reason: Reason = "", as_json: JsonFlag = False) -
 
 
 @app.command()
-def link(
-    name: OperatorName,
-    url: Annotated[str, typer.Option(envvar=PUBLIC_URL, help="Where the console is served.")] = DEFAULT_URL,
-) -> None:
+@_operator_name_argument
+@click.option(
+    "--url",
+    envvar=PUBLIC_URL,
+    default=DEFAULT_URL,
+    show_default=True,
+    show_envvar=True,
+    help="Where the console is served.",
+)
+def link(name: str, url: str) -> None:
     """Print a link that signs a browser in, once, within 15 minutes."""
     refuse_inside_agent()
     with _operators() as operators:

@@ -2,9 +2,8 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin import pins
 from daemon_runtime.base.errors import GrantgateError, InputError
@@ -12,25 +11,37 @@ from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.mcp.config import Config
 from daemon_runtime.mcp.pin_changes import forget_changes
-from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_table, reading_store, say, writing_store
+from grantgate.shell import (
+    PATH,
+    emit,
+    json_option,
+    note,
+    print_listing,
+    print_table,
+    reading_store,
+    say,
+    writing_store,
+)
 
-app = new_app()
 
-
-@app.command()
-def pin(
-    config: Annotated[Path | None, typer.Option("--mcp-config", metavar="FILE", help="The servers to pin.")] = None,
-    only: Annotated[
-        list[str] | None, typer.Option("--server", metavar="NAME", help="Pin only this server. May be repeated.")
-    ] = None,
-    accept: Annotated[
-        str | None, typer.Option(metavar="CODE", help="Approve exactly the changes that an earlier run showed.")
-    ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve whatever has changed.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the diff, and pin nothing.")] = False,
-    show: Annotated[bool, typer.Option("--list", help="List the pinned servers.")] = False,
-    remove: Annotated[str | None, typer.Option(metavar="NAME", help="Remove a server's pin.")] = None,
-    as_json: JsonFlag = False,
+@click.command()
+@click.option("--mcp-config", "config", metavar="FILE", type=PATH, help="The servers to pin.")
+@click.option("--server", "only", metavar="NAME", multiple=True, help="Pin only this server. May be repeated.")
+@click.option("--accept", metavar="CODE", help="Approve exactly the changes that an earlier run showed.")
+@click.option("--yes", "-y", is_flag=True, help="Approve whatever has changed.")
+@click.option("--dry-run", is_flag=True, help="Show the diff, and pin nothing.")
+@click.option("--list", "show", is_flag=True, help="List the pinned servers.")
+@click.option("--remove", metavar="NAME", help="Remove a server's pin.")
+@json_option
+def app(
+    config: Path | None,
+    only: tuple[str, ...],
+    accept: str | None,
+    yes: bool,
+    dry_run: bool,
+    show: bool,
+    remove: str | None,
+    as_json: bool,
 ) -> None:
     """Record servers' tools. From then on, one that changes or appears is hidden and denied until you pin again.
 
@@ -41,7 +52,7 @@ def pin(
             "there is nothing, or too much, to do; give one of --mcp-config FILE, --list and --remove NAME"
         )
     if config:
-        raise typer.Exit(_pin(config, only or (), accept, yes, dry_run, as_json))
+        sys.exit(_pin(config, only, accept, yes, dry_run, as_json))
     if show:
         _list()
     elif dry_run:
@@ -133,4 +144,4 @@ def _print_diffs(reviews: Sequence[pins.PinReview], first_too: bool) -> None:
 def _confirm() -> bool:
     sys.stdout.flush()
     # Only someone who has the diff in front of them can approve it.
-    return sys.stdin.isatty() and sys.stdout.isatty() and typer.confirm("Pin these changes?", err=True)
+    return sys.stdin.isatty() and sys.stdout.isatty() and click.confirm("Pin these changes?", err=True)

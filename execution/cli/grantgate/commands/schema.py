@@ -1,16 +1,26 @@
+import sys
 from collections.abc import Sequence
-from typing import Annotated
 
-import typer
+import click
 from msgspec.structs import asdict
 
 from daemon_runtime.admin.history.writing import commit_policy
 from daemon_runtime.store.schemas import SchemaGap, check_schemas, our_schemas, register_schemas
-from grantgate.shell import JsonFlag, emit, new_app, note, print_listing, print_table, reading_store, say, writing_store
+from grantgate.shell import (
+    Commands,
+    emit,
+    json_option,
+    note,
+    print_listing,
+    print_table,
+    reading_store,
+    say,
+    writing_store,
+)
 
-app = new_app("Register or check our entity types in the store.", group=True)
+app = Commands(help="Register or check our entity types in the store.")
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
+_dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
 
 
 def _print(gaps: Sequence[SchemaGap], state_with_gap: str) -> None:
@@ -21,7 +31,9 @@ def _print(gaps: Sequence[SchemaGap], state_with_gap: str) -> None:
 
 
 @app.command()
-def register(dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
+@_dry_run_option
+@json_option
+def register(dry_run: bool, as_json: bool) -> None:
     """Add the types, fields and identity rules that the store lacks. It only adds, so it is safe to repeat."""
     with reading_store() if dry_run else writing_store() as store:
         gaps = check_schemas(store) if dry_run else register_schemas(store)
@@ -29,18 +41,21 @@ def register(dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def check(as_json: JsonFlag = False) -> None:
+@json_option
+def check(as_json: bool) -> None:
     """Compare the store's types with ours. Exits with 1 if it lacks anything."""
     with reading_store() as store:
         gaps = check_schemas(store)
     _print(gaps, "incomplete")
     if gaps:
         note("Run `grantgate schema register` to add what is missing.")
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 @app.command()
-def repair(dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
+@_dry_run_option
+@json_option
+def repair(dry_run: bool, as_json: bool) -> None:
     """Mend the grants that Neotoma drops for a `tool:` op in `capabilities`. Each agent keeps the tools that it has."""
     from daemon_runtime.store.neotoma.diagnosis import repairs
 

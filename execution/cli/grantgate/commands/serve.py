@@ -4,18 +4,15 @@ import shlex
 import sys
 from contextlib import closing
 from ipaddress import ip_address
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.admin.operators import Operators
 from daemon_runtime.home import Home
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.store.location import locate
-from grantgate.shell import new_app, note, refuse_inside_agent, say
+from grantgate.shell import note, refuse_inside_agent, say
 from mcp_gateway.address import DEFAULT_HOST, DEFAULT_PORT, PUBLIC_URL, origin_of, url_of
-
-app = new_app()
 
 WEBHOOK_URL = "GRANTGATE_WEBHOOK_URL"
 WEBHOOK_SECRET = "GRANTGATE_WEBHOOK_SECRET"
@@ -32,23 +29,36 @@ def _sign_in_line(home: Home, url: str, shows_link: bool) -> str | None:
         return f"For a sign-in link, run: {shlex.join(['grantgate', 'operator', 'link', owner.name, '--url', url])}"
 
 
-@app.command()
-def serve(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = DEFAULT_HOST,
-    mcp_config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Serve these MCP servers to agents, through the gate.")
-    ] = None,
-    public_url: Annotated[
-        str | None, typer.Option(metavar="URL", envvar=PUBLIC_URL, help="Where people reach it, as behind a TLS proxy.")
-    ] = None,
-    webhook: Annotated[
-        str | None,
-        typer.Option(metavar="URL", envvar=WEBHOOK_URL, help=f"Announce prompts here, signed with {WEBHOOK_SECRET}."),
-    ] = None,
-    link: Annotated[
-        bool | None, typer.Option(help="Print a one-time sign-in link.", show_default="only on a terminal")
-    ] = None,
+@click.command()
+@click.option(
+    "--port",
+    metavar="N",
+    type=click.IntRange(0, 65535),
+    default=DEFAULT_PORT,
+    show_default=True,
+    help="0 takes a free one.",
+)
+@click.option("--host", default=DEFAULT_HOST, show_default=True, help="The address to listen on.")
+@click.option("--mcp-config", metavar="FILE", help="Serve these MCP servers to agents, through the gate.")
+@click.option(
+    "--public-url",
+    metavar="URL",
+    envvar=PUBLIC_URL,
+    show_envvar=True,
+    help="Where people reach it, as behind a TLS proxy.",
+)
+@click.option(
+    "--webhook",
+    metavar="URL",
+    envvar=WEBHOOK_URL,
+    show_envvar=True,
+    help=f"Announce prompts here, signed with {WEBHOOK_SECRET}.",
+)
+@click.option(
+    "--link/--no-link", show_default="only on a terminal", default=None, help="Print a one-time sign-in link."
+)
+def app(
+    port: int, host: str, mcp_config: str | None, public_url: str | None, webhook: str | None, link: bool | None
 ) -> None:
     """Run the web console, the HTTP API and the agents' gateway, until SIGTERM or Ctrl-C."""
     from mcp_gateway import server

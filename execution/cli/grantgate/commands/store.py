@@ -1,34 +1,40 @@
 import os
 import sys
 from contextlib import ExitStack, closing
-from typing import Annotated
 
-import typer
+import click
 from msgspec.structs import asdict
 
 from daemon_runtime.admin.store_copy.copying import Report, StoreCopy
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
-from daemon_runtime.base.terminal import printable
 from daemon_runtime.home import Home
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import location_of
 from daemon_runtime.store.schemas import register_schemas
-from grantgate.shell import JsonFlag, emit, hint, new_app, note, print_table, refuse_inside_agent, say, writing_store
+from grantgate.progress_bar import showing_progress
+from grantgate.shell import (
+    Commands,
+    emit,
+    hint,
+    json_option,
+    note,
+    print_table,
+    refuse_inside_agent,
+    say,
+    writing_store,
+)
 
-app = new_app("Set up a store, or copy one into another.", group=True)
+app = Commands(help="Set up a store, or copy one into another.")
 
 
 @app.command()
-def setup(
-    agent_role: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="PostgreSQL: give this role an agent host's privileges. A new role's URL is printed, once.",
-        ),
-    ] = None,
-) -> None:
+@click.option(
+    "--agent-role",
+    metavar="NAME",
+    help="PostgreSQL: give this role an agent host's privileges. A new role's URL is printed, once.",
+)
+def setup(agent_role: str | None) -> None:
     """Prepare the store that the environment names. It only adds, so it is safe to repeat."""
     with writing_store() as store:
         url = store.location.url
@@ -54,19 +60,15 @@ def setup(
 
 
 @app.command()
+@click.argument("source", help="`embedded`, or a store's URL.")
+@click.argument("target", help="The same. It is set up if need be.")
+@click.option("--type", "types", metavar="NAME", multiple=True, help="Also copy this entity type; may be repeated.")
+@click.option("--overwrite", is_flag=True, help="Replace what was written or changed in the target by others.")
+@click.option("--target-token-from", metavar="VARIABLE", help="Holds the target's token, where both are Neotoma.")
+@json_option
+@showing_progress()
 def copy(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="`embedded`, or a store's URL.")],
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="The same. It is set up if need be.")],
-    types: Annotated[
-        list[str] | None, typer.Option("--type", metavar="NAME", help="Also copy this entity type; may be repeated.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace what was written or changed in the target by others.")
-    ] = False,
-    target_token_from: Annotated[
-        str | None, typer.Option(metavar="VARIABLE", help="Holds the target's token, where both are Neotoma.")
-    ] = None,
-    as_json: JsonFlag = False,
+    source: str, target: str, types: tuple[str, ...], overwrite: bool, target_token_from: str | None, as_json: bool
 ) -> None:
     """Copy policy, records and budgets, and check the result. Run it again to resume or catch up.
 
@@ -81,16 +83,10 @@ def copy(
     locations = location_of(source.strip(), os.environ, home), location_of(target.strip(), target_environ, home)
     with ExitStack() as stack:
         from_store, to_store = (stack.enter_context(closing(open_location(location))) for location in locations)
-        job = StoreCopy(from_store, to_store, overwrites=overwrite)
-        if sys.stderr.isatty():
-            from rich.console import Console
-
-            status = stack.enter_context(Console(stderr=True, markup=False).status("Copying"))
-            job.on_progress = lambda text: status.update(printable(text))
-        report = job.run(types or [])
+        report = StoreCopy(from_store, to_store, overwrites=overwrite).run(types)
     emit([{"ok": not report.differences, **asdict(report)}])
     _print_report(report, locations[1].url)
-    raise typer.Exit(bool(report.differences))
+    sys.exit(bool(report.differences))
 
 
 def _print_report(report: Report, target: str) -> None:

@@ -1,7 +1,7 @@
+import sys
 from contextlib import closing
-from typing import Annotated
 
-import typer
+import click
 
 from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.audit.progress import Progress
@@ -10,18 +10,17 @@ from daemon_runtime.base.errors import StoreError
 from daemon_runtime.sync.refresh import refresh
 from daemon_runtime.sync.telemetry import wants_spans
 from daemon_runtime.sync.telemetry.export import SpanExport
-from grantgate.shell import JsonFlag, emit, hint, new_app, note, reading_store, say
-
-app = new_app()
+from grantgate.progress_bar import showing_progress
+from grantgate.shell import emit, hint, json_option, note, reading_store, say
 
 _MOST_SHOWN = 10
 
 
-@app.command()
-def sync(
-    retry: Annotated[bool, typer.Option("--retry", help="Offer the store the records that it refused before.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.command()
+@click.option("--retry", is_flag=True, help="Offer the store the records that it refused before.")
+@json_option
+@showing_progress()
+def app(retry: bool, as_json: bool) -> None:
     """Refresh this home's copy of the policy and ship its records, once. Exits with 1 if any record is left."""
     with reading_store() as store:
         home = store.location.home
@@ -45,4 +44,4 @@ def sync(
     if wants_spans(store.location.environ):
         with closing(SpanExport(home)) as export:
             say(f"Exported {export.run()} calls as spans.")
-    raise typer.Exit(1 if waiting or aside else 0)
+    sys.exit(1 if waiting or aside else 0)

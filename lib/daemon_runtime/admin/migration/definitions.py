@@ -9,11 +9,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from daemon_runtime.admin.migration.history import OnProgress
 from daemon_runtime.admin.migration.scoped_rules import granted_folders
 from daemon_runtime.admin.migration.tool_lists import GrantEntry, ToolNames, checked, split_list
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.base.spelling import near_miss, snake_case
 from daemon_runtime.base.text_files import read_text
 from daemon_runtime.policy.calls import KINDS
@@ -69,17 +69,12 @@ class AgentDefinition(Struct, frozen=True):
     """It could not be read, and may hold a deny."""
 
 
-def read_paths(paths: Iterable[str], on_progress: OnProgress | None = None) -> list[AgentDefinition]:
+def read_paths(paths: Iterable[str]) -> list[AgentDefinition]:
     """Every file gives at least one result, so that none is passed over in silence."""
     files: dict[str, str] = {}
     for file in (file for path in paths for file in _files(path)):
         files.setdefault(os.path.realpath(file), file)
-    definitions = []
-    for count, file in enumerate(files.values(), 1):
-        definitions += _read_file(file)
-        if on_progress:
-            on_progress(count, count / len(files))
-    return definitions
+    return [it for file in tracked(files.values(), "Reading files") for it in _read_file(file)]
 
 
 def read_entities(store: EntityStore) -> list[AgentDefinition]:

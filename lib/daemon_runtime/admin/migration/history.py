@@ -1,19 +1,17 @@
 """Recorded calls: streamed with their progress, and what their summaries do and do not show."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from hashlib import sha256
 from itertools import islice
 from typing import Any
 
 from daemon_runtime.audit.trail import read_trail
 from daemon_runtime.base import exact_json
+from daemon_runtime.base.progress import report_progress
 from daemon_runtime.base.redaction import CUT, MASK
 from daemon_runtime.base.timestamps import format_time, parse_time
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery
-
-# Told how many records were read, and what share of the period they span.
-OnProgress = Callable[[int, float], None]
 
 _BATCH = 2000
 
@@ -22,9 +20,7 @@ def has_calls(store: EntityStore, agent: str) -> bool:
     return any(read_trail(store, RecordQuery(agent=agent, limit=1)))
 
 
-def read_batches(
-    store: EntityStore, since: str, agent: str | None, on_progress: OnProgress | None
-) -> Iterator[list[Record]]:
+def read_batches(store: EntityStore, since: str, agent: str | None) -> Iterator[list[Record]]:
     """Oldest first. It ends at the time that it began, however fast agents add to the trail."""
     now = time.time()
     records = read_trail(store, RecordQuery(agent=agent, since=since))
@@ -32,18 +28,17 @@ def read_batches(
     while batch := list(islice(records, _BATCH)):
         yield batch
         count, reached = count + len(batch), batch[-1]["observed_at"]
-        if on_progress:
-            first = first or parse_time(batch[0]["observed_at"])
-            on_progress(count, min(1.0, (parse_time(reached) - first) / max(now - first, 1e-6)))
+        first = first or parse_time(batch[0]["observed_at"])
+        report_progress(f"Reading {count:,} records", min(1.0, (parse_time(reached) - first) / max(now - first, 1e-6)))
         if reached > format_time(now):
             return
 
 
-def last_allowed_calls(store: EntityStore, since: str, on_progress: OnProgress | None) -> dict[str | None, str]:
+def last_allowed_calls(store: EntityStore, since: str) -> dict[str | None, str]:
     """When each subject last had a call run."""
     return {
         record.get("agent_sub") or None: record["observed_at"]
-        for batch in read_batches(store, since, None, on_progress)
+        for batch in read_batches(store, since, None)
         for record in batch
         if record.get("result") == "allowed"
     }

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from daemon_runtime.admin.migration.arguments import Run
 from daemon_runtime.admin.migration.evidence import LISTED, Evidence
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.history import OnProgress, hides, read_arguments, read_batches
+from daemon_runtime.admin.migration.history import hides, read_arguments, read_batches
 from daemon_runtime.admin.migration.plans import Plan, plan_for
 from daemon_runtime.admin.migration.reach import Need, ReachProbe, suggest_reach
 from daemon_runtime.admin.migration.tool_lists import GrantEntry, checked
@@ -69,12 +69,10 @@ class Traffic(Struct):
     """What would lift each refusal of a folder or a host, while it was enforced."""
 
 
-def read_traffic(
-    fleet: Fleet, agent: str | None, since: str, on_progress: OnProgress | None = None
-) -> dict[str, Traffic]:
+def read_traffic(fleet: Fleet, agent: str | None, since: str) -> dict[str, Traffic]:
     """Of one agent, or of every agent that made a call."""
     traffic: dict[str, Traffic] = defaultdict(Traffic, {agent: Traffic()} if agent else {})
-    records = chain.from_iterable(read_batches(fleet.store, since, agent, on_progress))
+    records = chain.from_iterable(read_batches(fleet.store, since, agent))
 
     @cache
     def denier(subject: str) -> Decider | None:

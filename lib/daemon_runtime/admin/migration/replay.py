@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.history import OnProgress, hides, read_arguments, read_batches
+from daemon_runtime.admin.migration.history import hides, read_arguments, read_batches
 from daemon_runtime.admin.migration.verdicts import UNDECIDED, Judge
 from daemon_runtime.base.settings import DEFAULT_MAX_AGE
 from daemon_runtime.base.timestamps import format_time, parse_time
@@ -79,9 +79,9 @@ class Replay:
         self._spending = Rehearsal()
         self._unchanged_since: dict[str | None, str] = {}
 
-    def run(self, since: str, on_progress: OnProgress | None = None) -> "Replay":
+    def run(self, since: str) -> "Replay":
         only = next(iter(self._agents)) if self._agents and len(self._agents) == 1 else None
-        for batch in read_batches(self._fleet.store, since, only, on_progress):
+        for batch in read_batches(self._fleet.store, since, only):
             if len(self._judges) > _MOST_JUDGES:
                 self._judges.clear()
                 self._deciders.clear()

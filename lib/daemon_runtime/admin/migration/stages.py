@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from daemon_runtime.admin.migration.fleet import Fleet
-from daemon_runtime.admin.migration.history import OnProgress, last_allowed_calls
+from daemon_runtime.admin.migration.history import last_allowed_calls
 from daemon_runtime.admin.migration.replay import Replay, Tally
 from daemon_runtime.admin.migration.steps import Move, Step, move_agent, take
 from daemon_runtime.base.errors import InputError
@@ -41,10 +41,10 @@ def _named(fleet: Fleet, name: str, mode: Mode) -> list[str]:
     return [] if fleet.mode(agent) == mode else [agent]
 
 
-def shadow(fleet: Fleet, name: str | None, since: str, by: str, on_progress: OnProgress | None = None) -> list[Step]:
+def shadow(fleet: Fleet, name: str | None, since: str, by: str) -> list[Step]:
     """One agent, or with None every permissive one without denies: only naming an agent loosens it."""
     if name is None:
-        known = {*fleet.modes, *filter(None, last_allowed_calls(fleet.store, since, on_progress))}
+        known = {*fleet.modes, *filter(None, last_allowed_calls(fleet.store, since))}
         agents = [it for it in sorted(known) if fleet.mode(it) == "permissive" and _movable(fleet, it)]
         agents = [it for it in agents if not fleet.has_denies(it)]
     else:
@@ -52,20 +52,18 @@ def shadow(fleet: Fleet, name: str | None, since: str, by: str, on_progress: OnP
     return take(fleet, [move_agent(fleet, "shadow", agent, "shadow") for agent in agents], by, for_all=name is None)
 
 
-def enforce(
-    fleet: Fleet, name: str | None, since: str, by: str, *, force: bool = False, on_progress: OnProgress | None = None
-) -> Enforcement:
+def enforce(fleet: Fleet, name: str | None, since: str, by: str, *, force: bool = False) -> Enforcement:
     """One agent, or with None all that have run of late and are not enforced yet. All or none."""
     idle: list[str] = []
     anonymous: Sequence[str | None] = [None] if fleet.admits_anonymous else []
     if name is None:
         replay = Replay(fleet, skipped=[it for it, mode in fleet.modes.items() if mode == "enforced"])
-        known = {*fleet.modes, *filter(None, replay.run(since, on_progress).tallies)}
+        known = {*fleet.modes, *filter(None, replay.run(since).tallies)}
         agents = [it for it in sorted(known) if fleet.mode(it) != "enforced" and _movable(fleet, it)]
         idle = [it for it in agents if replay.tallies[it].calls == replay.tallies[it].denied]
         agents = sorted({*agents} - {*idle})
     elif agents := _named(fleet, name, "enforced"):
-        replay = Replay(fleet, [*agents, *anonymous]).run(since, on_progress)
+        replay = Replay(fleet, [*agents, *anonymous]).run(since)
     if not agents:
         return Enforcement({}, False, [], idle)
     tallies = {it: replay.tallies[it] for it in [*agents, *anonymous] if it or it in replay.tallies}
@@ -80,9 +78,9 @@ def has_offline_shell(fleet: Fleet, agent: str) -> bool:
     return not held.builtins.keys().isdisjoint(("*", *COMMAND_TOOLS)) and not any(it.hosts for it in held.reach)
 
 
-def dependants(fleet: Fleet, since: str, on_progress: OnProgress | None = None) -> list[Dependant]:
+def dependants(fleet: Fleet, since: str) -> list[Dependant]:
     """Who still runs on the fallback: permissive agents with a live grant or a recent call, and nameless callers."""
-    last_calls = last_allowed_calls(fleet.store, since, on_progress)
+    last_calls = last_allowed_calls(fleet.store, since)
     known = sorted({*fleet.modes, *filter(None, last_calls)})
     agents: list[str | None] = [it for it in known if fleet.mode(it) == "permissive" and not fleet.stopped(it)]
     if fleet.admits_anonymous and None in last_calls:
@@ -94,12 +92,10 @@ def fallback_change(ended_at: str | None, by: str) -> Change:
     return Change(SETTING, {"setting": DEFAULT_ENDED, "value": ended_at, "changed_by": by})
 
 
-def finish(
-    fleet: Fleet, since: str, by: str, *, force: bool = False, on_progress: OnProgress | None = None
-) -> tuple[list[Dependant], list[Step]]:
+def finish(fleet: Fleet, since: str, by: str, *, force: bool = False) -> tuple[list[Dependant], list[Step]]:
     """Takes no step if the fallback has ended already, or if anyone depends on it and `force` is not given."""
     if fleet.default_ended:
         return [], []
-    waiting = dependants(fleet, since, on_progress)
+    waiting = dependants(fleet, since)
     moves = [Move(Step(step="finish"), [fallback_change(format_time(fleet.now), by)])] if force or not waiting else []
     return waiting, take(fleet, moves, by, for_all=True, forced=bool(waiting))

@@ -7,7 +7,6 @@ from typing import Literal
 from msgspec import Struct
 
 from daemon_runtime.admin.migration.fleet import Fleet, read_fleet
-from daemon_runtime.admin.migration.history import OnProgress
 from daemon_runtime.admin.migration.replay import Breakage, Replay, Tally
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import EntityStore
@@ -39,12 +38,10 @@ class AgentStatus(Struct, frozen=True, kw_only=True):
     breakages: list[Breakage]
 
 
-def fleet_status(
-    store: EntityStore, since: str, agents: Collection[str] | None = None, on_progress: OnProgress | None = None
-) -> list[AgentStatus]:
+def fleet_status(store: EntityStore, since: str, agents: Collection[str] | None = None) -> list[AgentStatus]:
     """Of every agent with a grant or a recent call, or of those among `agents`. `since` is as `format_time` writes."""
     with read_fleet(store) as fleet:
-        replay = Replay(fleet, agents).run(since, on_progress)
+        replay = Replay(fleet, agents).run(since)
     known = {*replay.tallies, *(name for name in fleet.modes if agents is None or name in agents)}
     return [_status(fleet, replay, agent) for agent in sorted(known, key=lambda name: (name is None, name))]
 

@@ -17,6 +17,7 @@ from daemon_runtime.admin.store_copy.compare import Snapshot, by_identity, is_la
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.progress import report_progress
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.home import write_atomically
@@ -79,7 +80,6 @@ class StoreCopy:
         """Without `overwrites`, a copy run again after the move cannot bring back a grant that was revoked since."""
         if source.location.url == target.location.url:
             raise InputError("the source and the target are one store; name two")
-        self.on_progress: Callable[[str], object] = lambda text: None
         self._source, self._target, self._overwrites = source, target, overwrites
         self._home = source.location.home
         self._report = Report()
@@ -115,7 +115,7 @@ class StoreCopy:
     def _until_settled(self, what: str, run_round: Callable[[_Round], None], rounds: Sequence[bool] = _ROUNDS) -> None:
         written = 0
         for writes in rounds:
-            self.on_progress(what)
+            report_progress(f"Copying {what}")
             run_round(last := _Round(writes))
             written += last.written
             if not last.written:
@@ -216,7 +216,7 @@ class StoreCopy:
             while there and position(there) < position(record):
                 there = next(held, None)
             if this.in_source % self._target.batch_size == 0:
-                self.on_progress(f"{this.in_source:,} records compared, {this.written:,} written")
+                report_progress(f"{this.in_source:,} records compared, {this.written:,} written")
             if there and position(there) == position(record):
                 if there == record or is_later_state(there, record) or record.items() <= there.items():
                     continue
