@@ -56,20 +56,20 @@ class Channel:
         gate.guard = server.guard()
         pump = Pump(gate, server.name, self._router, self._backlog)
         await pump.connect(server, cleanup)
-        self._web_loop.call_soon_threadsafe(self._on_started, pump, asyncio.get_running_loop())
+        self._web_loop.call_soon_threadsafe(self._on_started, pump)
         try:
             await pump.run()
         finally:
             self._web_loop.call_soon_threadsafe(self._on_stopped)
 
-    def _on_started(self, pump: Pump, loop: asyncio.AbstractEventLoop) -> None:
-        self._pump, self._loop = pump, loop
+    def _on_started(self, pump: Pump) -> None:
+        self._pump = pump
         self._started.set()
         if self._ending:
-            self._call(self._ending, pump)
+            pump.call_soon(self._ending, pump)
 
     def _on_stopped(self) -> None:
-        self.closing = True
+        self.closing, self._pump = True, None
         self._started.set()
         for stream in self._streams:
             stream.end()
@@ -78,13 +78,9 @@ class Channel:
         self._on_stopped()
         self.closed.set_result(None)
 
-    def _call(self, action: Callable[..., None], *arguments: object) -> None:
-        with suppress(RuntimeError):  # Its loop has ended, and `_on_stopped` ends every stream.
-            self._loop.call_soon_threadsafe(action, *arguments)
-
     def _on_caught_up(self) -> None:
         if self._pump and self._pump.is_paused:
-            self._call(self._pump.regulate)
+            self._pump.call_soon(self._pump.regulate)
 
     @property
     def is_idle(self) -> bool:
@@ -104,13 +100,13 @@ class Channel:
             if parts and not self._backlog.may_write:
                 raise Refusal(429, "the server has yet to read what it was sent; wait for its answers")
             if parts is None:
-                self._call(self._pump.act, lambda session: router.listen(stream))
+                self._pump.call_soon(self._pump.act, lambda session: router.listen(stream))
             else:
-                self._call(self._pump.act, partial(router.post, stream=stream, parts=parts))
+                self._pump.call_soon(self._pump.act, partial(router.post, stream=stream, parts=parts))
             yield stream
         finally:
             if self._pump and (stream.abandoned or not stream.ended):
-                self._call(self._pump.act, partial(router.drop, stream=stream))
+                self._pump.call_soon(self._pump.act, partial(router.drop, stream=stream))
             stream.end()
             stream.take(len(stream.lines))
             self._streams.discard(stream)
@@ -122,4 +118,4 @@ class Channel:
         self.closing = True
         self._ending = partial(Pump.drain, cause=cause, seconds=drain_seconds)
         if self._pump:
-            self._call(self._ending, self._pump)
+            self._pump.call_soon(self._ending, self._pump)

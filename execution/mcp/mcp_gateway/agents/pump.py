@@ -5,8 +5,9 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, cast
 
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.gate.gate import Gate
@@ -25,10 +26,39 @@ _MOST_UNHEARD_BYTES = 8 << 20
 _MOST_COUNTED_BYTES = 1 << 20
 
 
+def _warn(server: str, text: str) -> None:
+    log.warning("[%s] %s", server, printable(text))
+
+
+class _ServerInput(asyncio.Protocol):
+    """A session outlives its loop until the garbage collector comes by, and must not keep that loop's 256 kB."""
+
+    _pipe: asyncio.WriteTransport | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._pipe = cast(asyncio.WriteTransport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._pipe = None
+
+    def write(self, line: bytes) -> None:
+        if self._pipe and not self._pipe.is_closing():
+            self._pipe.write(line)
+
+    @property
+    def unsent(self) -> int:
+        return self._pipe.get_write_buffer_size() if self._pipe and not self._pipe.is_closing() else 0
+
+    def abort(self) -> None:
+        if self._pipe:
+            self._pipe.abort()
+
+
 class Pump(asyncio.Protocol):
     def __init__(self, gate: Gate, name: str, router: Router, backlog: Backlog) -> None:
         self._gate, self._name, self._router, self._backlog = gate, name, router, backlog
         self._loop = asyncio.get_running_loop()
+        self._input = _ServerInput()
         self._splitter = LineSplitter()
         self._over: asyncio.Future[str] = self._loop.create_future()
         self._tick_at = 0.0
@@ -45,15 +75,15 @@ class Pump(asyncio.Protocol):
             self._gate,
             self._name,
             self._router.to_client,
-            self._to_server,
-            self._log,
+            self._input.write,
+            partial(_warn, self._name),
             self._upstream.proxy_key,
             server.tools,
         )
         # uvloop closes a descriptor, and then its file object. By then another thread may have been given the number.
         output = os.fdopen(self._upstream.read_fd, "rb", 0, closefd=False)
         input = os.fdopen(self._upstream.write_fd, "wb", 0, closefd=False)
-        self._writer, _ = await self._loop.connect_write_pipe(asyncio.Protocol, input)
+        await self._loop.connect_write_pipe(lambda: self._input, input)
         self._reader, _ = await self._loop.connect_read_pipe(lambda: self, output)
 
     async def run(self) -> None:
@@ -62,7 +92,9 @@ class Pump(asyncio.Protocol):
         cause = await self._over
         self._reader.close()
         self.session.close(f"{cause} before an answer came, so the outcome is unknown; check before you retry")
-        self._writer.abort()
+        self._input.abort()
+        self._cancel_tick()
+        self._loop.set_exception_handler(None)
         await asyncio.sleep(0)  # The transports close their pipes on the next turn.
 
     def _failed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -78,19 +110,17 @@ class Pump(asyncio.Protocol):
         self._draining = cause, time.monotonic() + seconds
         self._tick()
 
+    def call_soon(self, action: Callable[..., None], *arguments: object) -> None:
+        """The one method for other threads."""
+        with suppress(RuntimeError):  # The loop has ended, and its channel then ends every stream.
+            self._loop.call_soon_threadsafe(action, *arguments)
+
     def act(self, action: Callable[[Session], None]) -> None:
         if not self._over.done():
             action(self.session)
             self._unheard_bytes = 0
             self.regulate()
             self._plan_tick()
-
-    def _log(self, text: str) -> None:
-        log.warning("[%s] %s", self._name, printable(text))
-
-    def _to_server(self, line: bytes) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(line)
 
     def data_received(self, data: bytes) -> None:
         self._is_silent_since_exit = False
@@ -110,7 +140,7 @@ class Pump(asyncio.Protocol):
         if self._over.done():
             return
         backlog = self._backlog
-        backlog.unsent = 0 if self._writer.is_closing() else self._writer.get_write_buffer_size()
+        backlog.unsent = self._input.unsent
         is_unheard = self._unheard_bytes > _MOST_UNHEARD_BYTES and not backlog.streams and not self._draining
         # A server may be writing before it reads on, so only one that is far behind is left to wait.
         self.is_paused = is_unheard or not backlog.may_read or backlog.unsent > 5 * MOST_BYTES
@@ -123,7 +153,7 @@ class Pump(asyncio.Protocol):
         if not self._over.done():
             for line in self._splitter.finish():
                 self.session.from_server(line)
-            self._log(_SERVER_STOPPED)
+            _warn(self._name, _SERVER_STOPPED)
             self.stop(_SERVER_STOPPED)
 
     def _plan_tick(self) -> None:
@@ -131,14 +161,16 @@ class Pump(asyncio.Protocol):
         due = self._loop.time() + (_DRAIN_POLL_SECONDS if self._draining else self.session.tick_seconds)
         if self._timer and due >= self._tick_at:
             return
-        if self._timer:
-            self._timer.cancel()
+        self._cancel_tick()
         self._tick_at, self._timer = due, self._loop.call_at(due, self._tick)
 
-    def _tick(self) -> None:
+    def _cancel_tick(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+
+    def _tick(self) -> None:
+        self._cancel_tick()
         if self._over.done():
             return
         self.session.tick()
