@@ -8,8 +8,9 @@ UNSHARE := unshare --mount $(if $(filter 0,$(shell id -u)),,--map-current-user -
 demo: .venv/.runtime
 	@$(BIN)/grantgate demo
 
+# Without bytecode, each process would compile the tests and their helpers again.
 test: .venv/.dev peers
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

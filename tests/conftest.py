@@ -1,7 +1,11 @@
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# The tests build many objects and few cycles.
+gc.set_threshold(50_000)
 
 pytest.register_assert_rewrite("tests.support", "tests.store.grant_commands", "daemon_runtime.store.contract")
 
@@ -19,6 +23,10 @@ def pytest_collection_modifyitems(items):
     """Files with a test that needs extra time go first, so that no core idles while the last of them ends."""
     slow = {item.path for item in items if item.get_closest_marker("timeout")}
     items.sort(key=lambda item: item.path not in slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,7 @@ def run_examples(page, folder, env):
 
 @pytest.mark.parametrize("page", EXAMPLE_PAGES, ids=lambda page: page.name)
 def test_the_examples_run(host, page):
+    host.stop_forking()
     run_examples(page, host.folder, host.env)
 
 

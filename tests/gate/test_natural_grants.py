@@ -2,8 +2,8 @@
 
 import json
 import subprocess
-import sys
 
+from tests.support.forked import sdk_python
 from tests.support.peers import need, npm_program
 from tests.support.wire import denial_of, text_of
 
@@ -40,7 +40,7 @@ def test_git(host):
         },
         deny=["tool:git:git_reset"],
     )
-    wire = host.proxy(sys.executable, "-m", "mcp_server_git", name="git")
+    wire = host.proxy(*sdk_python("-m", "mcp_server_git"), name="git")
     wire.initialize()
     here = {"repo_path": repo}
     ordinary = [(tool, here) for tool in ("git_status", "git_log", "git_diff_unstaged")]
@@ -60,7 +60,7 @@ def test_git(host):
 def test_time(host):
     zones = ["Europe/Madrid", "UTC"]
     host.grant(entry("time:*", allowed_timezone=zones), entry("time:convert_time", allowed_source_timezone=zones))
-    wire = host.proxy(sys.executable, "-m", "mcp_server_time", name="time")
+    wire = host.proxy(*sdk_python("-m", "mcp_server_time"), name="time")
     wire.initialize()
     convert = {"source_timezone": "UTC", "time": "09:30", "target_timezone": "Asia/Tokyo"}
     calls = [

@@ -16,6 +16,7 @@ from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, ROLE, Chang
 from tests.gate.parity_cases import ALLOW, ASK, CASES, DENY
 from tests.gate.parity_server import TOOLS
 from tests.gateway.support import gateway
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, Host
 from tests.support.keys import Operator
 from tests.support.wire import call_message, denial_of, text_of
@@ -48,7 +49,7 @@ class Interfaces:
         self.host, self.folder = host, folder
         self.gate, self.remote = host.gate(), running.agent(server="s")
         self.proxy = host.proxy(*SERVER, name="s")
-        self.middleware = host.wire([*SERVER, "protected"], AGENT_SUB=AGENT)
+        self.middleware = host.wire(sdk_python(SERVER[1], "protected"), AGENT_SUB=AGENT)
         for wire in (self.proxy, self.middleware):
             wire.initialize()
 

@@ -19,11 +19,12 @@ from daemon_runtime.policy.calls import ToolInfo
 from daemon_runtime.store.protocol import PIN
 from tests.gateway.support import gateway
 from tests.in_server import servers
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, OPERATOR, Host
 from tests.support.keys import Operator
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
-SERVER = [sys.executable, str(Path(__file__).with_name("servers.py"))]
+SERVER = sdk_python(servers.__file__)
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 500}}
 TWICE = {"limits": [{"calls": 2, "per": "1h"}]}
 

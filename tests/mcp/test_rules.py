@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from daemon_runtime.consent.broker import Broker
 from daemon_runtime.policy.calls import ToolInfo
 from daemon_runtime.store.protocol import PIN
 from tests.mcp import rules_server
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, OPERATOR
 from tests.support.peers import need, npm_program
 from tests.support.wire import denial_of, eventually
@@ -26,7 +26,7 @@ OTHER = "wren@example.org"
 
 @pytest.fixture(params=["proxy", "protected"])
 def command(request, host):
-    server = [sys.executable, rules_server.__file__, str(host.folder)]
+    server = sdk_python(rules_server.__file__, host.folder)
     return host.proxy_command(*server) if request.param == "proxy" else [*server, "protected"]
 
 

@@ -1,12 +1,11 @@
 """The official client, and real servers, on both sides of a real proxy."""
 
-import sys
-
 import anyio
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import ListRootsResult, Root
 
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import npm_program
 from tests.support.wire import PATIENCE
@@ -24,7 +23,7 @@ def connect(host, command, **options):
 @revisions
 async def test_a_grant_is_enforced_in_old_and_new_revisions(host, mode, version):
     host.grant(CAPPED, "tool:bank:balance", "resource:bank:bank://public/*", "prompt:bank:greet")
-    async with connect(host, host.proxy_command(sys.executable, SDK_SERVER), mode=mode) as client:
+    async with connect(host, host.proxy_command(*sdk_python(SDK_SERVER)), mode=mode) as client:
         assert client.protocol_version == version
         # Before any listing, so the proxy has to ask for the schema itself.
         assert (await client.call_tool("send", {"to": "a", "amount_sats": 100})).content[0].text == "sent 100 to a"
@@ -66,7 +65,7 @@ async def test_a_legacy_client_is_told_that_the_list_changed(host):
         if getattr(message, "method", None) == "notifications/tools/list_changed":
             told.set()
 
-    command = host.proxy_command(sys.executable, SDK_SERVER)
+    command = host.proxy_command(*sdk_python(SDK_SERVER))
     async with connect(host, command, mode="legacy", message_handler=on_message) as client:
         assert client.server_capabilities.tools.list_changed
         await client.list_tools()
@@ -78,7 +77,7 @@ async def test_a_legacy_client_is_told_that_the_list_changed(host):
 
 async def test_a_modern_client_that_listens_is_told_that_the_list_changed(host):
     host.grant(CAPPED)
-    async with connect(host, host.proxy_command(sys.executable, SDK_SERVER)) as client:
+    async with connect(host, host.proxy_command(*sdk_python(SDK_SERVER))) as client:
         async with client.listen(tools_list_changed=True) as changes:
             host.grant("tool:bank:wipe")
             with anyio.fail_after(20):

@@ -28,16 +28,21 @@ SDK_SERVER = str(Path(__file__).with_name("sdk_server.py"))
 
 class Host:
     forks = False
-    """Whether short commands are forked. Tests set it; a benchmark must count each command's start."""
+    """Whether commands and workers are forked. Tests set it; a benchmark must count each one's start."""
 
     def __init__(self, folder, **env):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.home = Home(self.folder / "home")
         self.env = {"PATH": PATH, "HOME": str(folder), "GRANTGATE_HOME": str(self.home.path), "OPERATOR_ID": OPERATOR}
-        self.env |= env
+        self.env |= (forked.forking_workers() if self.forks else {}) | env
         self._cleanup = contextlib.ExitStack()
         self._numbers = itertools.count()
+
+    def stop_forking(self):
+        """For a test of how the programs start, or of their processes."""
+        self.forks = False
+        self.env.pop("PYTHONPATH", None)
 
     @property
     def location(self):
@@ -73,9 +78,7 @@ class Host:
         """Runs `grantgate`, and checks its exit status unless that is None."""
         command = [GRANTGATE, *map(str, arguments)]
         options = {"env": self.env | env, "cwd": self.folder, "input": input or "", "timeout": 100}
-        # An interpreter reads these variables only as it starts.
-        needs_start = any(name.startswith(("PYTHON", "LANG", "LC_", "TZ")) for name in options["env"])
-        if self.forks and not needs_start and arguments and arguments[0] in forked.COMMANDS:
+        if self.forks and forked.can_fork(command, options["env"]):
             done = forked.run_forked(command, **options)
         else:
             done = subprocess.run(command, capture_output=True, text=True, **options)
@@ -96,7 +99,9 @@ class Host:
         return self.wire(command, log, **({"AGENT_SUB": sub} if sub else {}), **env)
 
     def wire(self, command, server_log=None, **env):
-        wire = Wire(command, self.env | env, server_log)
+        env = self.env | env
+        start = forked.ForkedCommand if self.forks and forked.can_fork(command, env) else subprocess.Popen
+        wire = Wire(command, env, server_log, start)
         self._cleanup.callback(wire.stop)
         return wire
 

@@ -36,11 +36,11 @@ def denial_of(answer):
 
 
 class Wire:
-    def __init__(self, command, env, server_log=None):
+    def __init__(self, command, env, server_log=None, start=subprocess.Popen):
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self._server_log = server_log
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, stderr=self._stderr)
+        self.process = start(command, env=env, stdin=pipe, stdout=pipe, stderr=self._stderr)
         self._lines = queue.Queue()
         self._ids = itertools.count(1000)
         self.skipped = []

@@ -33,6 +33,7 @@ def worker_of(host):
 
 
 def test_a_proxy_starts_a_worker_obeys_a_revocation_and_ships_its_records(host, served):
+    host.stop_forking()
     grant_id = existing(served, "tool:bank:echo")
     proxy = host.proxy()
     # On a busy machine the worker may start more slowly than a first decision waits.
