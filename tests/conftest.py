@@ -1,8 +1,11 @@
 import gc
 import os
+from functools import cache
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # The tests build many objects and few cycles.
 gc.set_threshold(50_000)
@@ -17,6 +20,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis mixes in the constants of whichever of our modules are loaded, so that a seed's examples would depend on
+# which tests ran before. It has no setting for that.
+mock.patch.object(providers, "_get_local_constants", cache(providers.Constants)).start()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,11 +1,10 @@
-import sys
-
 import pytest
 
 from daemon_runtime.admin import pins
 from daemon_runtime.admin.acl import put_row
 from daemon_runtime.admin.lint.linter import lint
 from tests.support.configs import offering, tool, write_config
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import npm_program
 
@@ -187,7 +186,7 @@ def test_one_agent_can_be_checked_apart_from_a_fleet_with_other_servers(host):
 
 def test_real_servers_are_asked(host):
     files = [npm_program("mcp-server-filesystem"), str(host.folder)]
-    config = write_config(host, files=files, bank=[sys.executable, SDK_SERVER])
+    config = write_config(host, files=files, bank=sdk_python(SDK_SERVER))
     host.grant(
         constrained("bank:send", max_amount_sats=5),
         constrained("files:read_multiple_files", paths_paths=["/srv"]),

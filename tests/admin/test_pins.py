@@ -12,6 +12,7 @@ from mcp import Client, StdioServerParameters
 from daemon_runtime.admin import pins
 from daemon_runtime.base.errors import InputError
 from tests.support.configs import offering, tool, write_config
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import GRANTGATE, npm_program
 from tests.support.wire import denial_of, eventually
@@ -45,7 +46,7 @@ async def test_an_sdk_server_is_pinned_for_both_eras(host):
     typed = "@app.tool()\ndef rates(floor: float = 1e-7) -> list[float]:\n    return [floor]\n\n\nif __name__"
     with open(SDK_SERVER) as original:
         source.write_text(original.read().replace("if __name__", typed))
-    server = [sys.executable, str(source)]
+    server = sdk_python(source)
     host.grant("tool:*")
     host.run("pin", "--mcp-config", write_config(host, bank=server))
     source.write_text(source.read_text().replace("Pay someone.", "Pay anyone.").replace("def wipe", "def erase"))

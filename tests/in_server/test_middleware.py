@@ -197,6 +197,7 @@ def test_behind_the_proxy_the_server_still_checks(host):
     host.grant(CAPPED)
     wire = opened(host.proxy("env", f"AGENT_SUB={AGENT}", *SERVER, "stdio", sub="wren@example.org"))
     assert denial_of(wire.call("send", {"amount_sats": 501})) == "constraint"
+    assert wire.close() == 0
     assert "ran" not in wire.stderr
     assert trail(host, "outcome") == [("error",)]
 

@@ -340,7 +340,7 @@ def test_the_proxy_loads_nothing_heavy(host):
     wire.call("send", {"amount_sats": 1})
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in wire.stderr.splitlines()}
     assert "msgspec" in loaded
-    assert loaded.isdisjoint({"mcp", "typer", "rich", "httpx2", "asyncio", "yaml", "attr", "cryptography"})
+    assert loaded.isdisjoint({"mcp", "click", "rich", "httpx2", "asyncio", "yaml", "attr", "cryptography"})
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ class ForkServer:
 
 
 _GRANTGATE = ForkServer(
-    "grantgate.main", "typer._adapters", "daemon_runtime.mcp.list_tools", "daemon_runtime.store.neotoma.store",
+    "grantgate.main", "daemon_runtime.mcp.list_tools", "daemon_runtime.store.neotoma.store",
     "daemon_runtime.store.postgres", "daemon_runtime.sync.worker", "mcp_gateway.app", "mcp_gateway.server",
     *(f"grantgate.commands.{name}" for name in COMMANDS),
 )  # fmt: skip
