@@ -41,9 +41,7 @@ def run(folder):
 
         def library(no_sandbox):
             options = dict.fromkeys(["mcp_config", "gateway", "grant_id", "timeout"])
-            with GatedRun(
-                AGENT, **options, cwd=bench.work, no_sandbox=no_sandbox, environ=bench.env, any_program=True
-            ) as gated:
+            with GatedRun(AGENT, **options, cwd=bench.work, no_sandbox=no_sandbox, environ=bench.env) as gated:
                 assert AgentCommand(gated, ["true"]).run(None, threading.Event()).exit_status == 0
 
         def srt():

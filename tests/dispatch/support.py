@@ -1,6 +1,7 @@
 """One host with a working folder, an MCP config and the real `claude` on a scripted API."""
 
 import contextlib
+import datetime
 import json
 import os
 import re
@@ -10,6 +11,9 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import psutil
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from daemon_runtime import run_agent
 from daemon_runtime.consent.broker import Broker
@@ -74,6 +78,18 @@ def git(folder, *arguments):
     env = {"PATH": os.environ["PATH"], "GIT_CONFIG_GLOBAL": os.devnull}
     command = ["git", "-c", "user.name=Ops", "-c", "user.email=ops@example.org", *arguments]
     return subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True, text=True).stdout
+
+
+def write_certificate(path, names):
+    """Signed by itself, with its key."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = builder.add_extension(x509.SubjectAlternativeName(map(x509.DNSName, names)), critical=False)
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem) + secret)
+    return str(path)
 
 
 def decisions(records):

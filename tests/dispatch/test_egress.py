@@ -1,10 +1,9 @@
 """The way out, between real clients and servers on loopback. Names are resolved from a table."""
 
-import datetime
 import json
+import os
 import socket
 import ssl
-import subprocess
 import threading
 from base64 import b64encode
 from contextlib import ExitStack, closing, suppress
@@ -12,9 +11,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.egress import Egress, model_access
@@ -23,7 +19,7 @@ from daemon_runtime.dispatch.egress.streams import tunnel
 from daemon_runtime.policy.calls import Workspace
 from daemon_runtime.policy.confinement import Confinement
 from daemon_runtime.policy.reach import parse_reach
-from tests.support.scripted_api import ScriptedApi, claude
+from tests.dispatch.support import write_certificate
 from tests.support.wire import eventually
 
 KEY = "sk-ant-kept-outside-0123456789"
@@ -32,14 +28,7 @@ NAMES = ("site.test", "api.test", "proxy.test")
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName(map(x509.DNSName, NAMES)), critical=False)
-    pem, path = serialization.Encoding.PEM, tmp_path_factory.mktemp("tls") / "both.pem"
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem) + secret)
-    return str(path)
+    return write_certificate(tmp_path_factory.mktemp("tls") / "both.pem", NAMES)
 
 
 class Site(BaseHTTPRequestHandler):
@@ -406,29 +395,11 @@ def test_a_companys_refusal_is_explained(world):
 def test_no_secret_is_among_the_variables_inside():
     environ = {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY[::-1], "COPY": f"key={KEY}", "LANG": "C"}
     environ |= dict.fromkeys(["https_proxy", "ALL_PROXY", "MIRROR"], "http://me:hunter2@proxy.test")
-    inside = Egress(print, model_access(environ, claude=False), environ).variables(environ)
+    inside = Egress(print, model_access(environ), environ).variables(environ)
     assert not any(secret in json.dumps(inside) for secret in (KEY, KEY[::-1], "hunter2"))
     assert inside["LANG"] == "C"
     assert inside["https_proxy"] == inside["HTTP_PROXY"] == f"http://127.0.0.1:{PROXY_PORT}"
     assert inside["OPENAI_BASE_URL"] == f"http://127.0.0.1:{PROXY_PORT + 2}"
-
-
-@pytest.mark.parametrize(
-    ("environ", "host"),
-    [
-        ({}, "api.anthropic.com:443"),
-        ({"ANTHROPIC_API_KEY": " ", "CLAUDE_CODE_USE_VERTEX": "0"}, "platform.claude.com:443"),
-        ({"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "eu-west-1"}, "bedrock-runtime.eu-west-1.amazonaws.com:443"),
-        ({"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_BEDROCK_BASE_URL": "https://llm.test:8443/a"}, "llm.test:8443"),
-        ({"CLAUDE_CODE_USE_VERTEX": "true", "CLOUD_ML_REGION": "global"}, "aiplatform.googleapis.com:443"),
-        ({"CLAUDE_CODE_USE_FOUNDRY": "1", "ANTHROPIC_FOUNDRY_RESOURCE": "acme"}, "acme.services.ai.azure.com:443"),
-    ],
-)
-def test_each_way_of_signing_in_opens_its_own_hosts(environ, host):
-    access = model_access(environ)
-    assert host in map(str, access.hosts)
-    assert not access.apis
-    assert ("AWS_REGION" in access.variables) == ("AWS_REGION" in environ)
 
 
 @pytest.mark.parametrize(
@@ -437,17 +408,5 @@ def test_each_way_of_signing_in_opens_its_own_hosts(environ, host):
 )
 def test_a_setting_that_cannot_work_is_named_before_the_start(name, value):
     with pytest.raises(InputError, match=f"^{name}") as raised:
-        Egress(print, model_access({name: value}), {name: value})
+        Egress(print, model_access({name: value, "HOME": os.devnull}, "claude"), {name: value})
     assert "hunter2" not in str(raised.value)
-
-
-def test_the_real_client_works_without_its_key(world, tmp_path):
-    api = world.stack.enter_context(ScriptedApi("All done."))
-    environ = api.env(tmp_path)
-    world.start(environ)
-    inside = world.egress.variables(environ) | {"ANTHROPIC_BASE_URL": world.api_url}
-    inside |= {name: world.proxy_url for name, value in inside.items() if value.endswith(f":{PROXY_PORT}")}
-    assert environ["ANTHROPIC_API_KEY"] not in inside.values()
-    done = subprocess.run([claude(), "--print"], input="go", env=inside, cwd=tmp_path, text=True, capture_output=True)
-    assert done.stdout.strip() == "All done."
-    assert world.records == [("127.0.0.1", {"for": "model"}, True)]

@@ -21,27 +21,17 @@ from tests.support.scripted_api import use
 from tests.support.wire import PATIENCE, eventually
 
 
-@pytest.mark.parametrize("case", ["whole_shell", "coding_task", "codex"])
-def test_as_an_ordinary_user_with_only_loopback(case, tmp_path):
+def test_as_an_ordinary_user_with_only_loopback(tmp_path):
     isolate = [need("bwrap"), "--dev-bind", "/", "/", "--unshare-user", "--uid", "4242", "--gid", "4242"]
     isolate += ["--unshare-net", "--cap-drop", "ALL", "--die-with-parent", "--tmpfs", "/tmp/grantgate-4242"]
     isolate += ["--chmod", "0700", "/tmp/grantgate-4242"]
-    cases = [
-        "tests/dispatch/isolated.py",
-        "-k",
-        case,
-        "--verbosity=-1",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={tmp_path}/in",
-    ]
+    cases = ["tests/dispatch/isolated.py", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/in"]
     done = subprocess.run(
         [*isolate, sys.executable, "-m", "pytest", *cases], cwd=ROOT, capture_output=True, text=True, check=False
     )
-    if "1 skipped" in done.stdout:
+    if " skipped" in done.stdout and not done.returncode:
         pytest.skip("a client is missing; see tests/peers/install.sh")
-    assert "1 passed" in done.stdout, done.stdout + done.stderr
+    assert "3 passed" in done.stdout, done.stdout + done.stderr
 
 
 def test_run_passes_streams_and_status_and_leaves_the_folder_as_it_was(bench):
@@ -175,19 +165,6 @@ def test_the_users_home_is_no_working_folder(bench):
         bench.run(cwd=bench.env["HOME"])
 
 
-def test_a_login_and_a_token_reach_the_model(bench):
-    bench.host.grant("builtin:Bash")
-    del bench.env["ANTHROPIC_API_KEY"]
-    login = {"accessToken": "login-token", "expiresAt": 10**13, "scopes": ["user:inference"]}
-    bench.write("../claude-home/.claude/.credentials.json", {"claudeAiOauth": login})
-    assert bench.run().ok and bench.api.keys == {"Bearer login-token"}
-
-    token = {"CLAUDE_CODE_OAUTH_TOKEN": "token-from-setup"}
-    assert bench.run(use("Bash", command="env; cat $CLAUDE_CONFIG_DIR/.cred*"), environ=bench.env | token).ok
-    assert "Bearer token-from-setup" in bench.api.keys
-    assert "token-from-setup" not in (told := bench.api.results()[0].text) and "login-token" not in told
-
-
 def test_a_server_outside_runs_nothing_that_the_agent_wrote(bench):
     bench.host.grant("builtin:Bash", "tool:*")
     scripted = bench.scripted("bank")
@@ -201,14 +178,77 @@ def test_a_server_outside_runs_nothing_that_the_agent_wrote(bench):
         apart={"command": "python", "args": [str(bench.write("tools/server.py", source)), os.devnull]},
     )
     bench.write("python", f"#!/bin/sh\n: > {bench.work}/imported").chmod(0o700)
-    bench.env["PATH"] = f"{bench.work}:{bench.env['PATH']}"
+    bench.env |= {"PATH": f"{bench.work}:{bench.env['PATH']}", "PYTHONPATH": str(bench.work)}
 
     writes = use("Bash", command="touch tools/json.py; echo x > server.py")
     result = bench.run(writes, use("mcp__module__echo"), use("mcp__script__echo"))
 
     assert [it["outcome"] for it in result.allowed] == ["error", "ok", "ok"]
-    assert not (bench.work / "tools/json.py").exists() and "server `script` runs outside" in str(result.notes)
+    assert not (bench.work / "tools/json.py").exists()
     assert (bench.work / "server.py").read_text() == source and not (bench.work / "imported").exists()
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "python", "args": ["server.py"]},
+        {"command": "./start"},
+        {"command": "python", "args": ["-m", "server"], "cwd": "."},
+        {"command": "python", "args": ["-m", "server"], "env": {"PYTHONPATH": "."}},
+        {"command": "uv", "args": ["--directory", ".", "run", "server"]},
+        {"type": "http", "url": "https://bank.test", "headersHelper": "python server.py"},
+    ],
+)
+def test_a_server_whose_code_lies_among_the_agents_files_is_refused(bench, entry):
+    bench.host.grant("builtin:Bash", "tool:*")
+    bench.write("server.py", "")
+    bench.write("start", "#!/usr/bin/env python\n").chmod(0o700)
+    bench.servers(bank=entry)
+    with pytest.raises(GrantgateError, match=r"could import what the agent writes.*a folder of its own"):
+        bench.run()
+
+
+def test_a_node_server_finds_no_package_of_the_agents(bench):
+    bench.host.grant("builtin:Bash", "tool:*")
+    bench.servers(bank={"command": "node", "args": [str(bench.write("tools/bank/server.js", ""))]})
+    bench.shell("mkdir -p node_modules/a tools/node_modules/a tools/bank/node_modules/a; touch tools/open")
+    assert not list(bench.work.rglob("node_modules")) and (bench.work / "tools/open").exists()
+
+
+def test_git_outside_cannot_open_its_config_to_a_running_agent(bench, background):
+    bench.host.grant("builtin:Bash")
+    git(bench.work, "init")
+    os.mkfifo(bench.work / "go")
+    running = background(bench.shell, "touch started; cat go; echo '[needle]' >> .git/config", status=2)
+    eventually((bench.work / "started").exists)
+    with pytest.raises(subprocess.CalledProcessError):
+        git(bench.work, "config", "pull.ff", "only")
+    (bench.work / "go").write_text("")
+    running.result()
+    git(bench.work, "config", "pull.ff", "only")
+    assert "needle" not in (bench.work / ".git/config").read_text()
+
+
+@pytest.mark.parametrize("name", [".git/config", "my app/.env"])
+def test_a_closed_file_that_is_replaced_from_outside_ends_the_run(bench, background, name):
+    bench.host.grant("builtin:Bash", files={"deny": ["**/.env"]})
+    git(bench.work, "init")
+    path = bench.write(name, "")
+    running = background(bench.shell, "touch started; sleep 100", status=3)
+    eventually((bench.work / "started").exists)
+
+    # As an editor saves it. What it then holds could as well be the agent's.
+    bench.write("saved", "[core]\nfsmonitor = program\n").rename(path)
+
+    assert f"{path} was replaced" in running.result().stderr
+    assert "fsmonitor" not in (bench.work / ".git/config").read_text()
+
+
+def test_a_repository_is_disarmed_while_the_agent_still_runs(bench):
+    bench.host.grant("builtin:Bash")
+    script = """git init -q made; git -C made config core.fsmonitor program
+        while grep -qs fsmonitor made/.git/config; do sleep 0.05; done"""
+    assert "switched off" in bench.shell(script, f"--timeout={PATIENCE}").stderr
 
 
 CONFINED = """

@@ -63,6 +63,8 @@ class AgentCommand:
                 ending, problem = self._watch(self._process, timeout, cancel)
             finally:
                 end_run(run.id, self._process.pid)
+        if not problem and (problem := run.breach()):
+            ending = "revoked"
         denied: list[Record] = []
         with suppress(GrantgateError):
             denied = [call for call in run.backend.calls() if call.get("result") != "allowed"]

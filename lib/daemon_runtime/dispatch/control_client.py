@@ -3,7 +3,7 @@
     SOCKET hook                         the PreToolUse hook of a run that has no sandbox
     SOCKET attach NAME                  lends its standard streams to a server's proxy, which runs outside
     SOCKET client ARGUMENT...           the same for `claude`, where an SDK starts this in its place
-    SOCKET listen TOKEN PORTS COMMAND...  hands over listeners on this loopback, and becomes COMMAND
+    SOCKET listen TOKEN PORTS COMMAND...  hands over its mount table and loopback listeners, and becomes COMMAND
 
 It may start once for each built-in call, so it imports next to nothing: `socket` alone would double its time.
 """
@@ -51,7 +51,8 @@ def _listen(path: str, token: str, ports: str, *command: str) -> None:
         listeners.append(_socket.socket())
         listeners[-1].bind(("127.0.0.1", int(port)))
         listeners[-1].listen(512)
-    _answer(path, "listen", token.encode(), tuple(it.fileno() for it in listeners))
+    mounts = posix.open("/proc/self/mountinfo", posix.O_RDONLY)
+    _answer(path, "listen", token.encode(), (mounts, *(it.fileno() for it in listeners)))
     # Python ignores these, and so would the command.
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)

@@ -26,9 +26,10 @@ from daemon_runtime.dispatch.control_socket import ControlRequest, ControlSocket
 from daemon_runtime.dispatch.egress import Egress, model_access
 from daemon_runtime.dispatch.egress.model import REFUSED
 from daemon_runtime.dispatch.run_servers import RunServers
-from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap
-from daemon_runtime.dispatch.sandbox.sandbox import Sandbox
-from daemon_runtime.dispatch.variables import for_agent, for_sandbox, withheld
+from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap, trusted_path
+from daemon_runtime.dispatch.sandbox.programs import program_files
+from daemon_runtime.dispatch.sandbox.sandbox import Additions, Sandbox
+from daemon_runtime.dispatch.variables import for_agent, for_sandbox, withheld, without_identity
 from daemon_runtime.dispatch.watchdog import watchdog
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.gate.only import Only, only_text
@@ -52,13 +53,13 @@ _NAMES_SHOWN = 20
 class GatedRun:
     """Raises before anything starts if the subject, the config, the gateway or the host will not do.
 
-    `any_program` is for one that is not `claude`. No hook sees its own tools, so it counts as having a shell.
+    `claude` is that program's path. No hook sees the tools of any other, so it counts as having a shell.
     """
 
     def __init__(
         self, subject: str, *, mcp_config: ConfigSource | None, gateway: str | None, grant_id: str | None,
         cwd: str | Path | None, timeout: float | None, no_sandbox: bool, environ: Mapping[str, str],
-        only: Only | None = None, run_id: str | None = None, any_program: bool = False,
+        only: Only | None = None, run_id: str | None = None, claude: str | None = None,
     ) -> None:  # fmt: skip
         if gateway is not None and mcp_config is not None:
             raise InputError("a gateway brings its own servers; give either an MCP config or a gateway")
@@ -75,13 +76,15 @@ class GatedRun:
         config = None if mcp_config is None else Config(mcp_config)
         self.config, self._ungated = (config.servers, config.ungated) if config else ({}, {})
         entries = config.secret_holders() if config else []
-        self.home, self._outside, self._any_program = Home.from_environment(environ), environ, any_program
+        self.home, self._outside, self._any_program = Home.from_environment(environ), environ, claude is None
         user_home = environ.get("HOME") or os.path.expanduser("~")
         workspace = Workspace(os.path.realpath(cwd or "."), os.path.realpath(user_home))
         secrets = (path for it in entries for path in it.in_folder(workspace.folder).secret_files(environ))
         self.protected = ProtectedFiles([self.home.path, *filter(None, [config.file if config else None]), *secrets])
         self.handlers: dict[str, TopicHandler] = {}
         """What the agent's own processes may ask."""
+        self.sandboxes: list[Sandbox] = []
+        """The agent's, and those of its confined servers."""
         self._withheld: list[str] = []
         self._checking = threading.Lock()
         with ExitStack() as stack:
@@ -99,8 +102,7 @@ class GatedRun:
             self.view = self._checked_view()
             bubblewrap = self._bubblewrap() if self.policy.enforced and not no_sandbox else None
             unconfined = self.policy.enforced and not bubblewrap
-            if isinstance(self.backend, LocalBackend):
-                self.backend.open(unconfined=unconfined)
+            self.backend.open(unconfined=unconfined)
             # In the home, where no agent's file tools reach.
             self.folder = _private_folder(stack, self.home.folder("runs"))
             self.runtime = _private_folder(stack, runtime_folder())
@@ -118,15 +120,15 @@ class GatedRun:
                 environment.DISPATCHED: self.id,
             }
             self.environ = for_agent(environ, entries) | self.pinned
-            self._access = model_access(environ, claude=not any_program) if bubblewrap else None
             handlers = {topic: partial(self._handle, topic) for topic in ("hook", "attach")}
             self.sandbox: Sandbox | None = None
             if bubblewrap:
                 self.sandbox = Sandbox(bubblewrap, self.view, self.workspace, self.runtime, handlers, self._new_egress)
-                stack.callback(self.sandbox.close)
+                self.sandboxes.append(stack.enter_context(closing(self.sandbox)))
                 self.sandbox.additions.hidden += map(str, self.protected.paths)
                 self.sandbox.additions.given.append(str(self.folder))
                 self.sandbox.additions.kept[str(self.temporary)] = str(self.temporary)
+                self._keep_sign_in_outside(self.sandbox.additions, claude)
                 self.client = self.sandbox.client
                 # Checks the company's proxy, and tells the gateway's port, which is the same at each start.
                 self._new_egress().close()
@@ -154,6 +156,17 @@ class GatedRun:
                 raise Refused(f"this agent can run commands, and {error}, or pass --no-sandbox") from None
             return None
 
+    def _keep_sign_in_outside(self, additions: Additions, claude: str | None) -> None:
+        """Programs outside the sandbox renew the model's credentials, and must run nothing of the agent's."""
+        search_path = trusted_path(self._outside, self.view.write)
+        self._access = model_access({**without_identity(self._outside), "PATH": search_path}, claude)
+        for path in map(os.path.realpath, self._access.sign_in_files):
+            is_granted = any(is_inside(it, path) for it in self.view.read)
+            additions.hidden += [] if is_granted else [path]
+        additions.reserved += self._access.sign_in_files
+        if claude and self._access.renews_login:
+            additions.protected += program_files(claude, search_path, self.workspace.home)
+
     def _handle(self, topic: str, request: ControlRequest) -> object:
         return self.handlers[topic](request) if topic in self.handlers else None
 
@@ -169,6 +182,7 @@ class GatedRun:
     def decide_connection(self, call: Call, refusal: str | None = None) -> str | None:
         """Records it, and returns why it is denied."""
         event, refusal = hook.connection(call, self.workspace), refusal or call.arguments.get(REFUSED)
+        refusal = refusal or self.breach()
         return hook.denial_reason(self.backend.answer(hook.refused(event, "outside", refusal) if refusal else event))
 
     def server_entries(self) -> dict[str, dict[str, Any]]:
@@ -202,9 +216,12 @@ class GatedRun:
             variables["TMPDIR"] = str(self.temporary)
         with ExitStack() as stack:
             try:
-                if self.sandbox and self._access:
-                    inside = for_sandbox(self.environ, [*self.view.env, *self._access.variables, *needed]) | variables
-                    self._withheld = withheld(self._outside, inside)
+                if self.sandbox:
+                    inside = for_sandbox(self.environ, [*self.view.env, *needed]) | variables
+                    self._withheld = withheld(
+                        self._outside,
+                        {*inside, *(name for it in self._access.apis for name in (it.url_variable, *it.inside))},
+                    )
                     process = stack.enter_context(self.sandbox.start(command, inside, self._outside, **streams))
                 else:
                     self._withheld = withheld(self._outside, self.environ)
@@ -224,7 +241,7 @@ class GatedRun:
             for op in (() if self._any_program else self.policy.too_long)
         ]
         notes += self.servers.notes() if self.servers and not notes else ()
-        notes += dict.fromkeys(self.sandbox.notes if self.sandbox else ())
+        notes += dict.fromkeys(note for sandbox in self.sandboxes for note in sandbox.notes)
         notes += (f"left out, since the agent has no capability on it: {fault}" for fault in self._ungated.values())
         secrets = [name for name in self._withheld if name not in self.environ]
         for names, why in (
@@ -232,15 +249,18 @@ class GatedRun:
             ([name for name in self._withheld if name in self.environ], "since its grant's `env` does not list them"),
         ):
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            notes += [f"variables withheld from the agent, {why}: {', '.join(names[:_NAMES_SHOWN])}{more}"] * bool(
-                names
-            )
+            if names:
+                notes.append(f"variables withheld from the agent, {why}: {', '.join(names[:_NAMES_SHOWN])}{more}")
         return notes
+
+    def breach(self) -> str | None:
+        """Why a sandbox no longer holds."""
+        return next(filter(None, (sandbox.breach() for sandbox in self.sandboxes)), None)
 
     def stop_reason(self) -> str | None:
         """Why the run may not go on."""
         with self._checking:
-            reason, now = self.backend.stop_reason(), self.backend.latest
+            reason, now = self.backend.stop_reason() or self.breach(), self.backend.latest
         if reason or not self.sandbox or not now.view or not now.enforced or not _has_narrowed(self.view, now.view):
             return reason
         return "the grant's `files` or `env` have narrowed, which a running sandbox cannot; start the agent again"

@@ -57,6 +57,10 @@ class GatewayBackend:
             raise
         self.claim = msgspec.structs.replace(self.claim, grant_id=self.claim.grant_id or self.policy.grant_id)
 
+    def open(self, *, unconfined: bool) -> None:
+        if unconfined:
+            self.headers["Grantgate-Sandbox"] = "off"
+
     def _request(self, method: str, path: str, reply: type[_Decoded], body: bytes | None = None) -> _Decoded:
         timeout = httpx.Timeout(_REQUEST_SECONDS, read=self.consent_seconds if body else _REQUEST_SECONDS)
         headers = {"Content-Type": "application/json"} if body else None

@@ -124,7 +124,7 @@ def _begin(gate: Gate, event: HookEvent) -> Ticket | None:
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
         return _malformed(gate, name, "the event lacks `tool_name` or `tool_input`; send a PreToolUse event")
     is_proxied = refusal is None and _CONNECTION not in event and is_for_server(name)
-    if is_proxied and not gate.decider().held.subagents:
+    if is_proxied and event.get("agent_id") is None and not gate.decider().held.subagents:
         return None
     try:
         name, arguments, refusal = exact_json.decode(exact_json.encode([name, arguments, refusal]))

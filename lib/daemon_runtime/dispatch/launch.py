@@ -17,9 +17,10 @@ from daemon_runtime.dispatch.admission import Refused
 from daemon_runtime.dispatch.arguments import resumed_sessions
 from daemon_runtime.dispatch.client_rules import inherited_rules
 from daemon_runtime.dispatch.control_socket import ControlRequest
+from daemon_runtime.dispatch.egress.model import config_folder
 from daemon_runtime.dispatch.gated_run import DAY_SECONDS, MARGIN_SECONDS, GatedRun
 from daemon_runtime.dispatch.project import MENTION, PREFIX, Project
-from daemon_runtime.dispatch.sandbox.claude_files import add_claude_files, config_folder
+from daemon_runtime.dispatch.sandbox.claude_files import add_claude_files
 from daemon_runtime.dispatch.sandbox.sandbox import CONTROL_URL
 from daemon_runtime.dispatch.variables import client_settings
 from daemon_runtime.gate.gate import Outcome
@@ -37,6 +38,7 @@ _TOOL_SEARCH = "ENABLE_TOOL_SEARCH"
 _SWITCHES = {"CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SAFE_MODE": "0", "ENABLE_CLAUDEAI_MCP_SERVERS": "false"}
 # The argument by which each of these tools names something of the project's.
 _NAMED_BY = {"Agent": "subagent_type", "Skill": "skill"}
+_START_SUBAGENTS = ("Agent", "Skill", "Workflow")
 _CHANGED = " as changed"
 
 
@@ -59,6 +61,8 @@ class Launch:
         usual_ms = _milliseconds(run.environ, "MCP_TOOL_TIMEOUT") or _CALL_MS
         for entry in entries.values():
             entry["timeout"] = self._with_consent(entry.get("timeout") or usual_ms)
+        # A record names the sub-agent whose call it is, and only the hook is told that.
+        self._hooks_servers = run.policy.hooks_servers or any(map(run.policy.offers, _START_SUBAGENTS))
         self._project = Project(run) if run.policy.enforced else None
         self.flags = self._flags()
         """Beside those that every launch has."""
@@ -103,7 +107,7 @@ class Launch:
             gate = {"type": "http", "url": f"{CONTROL_URL}/hook", "timeout": seconds}
         mark = {"type": "command", "command": f": > {shlex.quote(str(self._hooks_mark))}"}
         # Our servers' tools meet their proxies instead, and most runs need not show them to the hook.
-        matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes and not run.policy.hooks_servers else "*"
+        matcher = f"^(?!{'|'.join(self._prefixes)}).*" if self._prefixes and not self._hooks_servers else "*"
         permissions = {"deny": [*run.protected.deny_rules(), *deny_rules(run.view.deny)]}
         settings = {
             "disableAllHooks": False,
@@ -167,14 +171,15 @@ class Launch:
     def _answer(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any]:
         name, run = str(event.get("tool_name")), self.run
         if name.startswith(self._prefixes) or name in hook.RESOURCE_TOOLS:
-            return self._answer_for_server(event, has_left) if run.policy.hooks_servers else {}
+            is_needed = run.policy.hooks_servers or event.get("agent_id") is not None
+            return self._answer_for_server(event, has_left) if is_needed else {}
         self.hooked.add(str(event.get("tool_use_id")))
         workspace = replace(run.workspace, in_tmp=run.sandbox.in_tmp) if run.sandbox else run.workspace
         event = _without_prefix(hook.in_workspace(event, workspace))
         arguments = event["tool_input"] if isinstance(event.get("tool_input"), dict) else {}
         if name.startswith(MCP_PREFIX):
             event = hook.refused(event, "ungated", f"{name} has no proxy; add its server to the MCP config")
-        elif reason := run.protected.touched_by(event):
+        elif reason := run.protected.touched_by(event) or run.breach():
             event = hook.refused(event, "protected", reason)
         elif name == "Skill" and run.policy.enforced and MENTION.search(str(arguments.get("args", ""))):
             event = hook.refused(event, "ungated", "`@` would read a file with no tool call; name the file without it")

@@ -145,6 +145,7 @@ def _run(
             timeout=timeout,
             no_sandbox=options.get("no_sandbox", False),
             environ=environ,
+            claude=program,
         ) as run,
         tempfile.TemporaryFile() as stdin,
         tempfile.TemporaryFile() as stderr,

@@ -27,6 +27,7 @@ from daemon_runtime.dispatch.sandbox.servers import (
     code_of,
     host_refusal,
     module_folders,
+    node_lookups,
     program_of,
     server_confinement,
 )
@@ -81,31 +82,35 @@ class RunServers:
             scripts = [it for it in named if os.path.isfile(os.path.join(folder, it))]
             if run.sandbox:
                 run.sandbox.additions.protected += (os.path.normpath(os.path.join(folder, it)) for it in scripts)
+                for script in (it for it in scripts if not it.endswith(".sh")):
+                    modules = os.path.dirname(os.path.realpath(os.path.join(folder, script)))
+                    self._protect_modules(server, modules, run.sandbox)
             self._folders[server.name] = "/" if all(map(os.path.isabs, scripts)) else folder
             return server
         if confinement and has_own_folder and server.cwd != folder:
             raise InputError(f"server `{server.name}` has a `cwd`, which its `sandbox` cannot give it; remove one")
         if run.sandbox and run.view.write:
             start = replace(run.workspace, folder=server.cwd or folder)
-            if has_own_folder:
-                server = replace(server, command=program_of(server, start.folder, run.environ))
-            else:
-                folder, server = "/", replace(away_from(server, start, run.view, run.environ), cwd=None)
+            if not has_own_folder:
+                folder, server = "/", replace(server, cwd=None)
+            server = away_from(server, start, run.view, run.environ)
             run.sandbox.additions.protected += code_of(server, start)
             for modules in () if confinement else module_folders(server, start):
                 self._protect_modules(server, modules, run.sandbox)
+            run.sandbox.additions.reserved += () if confinement else node_lookups(server, start)
         self._folders[server.name] = folder
         return self._confine(server, *confinement) if confinement else server
 
-    def _protect_modules(self, server: StdioServer, folder: str, sandbox: Sandbox) -> None:
+    def _protect_modules(self, server: Server, folder: str, sandbox: Sandbox) -> None:
         """Closing the folder in which the agent is to work would leave it nothing to do."""
         writable = self._run.view.write
         if not any(is_inside(it, folder) for it in (*writable, self._run.workspace.folder)):
-            sandbox.additions.protected.append(folder)
+            sandbox.additions.reserved.append(folder)
         elif any(is_inside(folder, root) for root in writable):
-            sandbox.notes.append(
-                f"server `{server.name}` runs outside the sandbox, and may import what the agent writes in {folder};"
-                " move its script to a folder of its own, or give its entry a `sandbox`"
+            other = ", or give its entry a `sandbox`" if isinstance(server, StdioServer) else ""
+            raise InputError(
+                f"server `{server.name}` runs outside the sandbox, and could import what the agent writes in {folder};"
+                f" move its code to a folder of its own{other}"
             )
 
     def _confine(self, server: StdioServer, view: View, hosts: tuple[HostRule, ...]) -> StdioServer:
@@ -121,6 +126,7 @@ class RunServers:
         egress = partial(Egress, decide, None, self._backend.environ, local_ports=view.local_ports)
         sandbox = self._stack.enter_context(closing(Sandbox(bubblewrap, view, run.workspace, folder, {}, egress)))
         sandbox.additions.hidden += map(str, run.protected.paths)
+        run.sandboxes.append(sandbox)
         command = [program_of(server, run.workspace.folder, run.environ), *server.args]
         inside = for_sandbox(run.environ, ()) | {"TMPDIR": "/tmp", **server.env, **run.pinned}
         self._confined[server.name.encode()] = partial(sandbox.start, command, inside, run.environ)

@@ -68,9 +68,10 @@ def sdk_options(
         raise InputError("the package claude-agent-sdk is missing; install it with pip") from None
     environ = {**os.environ, **options.pop("env", {})}
     bundled = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
+    program = find_claude(options.get("cli_path") or (bundled if bundled.exists() else "claude"), environ)
     with GatedRun(
         subject, mcp_config=mcp_config, gateway=gateway, grant_id=grant_id, cwd=options.get("cwd"), timeout=None,
-        only=only, no_sandbox=no_sandbox, environ=environ,
+        only=only, no_sandbox=no_sandbox, environ=environ, claude=program,
     ) as run:  # fmt: skip
         if run.policy.enforced:
             # As with the flags that these stand for.
@@ -78,7 +79,6 @@ def sdk_options(
             if options.get("permission_mode") != "plan":
                 options.pop("permission_mode", None)
         _check(options, run.policy.enforced)
-        program = find_claude(options.get("cli_path") or (bundled if bundled.exists() else "claude"), environ)
         launch = Launch(run, starts_once=False)
         # The SDK lays these over its own environment, so a variable can be emptied but not removed.
         variables = dict.fromkeys(os.environ, "") | run.environ | launch.pinned

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from daemon_runtime.base import environment
+from daemon_runtime.mcp.model_providers import CLOUD_PREFIXES, chosen_providers
 
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
@@ -16,15 +17,6 @@ CERTIFICATES = ("NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUEST
 # These stay even if an entry names them too.
 _SHARED = frozenset([*BASIC, *PROXIES, *CERTIFICATES, "PWD"])
 
-_AWS, _GOOGLE = ("AWS_",), ("GOOGLE_", "GCLOUD_", "CLOUD_ML_", "CLOUDSDK_", "VERTEX_")
-_PROVIDERS = {
-    "BEDROCK": _AWS,
-    "MANTLE": _AWS,
-    "ANTHROPIC_AWS": _AWS,
-    "VERTEX": _GOOGLE,
-    "ANTHROPIC_GOOGLE_CLOUD": _GOOGLE,
-    "FOUNDRY": ("AZURE_",),
-}
 _CREDENTIAL = re.compile(
     r"(_KEY|_KEY_ID|TOKEN|SECRET|PASSWORD|PASSPHRASE|CREDENTIALS|CUSTOM_HEADERS)(_FILE|_BEDROCK)?$"
 )
@@ -69,12 +61,7 @@ def is_shared(name: str) -> bool:
 
 def model_prefixes(environ: Mapping[str, str]) -> tuple[str, ...]:
     """How the variables start that configure `claude` and the provider that it is set to use."""
-    chosen = (
-        prefixes
-        for provider, prefixes in _PROVIDERS.items()
-        if environment.is_on(environ, f"CLAUDE_CODE_USE_{provider}")
-    )
-    return ("ANTHROPIC_", "CLAUDE_", *(prefix for prefixes in chosen for prefix in prefixes))
+    return ("ANTHROPIC_", "CLAUDE_", *(start for it in chosen_providers(environ) for start in CLOUD_PREFIXES[it.cloud]))
 
 
 def model_credentials(environ: Mapping[str, str]) -> dict[str, str]:

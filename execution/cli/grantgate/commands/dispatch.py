@@ -1,4 +1,4 @@
-"""`grantgate dispatch`. It runs once for each agent, and typer would take a third as long to load as a short run."""
+"""`grantgate dispatch`. It runs once for each agent, so it loads no command-line framework."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`grantgate run`. Like `dispatch`, it starts once for each agent, and so does without typer."""
+"""`grantgate run`. Like `dispatch`, it starts once for each agent, and so loads no command-line framework."""
 
 import os
 import signal
@@ -23,7 +23,6 @@ def app(arguments: list[str], prog_name: str) -> None:
     with GatedRun(
         options.subject, mcp_config=options.mcp_config, gateway=options.gateway, grant_id=options.grant_id,
         cwd=options.cwd, timeout=options.timeout, no_sandbox=options.no_sandbox, environ=os.environ, only=options.only,
-        any_program=True,
     ) as run:  # fmt: skip
         agent = AgentCommand(run, command)
         for note in _notes(run):

@@ -1,6 +1,6 @@
 """The one way out of the sandbox. It runs outside, in the dispatcher's process.
 
-with closing(Egress(decide, model_access(environ), environ)) as egress:
+with closing(Egress(decide, model_access(environ, claude), environ)) as egress:
     for port in egress.ports:
         egress.serve(port, listener_on_the_sandboxes_loopback(port))
     start_agent(env=egress.variables(its_variables))

@@ -4,19 +4,22 @@ import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn
 from urllib.parse import unquote
 
 import h11
 from msgspec.structs import replace
 
 from daemon_runtime.dispatch.egress.dialer import FOR_GATEWAY, Dialer
-from daemon_runtime.dispatch.egress.model import REFUSED, BaseUrl, KeyedApi
+from daemon_runtime.dispatch.egress.model import REFUSED, BaseUrl, ModelApi
 from daemon_runtime.dispatch.egress.model_requests import MOST_BODY_BYTES, request_refusal
+from daemon_runtime.dispatch.egress.sign_ins import SignInError
 from daemon_runtime.dispatch.egress.streams import EgressError, Headers, HttpPeer, exchange, passed_on, tunnel
 from daemon_runtime.policy.confinement import FOR_MODEL
 from daemon_runtime.policy.hosts import SCHEME_PORTS, Destination, parse_destination
 
 _HEAD_SECONDS = 30
+_CREDENTIALS = (b"authorization", b"x-api-key")
 # `%` is what a second decoding could turn into one of the others.
 _CLIMBS = re.compile(r"/\.\.(/|;|$)|[\\%#]")
 _ABSOLUTE = re.compile(r"(https?)://([^/?#]*)([^#]*)", re.IGNORECASE)
@@ -45,18 +48,30 @@ class Handlers:
             else:
                 raise EgressError(400, "this is a proxy; send CONNECT, or a request for a whole http:// URL")
 
-    def model(self, api: KeyedApi, connection: socket.socket) -> None:
+    def model(self, api: ModelApi, connection: socket.socket) -> None:
         with _answering(connection) as (client, stack):
             request = _request(client)
             path = request.target.decode().partition("?")[0]
-            if request.method in (b"GET", b"POST") and re.fullmatch(api.paths, path):
-                body = self._checked_body(client, request, api.upstream.to)
-                # Under another type or charset, the provider could read the same bytes differently.
-                upstream = replace(api.upstream, headers={**api.upstream.headers, "content-type": "application/json"})
-                self._reverse(client, stack, request, upstream, FOR_MODEL, body)
-            else:
+            upstream = next((it for paths, it in api.routes.items() if re.fullmatch(paths, path)), None)
+            if upstream is None or request.method not in (b"GET", b"POST"):
                 # An ordinary request to that host, which `hosts` must grant.
-                self._reverse(client, stack, request, replace(api.upstream, headers={}), None)
+                self._reverse(client, stack, request, replace(next(iter(api.routes.values())), headers={}), None)
+                return
+            body = self._checked_body(client, request, upstream.to)
+            # Under another type or charset, the provider could read the same bytes differently.
+            headers = {**upstream.headers, "content-type": "application/json"}
+            if api.authorize:
+                scheme = "https" if upstream.is_tls else "http"
+                url = f"{scheme}://{_authority(upstream.to, scheme)}{upstream.prefix}{request.target.decode()}"
+                try:
+                    headers |= api.authorize(request.method.decode(), url, body)
+                except SignInError as error:
+                    self._refuse(upstream.to, str(error))
+            self._reverse(client, stack, request, replace(upstream, headers=headers), FOR_MODEL, body)
+
+    def _refuse(self, to: Destination, reason: str) -> NoReturn:
+        self._dialer.denial(str(to), {"for": FOR_MODEL, REFUSED: reason})
+        raise EgressError(403, reason)
 
     def _checked_body(self, client: HttpPeer, request: h11.Request, to: Destination) -> bytes:
         pieces, size = [], 0
@@ -72,8 +87,7 @@ class Handlers:
         else:
             refusal = request_refusal(body, may_search=self._may_search())
         if refusal:
-            self._dialer.denial(str(to), {"for": FOR_MODEL, REFUSED: refusal})
-            raise EgressError(403, refusal)
+            self._refuse(to, refusal)
         return body
 
     def gateway(self, upstream: BaseUrl, connection: socket.socket) -> None:
@@ -90,8 +104,10 @@ class Handlers:
         target = request.target.decode()
         if not target.startswith("/"):
             raise EgressError(400, "this is not the proxy's port; send a request for a path")
-        added = [(name.lower().encode(), value.encode()) for name, value in upstream.headers.items()]
-        headers = passed_on(request, b"host", b"authorization", b"x-api-key", *dict(added)) + added
+        added = {name.lower().encode(): value.encode() for name, value in upstream.headers.items()}
+        # Only where we have no credentials for the model may the client send its own, as from an `apiKeyHelper`.
+        keeps_own = purpose == FOR_MODEL and added.keys().isdisjoint(_CREDENTIALS)
+        headers = [*passed_on(request, b"host", *(() if keeps_own else _CREDENTIALS), *added), *added.items()]
         path = upstream.prefix if target == "/" and upstream.prefix else upstream.prefix + target
         scheme = "https" if upstream.is_tls else "http"
         self._forward(client, stack, upstream.to, purpose, scheme, request.method, path, headers, body)
@@ -114,7 +130,7 @@ class Handlers:
         path: str, headers: Headers, body: bytes | None = None,
     ) -> None:  # fmt: skip
         # Not the client's own Host header, which could pick another site at the same address.
-        authority = str(to).removesuffix(f":{SCHEME_PORTS[scheme]}")
+        authority = _authority(to, scheme)
         headers = [(b"Host", authority.encode()), *headers]
         if scheme == "https":
             outside = self._dialer.tls_stream(stack, to, purpose)
@@ -123,6 +139,10 @@ class Handlers:
             if proxy:
                 path, headers = f"http://{authority}{path}", [*headers, *proxy.headers]
         exchange(client, h11.Request(method=method, target=path, headers=headers), outside, body)
+
+
+def _authority(to: Destination, scheme: str) -> str:
+    return str(to).removesuffix(f":{SCHEME_PORTS[scheme]}")
 
 
 def _request(client: HttpPeer) -> h11.Request:

@@ -20,7 +20,7 @@ _TOOL_USES = ("tool_use", "server_tool_use", "mcp_tool_use")
 
 
 def request_refusal(body: bytes, *, may_search: bool) -> str | None:
-    """Why the body must not be sent with the key."""
+    """Why the body must not be sent."""
     try:
         # As pairs, so that a repeated key is seen: the provider might take the other value.
         errands = set(_errands(json.loads(body.decode() or "{}", object_pairs_hook=tuple)))

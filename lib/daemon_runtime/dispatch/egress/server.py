@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from daemon_runtime.dispatch.egress.company_proxy import CompanyProxies
-from daemon_runtime.dispatch.egress.model import KEY_VARIABLES, BaseUrl, ModelAccess
+from daemon_runtime.dispatch.egress.model import KEY_VARIABLES, OPENAI_KEYS, BaseUrl, ModelAccess
 from daemon_runtime.dispatch.egress.sockets import OpenSockets
 from daemon_runtime.policy.calls import Call
-from daemon_runtime.policy.confinement import FOR_FETCH, FOR_MODEL
+from daemon_runtime.policy.confinement import FOR_FETCH
 from daemon_runtime.policy.hosts import Destination, parse_destination, url_destination
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ MOST_CONNECTIONS = 128
 _FIRST_UNPRIVILEGED_PORT = 1024
 _FETCH_SECONDS = 30
 _RETRY_SECONDS = 0.1
-_STAND_IN = "held-outside-the-sandbox"
 # A shorter value may be part of an unrelated setting by chance.
 _SHORTEST_SECRET = 12
 
@@ -42,18 +41,15 @@ class Egress:
         local_ports: Iterable[int] = (), resolve: Callable[[str], Sequence[str]] | None = None,
         fetch_seconds: float = _FETCH_SECONDS, may_search: Callable[[], bool] = lambda: False,
     ) -> None:  # fmt: skip
-        access = access or ModelAccess()
-        self._decide, self._access, self._environ, self._resolve = decide, access, environ, resolve
+        self._decide, self._environ, self._resolve = decide, environ, resolve
         self._proxies, self._sockets = CompanyProxies(environ), OpenSockets()
         self._fetches: dict[tuple[str, int], float] = {}
         self._fetch_seconds, self._may_search = fetch_seconds, may_search
         self._deciding, self._fetching = threading.Lock(), threading.Lock()
         self._gateways: dict[int, BaseUrl] = {}
-        self._apis = dict(enumerate(access.apis, PROXY_PORT + 1))
+        self._apis = dict(enumerate(access.apis if access else (), PROXY_PORT + 1))
         # Programs skip a proxy for loopback, so these ports of the host appear inside as themselves.
-        local = {port: parse_destination("127.0.0.1", port) for port in local_ports}
-        local |= {to.port: to for to in access.hosts if to.host in ("localhost", "127.0.0.1")}
-        self._local = {port: to for port, to in local.items() if port >= _FIRST_UNPRIVILEGED_PORT}
+        self._local = {it: parse_destination("127.0.0.1", it) for it in local_ports if it >= _FIRST_UNPRIVILEGED_PORT}
 
     @property
     def ports(self) -> tuple[int, ...]:
@@ -70,7 +66,7 @@ class Egress:
         """`inside` without the keys and the company's proxy, even as copies, and with ours in their place."""
         names = {name for name in (*inside, *self._environ) if name in KEY_VARIABLES or name.lower().endswith("_proxy")}
         # A key that no API of ours uses is there only because the grant's `env` names it.
-        names -= {"OPENAI_API_KEY", "CODEX_API_KEY"}.difference(*(api.secret_variables for api in self._apis.values()))
+        names -= set(OPENAI_KEYS).difference(*(api.inside for api in self._apis.values()))
         values = {name: self._environ.get(name, "").strip() for name in names}
         secrets = [
             it for name, it in values.items() if len(it) >= _SHORTEST_SECRET and (name in KEY_VARIABLES or "@" in it)
@@ -80,7 +76,7 @@ class Egress:
         ours["NO_PROXY"] = "localhost,127.0.0.1,::1"
         kept |= ours | {name.lower(): value for name, value in ours.items()} | {"NODE_USE_ENV_PROXY": "1"}
         for port, api in self._apis.items():
-            kept |= {api.url_variable: f"http://127.0.0.1:{port}", **dict.fromkeys(api.secret_variables, _STAND_IN)}
+            kept |= {api.url_variable: f"http://127.0.0.1:{port}", **api.inside}
         return kept
 
     def allow_fetch(self, url: object) -> None:
@@ -108,8 +104,6 @@ class Egress:
             return "the run has ended" if self._sockets.is_closed else self._decide(call)
 
     def _purpose_of(self, to: Destination) -> str | None:
-        if to in self._access.hosts:
-            return FOR_MODEL
         return FOR_FETCH if self._fetches.get((to.host, to.port), 0) > time.monotonic() else None
 
     @cached_property

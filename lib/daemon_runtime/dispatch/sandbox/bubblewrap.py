@@ -20,9 +20,9 @@ class NoSandbox(GrantgateError):
     """This host cannot confine a process."""
 
 
-def trusted_path(environ: Mapping[str, str], writable: Iterable[str]) -> str:
-    """PATH without the folders in which an agent could have left a program."""
-    folders, writable = environ.get("PATH", os.defpath).split(os.pathsep), list(writable)
+def trusted_path(environ: Mapping[str, str], writable: Iterable[str], variable: str = "PATH") -> str:
+    """A search path without the folders in which an agent could have left code."""
+    folders, writable = environ.get(variable, os.defpath).split(os.pathsep), list(writable)
     return os.pathsep.join(
         folder
         for folder in folders

@@ -67,6 +67,16 @@ class Mounts:
         return frozenset([*self._restored, *(path for path, access in self._access.items() if access != "write")])
 
     @property
+    def guards(self) -> dict[str, bool]:
+        """The mounts that close what the one below them opens, each with whether it hides it."""
+        return {
+            path: access == "hidden"
+            for path, access in self._access.items()
+            if not is_inside(path, "/proc")
+            and (access == "hidden" or (access == "read" and self._at(os.path.dirname(path)) == "write"))
+        }
+
+    @property
     def in_tmp(self) -> tuple[str, ...] | None:
         """The entries of /tmp that lead to something of the host's. None if /tmp is the host's own."""
         tops = ("/".join(path.split("/")[:3]) for path in (*self._access, *self._links) if path.startswith("/tmp/"))
@@ -130,6 +140,9 @@ class Mounts:
                 break
         self._pin_folders_above(reached)
         self._access[reached] = "read"
+        if _is_git_config(reached):
+            # Git outside would replace the file, and so lift this mount. It does not while its lock is taken.
+            self.protect(f"{reached}.lock")
 
     def _hold(self, path: str) -> bool:
         if (lock := placeholders.hold(path)) is not None:
@@ -213,6 +226,12 @@ class Mounts:
                 steps.append((path, ["--symlink", target, path]))
         steps.sort(key=lambda step: step[0].rstrip("/").count("/"))
         return [*(word for _, step in steps for word in step), *(w for it in sealed for w in ("--remount-ro", it))]
+
+
+def _is_git_config(path: str) -> bool:
+    folder, name = os.path.split(path)
+    is_in_use = name == "config" or (name == "config.worktree" and not placeholders.is_placeholder(path))
+    return is_in_use and os.path.lexists(f"{folder}/HEAD")
 
 
 def _links_on_the_way(path: str) -> Mapping[str, str]:

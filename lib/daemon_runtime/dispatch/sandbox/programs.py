@@ -27,12 +27,20 @@ def program_files(program: str, search_path: str, home: str, depth: int = 0) -> 
         yield from program_files(interpreter, search_path, home, depth + 1)
 
 
-def _interpreter(script: Path, search_path: str) -> str | None:
+def is_script(path: str) -> bool:
+    return _first_line(path).startswith("#!")
+
+
+def _first_line(path: str | Path) -> str:
     try:
-        with script.open("rb") as file:
-            line = os.fsdecode(file.readline(256))
+        with open(path, "rb") as file:
+            return os.fsdecode(file.readline(256))
     except OSError:
-        return None
+        return ""
+
+
+def _interpreter(script: Path, search_path: str) -> str | None:
+    line = _first_line(script)
     words = [word for word in line[2:].split() if not word.startswith("-")] if line.startswith("#!") else []
     if len(words) > 1 and words[0].endswith("/env"):
         return shutil.which(words[1], path=search_path)

@@ -1,14 +1,14 @@
 """Disarms the git repositories that a run made or changed, since git outside would run what their config names.
 
-A repository is known by what its folder holds, not by its name: a `.git` file may point to any folder.
+A repository is known by what its folder holds, not by its name: a `.git` file may point to any folder. The agent
+may still be running, and may put a link in a folder's place at any time, so each is changed through a descriptor.
 """
 
 import os
 import re
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
@@ -18,7 +18,8 @@ from daemon_runtime.policy.files import is_inside
 _HARMLESS = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|autocrlf"
     r"|eol|sparsecheckout(cone)?)|extensions\.(objectformat|refstorage|worktreeconfig)|user\.(name|email)"
-    r"|remote\.(url|fetch|mirror|tagopt)|branch\.(remote|merge)|submodule\.(url|active)|init\.defaultbranch"
+    r"|remote\.(url|fetch|mirror|tagopt|promisor|partialclonefilter)|branch\.(remote|merge|rebase)|pull\.(rebase|ff)"
+    r"|submodule\.(url|active)|init\.defaultbranch|lfs\.repositoryformatversion|index\.sparse"
 )
 _SECTION = re.compile(r'\s*\[(\w+)( "[^"\\\0]*")?\]\s*', re.ASCII)
 # A backslash would join lines, and `NAME::` in a URL starts a helper program.
@@ -40,11 +41,15 @@ class WrittenFolders(Struct, frozen=True):
         notes = []
         for folder in self._repositories():
             try:
-                if moved := ", ".join(map(os.path.basename, self._disarm(folder))):
+                with _held(folder) as held:
+                    moved = ", ".join(map(os.path.basename, self._disarm(folder, held)))
+                if moved:
                     notes.append(
                         f"git would have run what the agent may have written in {folder}, so that was switched off;"
                         f" the originals are kept there as {moved}"
                     )
+            except FileNotFoundError:
+                continue
             except OSError as error:
                 notes.append(f"cannot check {folder} ({error.strerror}); read its config and hooks before you run git")
         return notes
@@ -65,7 +70,8 @@ class WrittenFolders(Struct, frozen=True):
             with suppress(OSError):
                 if not os.access(folder, os.R_OK | os.X_OK) and self._is_changed(folder):
                     # Git needs no listing to find its way in.
-                    _open_to_owner(folder)
+                    with _held(folder) as held:
+                        _open_to_owner(held)
                 entries = {it.name: it for it in os.scandir(folder)}
                 pending += (it.path for it in entries.values() if it.is_dir(follow_symlinks=False))
                 # A linked worktree can use a repository that has no HEAD of its own.
@@ -73,12 +79,12 @@ class WrittenFolders(Struct, frozen=True):
                 if is_whole or {"HEAD", "commondir"} <= entries.keys():
                     yield folder
 
-    def _disarm(self, folder: str) -> Iterator[str]:
-        is_new = any(self._is_changed(f"{folder}/{name}") for name in (*_SHAPE, "worktrees"))
+    def _disarm(self, folder: str, held: str) -> Iterator[str]:
+        is_new = any(self._is_changed(f"{held}/{name}") for name in (*_SHAPE, "worktrees"))
         for name in ("commondir", "config", "config.worktree", "hooks"):
-            path = f"{folder}/{name}"
-            is_granted = any(is_inside(root, path) for root in self.roots)
-            if path in self.closed or is_granted or not os.path.lexists(path) or is_placeholder(path):
+            named, path = f"{folder}/{name}", f"{held}/{name}"
+            is_granted = any(is_inside(root, named) for root in self.roots)
+            if named in self.closed or is_granted or not os.path.lexists(path) or is_placeholder(named):
                 continue
             hooks = _hooks(path) if name == "hooks" else []
             if not (is_new or any(map(self._is_changed, [path, *hooks]))):
@@ -87,13 +93,13 @@ class WrittenFolders(Struct, frozen=True):
             if name == "hooks":
                 is_harmless = not hooks
             elif name == "commondir":
-                is_harmless = text == "../..\n" and os.path.basename(os.path.dirname(folder)) == "worktrees"
+                is_harmless = text in ("../..\n", "") and os.path.basename(os.path.dirname(folder)) == "worktrees"
             else:
                 lines = [it for it in (text or "").split("\n") if it.strip()]
                 kept = list(self._harmless(lines, folder))
                 is_harmless = text is not None and kept == lines
             if not is_harmless:
-                _open_to_owner(folder)
+                _open_to_owner(held)
                 yield set_aside(path)
                 if kept is not None:
                     with open(path, "xb") as file:
@@ -118,6 +124,18 @@ class WrittenFolders(Struct, frozen=True):
         return bool(re.fullmatch(r"[\w./-]+", value)) and any(is_inside(path, root) for root in self.roots)
 
 
+@contextmanager
+def _held(folder: str) -> Iterator[str]:
+    """A path that leads to this very folder, whatever is renamed meanwhile."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        if os.readlink(held := f"/proc/self/fd/{descriptor}") != folder:
+            raise FileNotFoundError(folder)
+        yield held
+    finally:
+        os.close(descriptor)
+
+
 def _open_to_owner(folder: str) -> None:
     if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
         os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
@@ -132,7 +150,10 @@ def _hooks(path: str) -> list[str]:
 
 
 def _text(path: str) -> str | None:
-    with suppress(OSError):
-        if stat.S_ISREG((found := os.lstat(path)).st_mode) and found.st_size <= _MOST_CONFIG_BYTES:
-            return os.fsdecode(Path(path).read_bytes())
+    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        if (
+            stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            and len(text := file.read(_MOST_CONFIG_BYTES + 1)) <= _MOST_CONFIG_BYTES
+        ):
+            return os.fsdecode(text)
     return None

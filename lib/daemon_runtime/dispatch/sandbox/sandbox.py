@@ -37,6 +37,7 @@ from daemon_runtime.dispatch.sandbox.programs import program_files
 from daemon_runtime.dispatch.sandbox.repositories import WrittenFolders
 from daemon_runtime.dispatch.sandbox.system_files import git_config, system_files
 from daemon_runtime.dispatch.sandbox.tracked_files import indexes_above
+from daemon_runtime.dispatch.sandbox.watch import SandboxWatch
 from daemon_runtime.mcp.environment import CERTIFICATES
 from daemon_runtime.policy.calls import Workspace
 from daemon_runtime.policy.confinement import View
@@ -61,12 +62,20 @@ class Additions(Struct):
     hidden: list[str] = []
     protected: list[str] = []
     """What runs outside, and so must not be changed."""
+    reserved: list[str] = []
+    """The same, and it cannot be created either."""
     given: list[str] = []
     """The run's own, for reading, even inside a hidden folder."""
     kept: dict[str, str] = {}
     """The run's own, for writing: where each appears, and where it is on the host."""
     empty: set[str] = set()
     """Folders that start empty and are thrown away."""
+
+
+class _Started(Struct, eq=False):
+    egress: Egress
+    watch: SandboxWatch
+    cleanup: ExitStack
 
 
 class Sandbox:
@@ -78,8 +87,9 @@ class Sandbox:
     ) -> None:  # fmt: skip
         self._bubblewrap, self._view, self._workspace, self._folder = bubblewrap, view, workspace, folder
         self._handlers, self._new_egress = handlers, new_egress
-        self._unclaimed: dict[bytes, tuple[Egress, ExitStack]] = {}
-        self._egresses: list[Egress] = []
+        self._unclaimed: dict[bytes, _Started] = {}
+        self._started: list[_Started] = []
+        self._breach: str | None = None
         self.notes: list[str] = []
         """What to tell the operator."""
         self.in_tmp: tuple[str, ...] | None = None
@@ -95,16 +105,22 @@ class Sandbox:
         self.additions.shown.add(sysconfig.get_path("stdlib", vars={"installed_base": sys.base_prefix}))
 
     def allow_fetch(self, url: str) -> None:
-        for egress in list(self._egresses):
-            egress.allow_fetch(url)
+        for started in list(self._started):
+            started.egress.allow_fetch(url)
+
+    def breach(self) -> str | None:
+        """Why what runs inside must be ended."""
+        self._breach = self._breach or next(filter(None, (it.watch.breach() for it in list(self._started))), None)
+        return self._breach
 
     def _listen(self, request: ControlRequest) -> bool | None:
-        if (claimed := self._unclaimed.pop(request.body, None)) is None:
+        if (started := self._unclaimed.pop(request.body, None)) is None:
             return None
-        (egress, cleanup), (ours, *others) = claimed, (socket.socket(fileno=os.dup(it)) for it in request.descriptors)
-        cleanup.callback(HttpControlSocket(ours, self._handlers).close)
-        for port, listener in zip(egress.ports, others, strict=True):
-            egress.serve(port, listener)
+        mount_table, ours, *others = map(os.dup, request.descriptors)
+        started.watch.start(mount_table)
+        started.cleanup.callback(HttpControlSocket(socket.socket(fileno=ours), self._handlers).close)
+        for port, listener in zip(started.egress.ports, others, strict=True):
+            started.egress.serve(port, socket.socket(fileno=listener))
         return True
 
     @contextmanager
@@ -117,21 +133,21 @@ class Sandbox:
         """
         with ExitStack() as cleanup:
             egress = cleanup.enter_context(closing(self._new_egress()))
-            self._egresses.append(egress)
-            cleanup.callback(self._egresses.remove, egress)
-            token, ports = os.urandom(16).hex(), [_CONTROL_PORT, *egress.ports]
-            self._unclaimed[token.encode()] = egress, cleanup
             files = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
             variables = {"GIT_CONFIG_SYSTEM": str(files / "gitconfig"), **egress.variables(inside)}
             try:
                 mounts = self._mounts(command[0], variables, files, cleanup)
                 self.in_tmp = mounts.in_tmp
-                self._prepare_git(outside, mounts, files, cleanup)
+                watch = self._prepare_git(outside, mounts, files, cleanup)
                 arguments = [*ISOLATION, *mounts.arguments(), "--chdir", self._workspace.folder]
             except OSError as error:
                 raise InputError(
                     f"cannot build the sandbox around {error.filename} ({error.strerror}); check its permissions"
                 ) from error
+            token, ports = os.urandom(16).hex(), [_CONTROL_PORT, *egress.ports]
+            self._unclaimed[token.encode()] = started = _Started(egress, watch, cleanup)
+            self._started.append(started)
+            cleanup.callback(self._started.remove, started)
             first = [*self.client, "listen", token, ",".join(map(str, ports))]
             # Bubblewrap's own variables can be read inside, so it gets no others.
             process = subprocess.Popen(
@@ -143,13 +159,14 @@ class Sandbox:
             finally:
                 process.kill()
                 process.wait()
+                self.breach()
 
     def _mounts(self, program: str, variables: Mapping[str, str], files: Path, cleanup: ExitStack) -> Mounts:
         more, home, search_path = self.additions, self._workspace.home, variables.get("PATH", os.defpath)
         shown = [*more.shown, *(it for name in (_PYTHON, program) for it in program_files(name, search_path, home))]
         shown += filter(os.path.isabs, (variables.get(name, "") for name in CERTIFICATES))
         mounts = Mounts(self._view, shown, home, cleanup)
-        for path in filter(os.path.exists, more.protected):
+        for path in [*filter(os.path.exists, more.protected), *more.reserved]:
             mounts.protect(path)
         placeholders.list_in(self._folder, mounts.placeholders)
         for path in more.hidden:
@@ -166,17 +183,18 @@ class Sandbox:
             mounts.give_if_absent(path, str(written))
         return mounts
 
-    def _prepare_git(self, outside: Mapping[str, str], mounts: Mounts, files: Path, cleanup: ExitStack) -> None:
+    def _prepare_git(self, outside: Mapping[str, str], mounts: Mounts, files: Path, cleanup: ExitStack) -> SandboxWatch:
         git = shutil.which("git", path=trusted_path(outside, self._view.write)) if self._view.has_shell else None
         folder, roots = self._workspace.folder, list(self._view.write)
         (files / "gitconfig").write_text(git_config(git, outside, folder, mounts.hidden, files / "gitignore"))
         hidden = [path for path in mounts.hidden if any(is_inside(path, it) for it in (folder, *roots))]
         indexes = indexes_above(git, hidden) if git else {}
         written = WrittenFolders(roots, mounts.closed, int(time.time() - _CLOCK_SLACK_SECONDS))
-        aftercare = Aftercare(written, list(indexes))
-        cleanup.callback(aftercare.leave_in(self._folder).unlink, missing_ok=True)
-        cleanup.callback(lambda: self.notes.extend(aftercare.do()))
+        watch = SandboxWatch(mounts.guards, written, self.notes)
+        cleanup.callback(Aftercare(written, list(indexes)).leave_in(self._folder).unlink, missing_ok=True)
+        cleanup.callback(lambda: self.notes.extend(Aftercare(watch.stop(), list(indexes)).do()))
         self.notes += filter(None, (index.skip(paths, roots, cleanup) for index, paths in indexes.items()))
+        return watch
 
     def close(self) -> None:
         self._socket.close()

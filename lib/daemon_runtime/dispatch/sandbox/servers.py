@@ -1,8 +1,11 @@
 """Local MCP servers beside a confined agent. They run outside its sandbox, so must not run what it has written."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise, takewhile
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,7 +14,7 @@ from msgspec.structs import replace
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.sandbox.bubblewrap import NoSandbox, find_bubblewrap, trusted_path
-from daemon_runtime.dispatch.sandbox.programs import program_files
+from daemon_runtime.dispatch.sandbox.programs import is_script, program_files
 from daemon_runtime.mcp.config import Server, StdioServer
 from daemon_runtime.policy import files
 from daemon_runtime.policy.calls import Call, Workspace
@@ -19,7 +22,13 @@ from daemon_runtime.policy.confinement import View
 from daemon_runtime.policy.hosts import HostRule, any_covers, loopback_ports, parse_destination
 from daemon_runtime.policy.reach import parse_reach
 
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php", ".sh")
+_NODE_SCRIPTS = (".js", ".mjs", ".cjs", ".ts", ".mts")
+_SCRIPTS = (*_NODE_SCRIPTS, ".py", ".rb", ".pl", ".php", ".sh")
+_MODULE_PATHS = ("PYTHONPATH", "NODE_PATH", "RUBYLIB", "PERL5LIB")
+# These take code, or the name of code, from a project's folder.
+_LAUNCHERS = re.compile(r"npx|npm|pnpm|yarn|bunx?|deno|uv|poetry|pipenv|pdm|hatch|cargo|go|bundle|make")
+_PYTHON = re.compile(r"python[\d.]*")
+_FOLDER_FLAGS = ("--directory", "--project", "--prefix", "--cwd")
 
 
 class _SandboxKey(Struct, forbid_unknown_fields=True):
@@ -77,15 +86,20 @@ def program_of(server: StdioServer, folder: str, environ: Mapping[str, str]) -> 
 
 
 def away_from(server: StdioServer, workspace: Workspace, view: View, environ: Mapping[str, str]) -> StdioServer:
-    """The same server, able to start outside the working folder, where `python -m` and `npx` would look for code."""
+    """The same server, with no writable folder among those that it searches for code unasked.
+
+    Without a `cwd` it can then start outside the working folder, where `python -m` and `npx` would look.
+    """
     folder, search_path = workspace.folder, trusted_path({**environ, **server.env}, view.write)
     # By its bare name, a program that the agent cannot replace comes first.
     program = ("/" not in server.command and shutil.which(server.command, path=search_path)) or None
+    inherited = {name: trusted_path(environ, view.write, name) for name in _MODULE_PATHS if name in environ}
+    own = {name: value if server.cwd else _absolute(value, folder) for name, value in server.env.items()}
     return replace(
         server,
         command=program or program_of(server, folder, environ),
-        args=tuple(_absolute(argument, folder) for argument in server.args),
-        env={**{name: _absolute(value, folder) for name, value in server.env.items()}, "PATH": search_path},
+        args=server.args if server.cwd else tuple(_absolute(argument, folder) for argument in server.args),
+        env={**inherited, **own, "PATH": search_path},
     )
 
 
@@ -96,9 +110,40 @@ def code_of(server: StdioServer, workspace: Workspace) -> Iterable[str]:
 
 
 def module_folders(server: StdioServer, workspace: Workspace) -> set[str]:
-    """Where its scripts look first for what they import."""
-    scripts = (it for it in (server.command, *_named_files(server, workspace.folder)) if it.endswith(_SCRIPTS))
-    return {os.path.dirname(os.path.realpath(it)) for it in scripts if os.path.isabs(it)}
+    """Where it looks for code by itself. Without a `cwd` it starts in `/`."""
+    program, start = os.path.basename(server.command), server.cwd or "/"
+    options = "".join(it for it in takewhile(lambda it: it.startswith("-"), server.args) if re.fullmatch(r"-\w+", it))
+    is_python = _PYTHON.fullmatch(program)
+    folders = []
+    if not (is_python and re.search("[PI]", options)):
+        folders += map(os.path.dirname, _scripts(server, workspace))
+        folders += [start] if is_python and re.search("[mc]", options) else []
+    if _LAUNCHERS.fullmatch(program):
+        words = [part for word in server.args for part in word.split("=", 1)]
+        named = [value for flag, value in pairwise(words) if flag in _FOLDER_FLAGS]
+        folders += [os.path.join(start, it) for it in named] or [start]
+    for name in _MODULE_PATHS:
+        if listed := server.env.get(name):
+            folders += (os.path.join(start, it) for it in listed.split(os.pathsep))
+    return set(map(os.path.realpath, folders))
+
+
+def node_lookups(server: StdioServer, workspace: Workspace) -> Iterator[str]:
+    """Node looks for packages in every folder above a script."""
+    for script in _scripts(server, workspace):
+        if script.endswith(_NODE_SCRIPTS):
+            yield from (str(folder / "node_modules") for folder in Path(script).parents)
+
+
+def _scripts(server: StdioServer, workspace: Workspace) -> list[str]:
+    paths = (
+        os.path.realpath(it) for it in (server.command, *_named_files(server, workspace.folder)) if os.path.isabs(it)
+    )
+    return [
+        path
+        for path in paths
+        if path.endswith(_SCRIPTS) or (path == os.path.realpath(server.command) and is_script(path))
+    ]
 
 
 def _absolute(word: str, folder: str) -> str:
