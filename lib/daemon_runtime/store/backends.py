@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.database import Database
 from daemon_runtime.store.location import StoreLocation, locate
 from daemon_runtime.store.protocol import EntityStore
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 
 def open_store(environ: Mapping[str, str] = os.environ) -> EntityStore:
@@ -30,10 +34,15 @@ def open_shared(location: StoreLocation) -> Database | None:
     return None if opener is None else opener(location)
 
 
-def _plugin(group: str, location: StoreLocation) -> Any:
+@cache
+def _entry_point(group: str, scheme: str) -> "EntryPoint | None":
     from importlib.metadata import entry_points  # slow to import; most proxies never come here
 
-    found = next(iter(entry_points(group=group, name=location.scheme)), None)
+    return next(iter(entry_points(group=group, name=scheme)), None)
+
+
+def _plugin(group: str, location: StoreLocation) -> Any:
+    found = _entry_point(group, location.scheme)
     if found is None:
         return None
     location.require_credentials()
