@@ -70,13 +70,16 @@ def test_a_session_and_the_records_belong_to_one_run(host, operator):
             for method in ("GET", "DELETE"):
                 assert running.http.request(method, stranger.path, headers=stranger.headers).status_code == 404
         second = running.agent(run_id="run-2")
+        second.headers["grantgate-sandbox"] = "off"
         second.call("pay")
         assert len(running.servers()) == 2
-        assert [it["tool_name"] for it in second.request("DELETE", "/run").json()["calls"]] == ["pay"]
+        [record] = second.request("DELETE", "/run").json()["calls"]
+        assert (record["tool_name"], record["sandbox"]) == ("pay", "off")
         assert len(running.servers()) == 1
         first.call("send")
         calls = first.request("GET", "/run").json()["calls"]
     assert [(it["tool_name"], it["operator"]) for it in calls] == [("echo", "night-shift"), ("send", "night-shift")]
+    assert not any("sandbox" in it for it in calls)
     assert calls_run(host) == ["echo", "pay", "send"]
 
 

@@ -172,7 +172,7 @@ class Recorder:
             record["subagent"] = _storable("/".join(call.subagents), _LONGEST_NAME)
         if call.session_id or call.traceparent:
             record |= _context_fields(call.session_id, call.traceparent)
-        if call.workspace or self._unconfined:
+        if call.workspace or call.unconfined or self._unconfined:
             record |= self._place(call)
         if consent:
             record |= _present(consent.fields())
@@ -217,7 +217,8 @@ class Recorder:
         if workspace and call.cwd not in (None, workspace.folder):
             paths["cwd"] = str(call.cwd)
         place = {name: _storable(path, LONGEST_PATH) for name, path in paths.items() if path}
-        return place | {"sandbox": "off"} if self._unconfined or (workspace and workspace.unconfined) else place
+        unconfined = self._unconfined or call.unconfined or (workspace and workspace.unconfined)
+        return place | {"sandbox": "off"} if unconfined else place
 
     def ended(self, call_id: str, outcome: str, latency_ms: float, result: object = None) -> None:
         """Anything but one of `OUTCOMES` is recorded as `error`: it may be an error's text, secrets and all.

@@ -82,6 +82,8 @@ class Gate:
         self.claim = replace(claim, subject=subject or claim.subject, run_id=claim.run_id or new_run_id())
         self.location = location or locate(environ)
         self.guard = guard
+        self.unconfined = False
+        """Set where the caller's dispatcher says that the run has no sandbox, which its records then say."""
         self._consent_timeout = consent_timeout(environ)
         self._policy = LivePolicy(self.location, self.claim)
         self._owns_recorder = recorder is None
@@ -156,6 +158,7 @@ class Gate:
         # 1 to 6.
         if call.kind == "builtin" and call.workspace is None:
             call.workspace = own_workspace(self.location.environ)
+        call.unconfined = self.unconfined
         decision = self._decide(decider, call)
         ticket = Ticket(call, self._recorder.new_call_id(), decision)
         if decision.defaults:
@@ -196,7 +199,7 @@ class Gate:
 
     def refuse(self, call: Call, code: str, reason: str) -> Ticket:
         """Records a call that is denied for a cause outside the policy, such as its form."""
-        decider = self.decider()
+        decider, call.unconfined = self.decider(), self.unconfined
         return self._settle(Ticket(call, self._recorder.new_call_id(), decider.deny(code, reason)), decider)
 
     def confirm(self, ticket: Ticket) -> None:
@@ -425,7 +428,7 @@ class Gate:
         from daemon_runtime.gate.run_facts import RunFacts
 
         with self._opening:
-            self._opened_run = self._opened_run or RunFacts(self.location.home, self.claim)
+            self._opened_run = self._opened_run or RunFacts(self.location, self.claim)
             return self._opened_run
 
     def _asking(self) -> "Asking":

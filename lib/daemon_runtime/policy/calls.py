@@ -127,6 +127,8 @@ class Call(Struct, gc=False):
     """The client's name for its conversation. Only recorded, and only if it is a string."""
     traceparent: object = None
     """The caller's W3C trace context. Only recorded, and only if it is well formed."""
+    unconfined: bool = False
+    """Its run is enforced and has no sandbox. Only recorded."""
 
     @property
     def label(self) -> str:

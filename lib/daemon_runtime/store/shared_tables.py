@@ -1,4 +1,4 @@
-"""The tables of budgets and prompts, which a store may hold for all of its hosts, in SQL that any of them reads."""
+"""The tables of budgets, prompts and marks, which a store may hold for its hosts, in SQL that any store reads."""
 
 SPENDING = """
 CREATE TABLE spending (
@@ -18,6 +18,12 @@ CREATE TABLE answers (
   kind TEXT NOT NULL, mcp_server TEXT NOT NULL, tool_name TEXT NOT NULL,
   choice TEXT NOT NULL, answered_by TEXT NOT NULL, answered_at DOUBLE PRECISION NOT NULL);
 CREATE INDEX answers_by_run ON answers (run_id)
+"""
+RUN_NOTES = """
+CREATE TABLE IF NOT EXISTS run_notes (
+  topic TEXT NOT NULL, name TEXT NOT NULL, note TEXT NOT NULL, noted_at DOUBLE PRECISION NOT NULL,
+  PRIMARY KEY (topic, name));
+CREATE INDEX IF NOT EXISTS run_notes_by_age ON run_notes (noted_at)
 """
 # Added after the first release, whose hosts read only the tables above. None of these holds a call's arguments.
 APPROVALS = """

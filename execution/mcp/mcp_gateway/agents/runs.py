@@ -39,6 +39,8 @@ from mcp_tool_grant_proxy.framing import MOST_BYTES
 
 T = TypeVar("T")
 
+# `off` from a dispatcher that does not confine the agent.
+_SANDBOX = "grantgate-sandbox"
 _VERIFIERS = 4
 # Only saves verifying its token again: a run's sessions do not depend on it.
 _KEPT_SECONDS = 30.0
@@ -49,15 +51,21 @@ _TOO_LARGE = f"the request is larger than {MOST_BYTES >> 20} MiB, the most that 
 class VerifiedRun:
     def __init__(self, token: RunToken, open_gate: Callable[[], Gate]) -> None:
         # Not the whole token: its bearer can write the signature in more than one way.
-        self.key, self.claims, self.open_gate = token.message, token.claims, open_gate
+        self.key, self.claims, self._open_gate = token.message, token.claims, open_gate
         # The token's own time is by another host's clock.
         self.began_at = max(min(time.time(), token.claims.iat or 0) - _CLOCK_SLACK_SECONDS, 0)
         self.requests = 0
+        self.unconfined = False
         self.used_at = time.monotonic()
         self._gate: Gate | None = None
         self._opening = threading.Lock()
         # Its own threads, so that it can keep no other run waiting for one.
         self._threads = CapacityLimiter(MOST_AGENT_REQUESTS)
+
+    def open_gate(self) -> Gate:
+        gate = self._open_gate()
+        gate.unconfined = self.unconfined
+        return gate
 
     async def at_gate(self, action: Callable[[Gate], T]) -> T:
         """Runs `action` on a thread, as anything that touches a gate may block."""
@@ -68,6 +76,7 @@ class VerifiedRun:
             if self._gate is None:
                 self._gate = self.open_gate()
                 self.hooks = HookGate(self._gate)
+        self._gate.unconfined = self.unconfined
         return action(self._gate)
 
     def close(self) -> None:
@@ -103,6 +112,7 @@ class Runs:
         self.check_running()
         if self._requests[subject] >= MOST_AGENT_REQUESTS:
             raise Refusal(429, f"{subject} has {MOST_AGENT_REQUESTS} requests open; wait for answers")
+        run.unconfined |= request.headers.get(_SANDBOX) == "off"
         run.requests += 1
         self._requests[subject] += 1
         request.state.body_bytes = 0

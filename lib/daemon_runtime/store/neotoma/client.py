@@ -2,10 +2,12 @@
 
 import json
 import os
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -25,6 +27,8 @@ from daemon_runtime.store.token import is_loopback, remember_token
 # A 500 can be permanent, so both the attempts and their time are bounded.
 ATTEMPTS = 4
 PATIENCE_SECONDS = 10.0
+# For the requests that a call waits for.
+CALL_PATIENCE_SECONDS = 3.0
 _CONNECT_SECONDS = 3.0
 _WRITE_SECONDS = 30.0
 # The stream pings every 25 s.
@@ -52,6 +56,12 @@ class TransientNeotomaError(NeotomaError, StoreUnavailable):
 
 def new_key() -> str:
     return f"grantgate-{os.urandom(16).hex()}"
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Loading the authorities takes longer than a request."""
+    return httpx.create_ssl_context()
 
 
 def _wait(state: RetryCallState) -> float:
@@ -100,7 +110,7 @@ class Client:
                 headers={"Authorization": f"Bearer {self._token}", "User-Agent": "grantgate"},
                 # Plain HTTP goes through no proxy, which would see the token, and needs no certificates loaded.
                 trust_env=is_secure,
-                verify=is_secure,
+                verify=_tls_context() if is_secure else False,
             )
         except (httpx.InvalidURL, ValueError) as error:
             raise InputError(f"cannot use {self.url} ({error}); correct {environment.NEOTOMA_URL}") from None

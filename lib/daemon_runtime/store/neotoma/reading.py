@@ -1,6 +1,7 @@
 """Reads entities: whole, by exact type or id, and never by `search`."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -24,6 +25,17 @@ def entity_path(entity_id: str) -> str:
 
 def query(client: Client, entity_type: str, **terms: Any) -> Page:
     return client.post("/entities/query", {"entity_type": entity_type, "limit": PAGE, **terms}, Page)
+
+
+def matching(client: Client, entity_type: str, filters: Mapping[str, object]) -> list[Row] | None:
+    """None if there are more than Neotoma lists. It ignores a filter that it does not understand, so check the rows."""
+    found: list[Row] = []
+    for offset in range(0, MOST_OFFSET + 1, PAGE):
+        rows = query(client, entity_type, snapshot_filters=filters, offset=offset).entities
+        found += (row for row in rows if row.entity_type == entity_type)
+        if len(rows) < PAGE:
+            return found
+    return None
 
 
 def row_of(client: Client, entity_id: str) -> Row | None:

@@ -7,14 +7,12 @@ from msgspec import Struct
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.neotoma import schema_registry
-from daemon_runtime.store.neotoma.client import Client
-from daemon_runtime.store.neotoma.reading import MOST_OFFSET, PAGE, query
+from daemon_runtime.store.neotoma.client import CALL_PATIENCE_SECONDS, Client
+from daemon_runtime.store.neotoma.reading import matching
 from daemon_runtime.store.neotoma.writing import correct
 from daemon_runtime.store.schemas import our_schemas
 
 TALLY = "budget_tally"
-# A call waits for these requests.
-_PATIENCE_SECONDS = 3.0
 
 
 class StoredTally(Struct, frozen=True):
@@ -26,7 +24,7 @@ class StoredTally(Struct, frozen=True):
 class Tallies:
     def __init__(self, location: StoreLocation) -> None:
         location.require_credentials()
-        self._client = Client(location, _PATIENCE_SECONDS)
+        self._client = Client(location, CALL_PATIENCE_SECONDS)
 
     def create(self, holder: str, spender: str, spending: str, counts_until: str) -> str:
         schema_registry.extend(self._client, our_schemas()[TALLY])
@@ -45,20 +43,16 @@ class Tallies:
         """Those that still count; with None, of every spender."""
         filters: dict[str, object] = {"counts_until": {"op": "gt", "value": now}}
         filters |= {"spender": {"op": "in", "value": spenders}} if spenders else {}
-        found: list[StoredTally] = []
-        for offset in range(0, MOST_OFFSET + 1, PAGE):
-            rows = query(self._client, TALLY, snapshot_filters=filters, offset=offset).entities
-            found += (
-                StoredTally(row.entity_id, str(row.fields.get("holder")), str(row.fields.get("spending")))
-                for row in rows
-                if row.entity_type == TALLY and (not spenders or row.fields.get("spender") in spenders)
+        if (rows := matching(self._client, TALLY, filters)) is None:
+            raise StoreError(
+                "more homes have spent of this budget than Neotoma lists;"
+                " keep each host's home between runs, or use PostgreSQL"
             )
-            if len(rows) < PAGE:
-                return found
-        raise StoreError(
-            f"over {len(found)} homes have spent of this budget, which is all that Neotoma lists;"
-            " keep each host's home between runs, or use PostgreSQL"
-        )
+        return [
+            StoredTally(row.entity_id, str(row.fields.get("holder")), str(row.fields.get("spending")))
+            for row in rows
+            if not spenders or row.fields.get("spender") in spenders
+        ]
 
     def close(self) -> None:
         self._client.close()

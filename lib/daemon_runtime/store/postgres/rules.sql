@@ -97,6 +97,16 @@ END $$;
 CREATE OR REPLACE TRIGGER check_spending BEFORE INSERT ON spending
 FOR EACH ROW WHEN (NOT is_operator()) EXECUTE FUNCTION check_spending();
 
+-- Marks. A host may add one, and remove only what no run can need.
+
+ALTER TABLE run_notes ENABLE ROW LEVEL SECURITY;
+DROP POLICY IF EXISTS reads ON run_notes;
+CREATE POLICY reads ON run_notes FOR SELECT USING (true);
+DROP POLICY IF EXISTS notes ON run_notes;
+CREATE POLICY notes ON run_notes FOR INSERT WITH CHECK (noted_at > seconds_now() - :clock_slack);
+DROP POLICY IF EXISTS forgets ON run_notes;
+CREATE POLICY forgets ON run_notes FOR DELETE USING (noted_at < seconds_now() - :longest_window);
+
 -- Prompts. A host may raise them, keep its own alive, and remove its own and those that have lapsed.
 
 DROP POLICY IF EXISTS reads ON prompts;
@@ -148,18 +158,36 @@ DROP POLICY IF EXISTS closes ON prompt_arguments;
 CREATE POLICY closes ON prompt_arguments FOR DELETE USING (consent_id IN (SELECT consent_id FROM prompt_endings));
 
 -- An id is given arguments once, and no prompt stands without them. Otherwise a host could show an operator harmless
--- arguments in place of those that will run.
+-- arguments in place of those that will run. A lasting prompt that a crash has lost may be put back, as it was.
+ALTER TABLE used_consent_ids ADD IF NOT EXISTS lasting_digest bytea;
 CREATE OR REPLACE FUNCTION use_consent_id() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = grantgate, pg_temp AS $$
+DECLARE
+  digest CONSTANT bytea := (
+    SELECT sha256(convert_to(NEW.arguments, 'UTF8')) FROM prompts WHERE consent_id = NEW.consent_id AND host = '');
 BEGIN
   DELETE FROM used_consent_ids WHERE used_at < now() - interval '30 days';
-  INSERT INTO used_consent_ids VALUES (NEW.consent_id) ON CONFLICT DO NOTHING;
-  IF NOT FOUND THEN
+  INSERT INTO used_consent_ids VALUES (NEW.consent_id, now(), digest) ON CONFLICT DO NOTHING;
+  IF NOT FOUND AND NOT EXISTS (
+    SELECT FROM used_consent_ids WHERE consent_id = NEW.consent_id AND lasting_digest = digest)
+  THEN
     RAISE 'a prompt cannot be replaced; raise a new one';
   END IF;
   RETURN NEW;
 END $$;
 CREATE OR REPLACE TRIGGER use_consent_id BEFORE INSERT ON prompt_arguments
 FOR EACH ROW EXECUTE FUNCTION use_consent_id();
+
+CREATE OR REPLACE FUNCTION check_prompt() RETURNS trigger
+LANGUAGE plpgsql SET search_path = grantgate, pg_temp AS $$
+BEGIN
+  IF EXISTS (SELECT FROM prompt_terms it WHERE consent_id = NEW.consent_id
+    AND NOT to_jsonb(NEW) @> to_jsonb(it) - '{terms, call_digest, raised_by}'::text[])
+  THEN
+    RAISE 'a prompt cannot be replaced; raise a new one';
+  END IF;
+  RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER check_prompt BEFORE INSERT ON prompts FOR EACH ROW EXECUTE FUNCTION check_prompt();
 
 REVOKE ALL ON FUNCTION deliver, announce, use_consent_id FROM PUBLIC;

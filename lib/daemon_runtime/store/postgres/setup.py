@@ -10,7 +10,7 @@ from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.policy.limits import LONGEST_WINDOW
 from daemon_runtime.store.postgres.connection import FORMAT_VERSION, Connection, NotPermitted
 from daemon_runtime.store.postgres.link import SCHEMA
-from daemon_runtime.store.shared_tables import APPROVALS, PROMPTS, SPENDING
+from daemon_runtime.store.shared_tables import APPROVALS, PROMPTS, RUN_NOTES, SPENDING
 from daemon_runtime.store.sql_store import POLICY_LOCK
 
 # How far a host's clock may be from the database's when it spends a budget.
@@ -26,10 +26,11 @@ AGENT_HOST_PRIVILEGES = (
     "SELECT, INSERT, UPDATE (alive_until), DELETE ON prompts",
     "SELECT (consent_id), INSERT, DELETE ON prompt_arguments",
 )
-_APPROVAL_PRIVILEGES = (
+_LATER_PRIVILEGES = (
     "SELECT ON prompt_votes, prompt_allowances",
     "SELECT, INSERT ON prompt_terms, prompt_runs",
     "SELECT, INSERT (consent_id, ending, call_id), UPDATE (decision, outcome) ON prompt_endings",
+    "SELECT, INSERT, DELETE ON run_notes",
 )
 # The roles that were admitted before, perhaps by an earlier release.
 _AGENT_HOSTS = """
@@ -48,6 +49,7 @@ SELECT rolname FROM pg_roles WHERE pg_has_role(?, oid, 'MEMBER') AND (
     SELECT FROM unnest('{state, schemas, entities, observations, records, answers, used_consent_ids, prompt_votes,
       prompt_allowances}'::text[]) name
     WHERE has_any_column_privilege(oid, name, 'INSERT, UPDATE') OR has_table_privilege(oid, name, 'DELETE, TRUNCATE'))
+  OR has_any_column_privilege(oid, 'run_notes', 'UPDATE') OR has_table_privilege(oid, 'run_notes', 'TRUNCATE')
   OR has_any_column_privilege(oid, 'prompt_terms', 'UPDATE')
   OR has_table_privilege(oid, 'prompt_terms', 'DELETE, TRUNCATE')
   OR has_table_privilege(oid, 'prompt_endings', 'UPDATE, DELETE, TRUNCATE'))
@@ -79,10 +81,10 @@ def set_up(connection: Connection) -> None:
             for script in (SPENDING, PROMPTS, _script("tables.sql")):
                 execute(script, ())
             execute("INSERT INTO state VALUES (?)", (FORMAT_VERSION,))
-        execute(APPROVALS, ())
-        execute(rules, ())
+        for script in (APPROVALS, RUN_NOTES, rules):
+            execute(script, ())
         for (role,) in execute(_AGENT_HOSTS, ()):
-            for privilege in _APPROVAL_PRIVILEGES:
+            for privilege in _LATER_PRIVILEGES:
                 execute(f"GRANT {privilege} TO {sql.Identifier(role).as_string()}", ())
 
 
@@ -104,7 +106,7 @@ def admit_agent_host(connection: Connection, role: str) -> str | None:
                 ) from None
             url = connection.url.replace("://", f"://{quote(role, safe='')}:{password}@", 1)
         execute(f"REVOKE ALL ON ALL TABLES IN SCHEMA {SCHEMA} FROM {name}", ())
-        for privilege in (*AGENT_HOST_PRIVILEGES, *_APPROVAL_PRIVILEGES):
+        for privilege in (*AGENT_HOST_PRIVILEGES, *_LATER_PRIVILEGES):
             execute(f"GRANT {privilege} TO {name}", ())
         if excess := execute(_EXCESS, (role,)):
             raise InputError(

@@ -177,7 +177,7 @@ class PostgresStore(SqlStore):
         if (skew := max(started - now, now - time.time())) > _MOST_SKEW_SECONDS:
             detail = f"this host's clock is {skew:.0f} s from the database's, so prompts may vanish; set both by NTP"
             yield Finding("clock", "fail", detail)
-        if self.connection.query("SELECT to_regclass('prompt_terms') IS NULL")[0][0]:
+        if self.connection.query("SELECT to_regclass('run_notes') IS NULL")[0][0]:
             detail = "an earlier release set it up, so no call can ask for consent; run `grantgate store setup`"
             yield Finding("store", "fail", detail)
         if fsync != "on":
