@@ -7,15 +7,16 @@ erased as soon as a prompt ends.
 import os
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import msgspec
 from msgspec.structs import replace
 
 from daemon_runtime.base import exact_json
-from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.base.spelling import loose
 from daemon_runtime.consent import tables
+from daemon_runtime.consent.kept import KEPT, KeptArguments
 from daemon_runtime.consent.prompt import (
     Allowance,
     AlreadyAnswered,
@@ -38,7 +39,10 @@ from daemon_runtime.store.backends import open_shared
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.shared_tables import APPROVALS, PROMPTS
 
-__all__ = ["CONSENT_FILE", "TABLES", "AlreadyAnswered", "Broker", "NoSuchPrompt", "sweep_local_prompts"]
+__all__ = [
+    "CONSENT_FILE", "TABLES", "AlreadyAnswered", "Broker", "NoSuchPrompt", "restore_shared_prompts",
+    "sweep_local_prompts",
+]  # fmt: skip
 
 TABLES = f"{PROMPTS}; {APPROVALS}"
 # For each operator. Lasting prompts count apart, so that they never crowd out a call that is held.
@@ -60,18 +64,22 @@ def _is_id(text: str) -> bool:
 
 
 class Broker:
-    def __init__(self, database: Database, rights: Rights) -> None:
-        self._database, self._rights = database, rights
+    def __init__(self, database: Database, rights: Rights, kept: KeptArguments | None = None) -> None:
+        self._database, self._rights, self._kept = database, rights, kept
         self._host = tables.this_host()
 
     @classmethod
     def open(cls, location: StoreLocation) -> "Broker":
-        shared = open_shared(location)
-        return cls(shared, Rights(location.home, knows_all=False)) if shared else _local(location.home)
+        home = location.home
+        if shared := open_shared(location):
+            return cls(shared, Rights(home, knows_all=False), KeptArguments(_local_database(home)))
+        return cls(_local_database(home), Rights(home, knows_all=True))
 
     def close(self) -> None:
         self._database.close()
         self._rights.close()
+        if self._kept:
+            self._kept.close()
 
     # For the gate that asks.
 
@@ -80,6 +88,7 @@ class Broker:
         allowance = self._allowance_for(request)
         if allowance and not request.terms.lasts:
             return allowance
+        self.restore()
         with self._database.transaction(_LOCK) as execute:
             live = self._sweep(execute)
             consent_id = self._earlier(execute, request) if request.terms.lasts else None
@@ -88,7 +97,22 @@ class Broker:
             consent_id = consent_id or self._raise(execute, request, live)
             if request.terms.lasts:
                 _note_run(execute, consent_id, request.prompt.run_id, has_left=False)
+        if self._kept and request.terms.lasts and consent_id == request.prompt.consent_id:
+            with suppress(GrantgateError):  # The prompt stands without it.
+                self._kept.keep(consent_id, request.shown_text, request.prompt.expires_at)
         return consent_id
+
+    def restore(self) -> None:
+        """Puts back this home's lasting prompts that the database has lost, and erases its copies of settled ones."""
+        if self._kept is None or not (kept := self._kept.ids()):
+            return
+        for consent_id in kept - {it for (it,) in self._database.query("SELECT consent_id FROM prompts")}:
+            with self._database.transaction(_LOCK) as execute:
+                status, arguments = self._status(execute, consent_id), self._kept.get(consent_id)
+                if status is None or status.state != "pending":
+                    self._kept.erase(consent_id)
+                elif arguments is not None and not self.is_open(consent_id):
+                    self._open(execute, status.prompt, arguments)
 
     def _allowance_for(self, request: Request) -> Allowance | None:
         if (wanted := request.prompt.coverage(request.shown)) is None:
@@ -103,7 +127,7 @@ class Broker:
         where = "call_digest = ? AND expires_at > ? AND consent_id NOT IN (SELECT consent_id FROM prompt_endings)"
         found = tables.statuses(execute, self._rights, where, request.call_digest, time.time())
         for status in sorted(found, key=lambda it: it.state != "denied"):
-            if status.state == "pending" and request.can_join(status.prompt):
+            if status.state == "pending" and request.can_join(status.prompt) and self.is_open(status.prompt.consent_id):
                 return status.prompt.consent_id
             if status.state == "denied" or (status.state == "approved" and _satisfies(status, request)):
                 return status.prompt.consent_id
@@ -117,17 +141,16 @@ class Broker:
             raise TooManyPrompts(
                 f"{prompt.operator} already has {most} prompts pending; try again once some are answered"
             )
-        row = (prompt.consent_id, *prompt.scope, prompt.asked_by, prompt.created_at, prompt.expires_at)
-        holder = ("", 0, prompt.expires_at) if lasts else (self._host, os.getpid(), time.time() + _SILENCE_SECONDS)
-        execute(f"INSERT INTO prompts VALUES ({_marks(13)})", (*row, *holder))
-        execute(
-            "INSERT INTO prompt_arguments VALUES (?, ?)", (prompt.consent_id, exact_json.encode(request.shown).decode())
-        )
-        terms = msgspec.json.encode(request.terms).decode()
-        execute(
-            f"INSERT INTO prompt_terms VALUES ({_marks(12)})", (*row, terms, request.call_digest if lasts else None)
-        )
+        self._open(execute, prompt, request.shown_text)
+        terms = msgspec.json.encode(request.terms).decode(), request.call_digest if lasts else None
+        execute(f"INSERT INTO prompt_terms VALUES ({_marks(12)})", (*_columns(prompt), *terms))
         return prompt.consent_id
+
+    def _open(self, execute: Execute, prompt: Prompt, arguments: str) -> None:
+        held = self._host, os.getpid(), time.time() + _SILENCE_SECONDS
+        holder = ("", 0, prompt.expires_at) if prompt.lasts else held
+        execute(f"INSERT INTO prompts VALUES ({_marks(13)})", (*_columns(prompt), *holder))
+        execute("INSERT INTO prompt_arguments VALUES (?, ?)", (prompt.consent_id, arguments))
 
     def is_open(self, consent_id: str) -> bool:
         """Cheap enough to poll."""
@@ -180,6 +203,7 @@ class Broker:
 
     def pending(self) -> list[Prompt]:
         """Oldest first. Cheap enough to poll."""
+        self.restore()
         live, over = tables.open_prompts(self._database.query, self._rights, self._host)
         if not over:
             return live
@@ -238,6 +262,8 @@ class Broker:
                 execute(f"INSERT INTO answers VALUES ({_marks(10)})", (consent_id, *prompt.scope, choice, by, vote.at))
                 tables.erase(execute, consent_id)
             tables.forget_old(execute)
+        with suppress(GrantgateError):
+            self.restore()
         return prompt
 
     def _check(self, prompt: Prompt, vote: Vote) -> None:
@@ -296,6 +322,10 @@ class Broker:
         return live
 
 
+def _columns(prompt: Prompt) -> tuple[object, ...]:
+    return prompt.consent_id, *prompt.scope, prompt.asked_by, prompt.created_at, prompt.expires_at
+
+
 def _satisfies(status: PromptStatus, request: Request) -> bool:
     """Whether the operators who still have their rights approved this very call, in time, and are enough."""
     seen = request.prompt.digest_with(request.shown)
@@ -313,13 +343,21 @@ def _note_run(execute: Execute, consent_id: str, run_id: str, *, has_left: bool)
     execute("INSERT INTO prompt_runs VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (consent_id, run_id, int(has_left)))
 
 
-def _local(home: Home) -> Broker:
-    database = LocalDatabase(home, CONSENT_FILE, TABLES, erasable=True, disposable=True, additions=APPROVALS)
-    return Broker(database, Rights(home, knows_all=True))
+def _local_database(home: Home) -> LocalDatabase:
+    additions = f"{APPROVALS}; {KEPT}"
+    return LocalDatabase(home, CONSENT_FILE, f"{TABLES}; {KEPT}", erasable=True, disposable=True, additions=additions)
 
 
 def sweep_local_prompts(home: Home) -> None:
     """Erases the arguments that a killed gate, or a prompt that nobody answered, left behind."""
     if (home.path / CONSENT_FILE).exists():
-        with closing(_local(home)) as broker:
+        with closing(Broker(database := _local_database(home), Rights(home, knows_all=True))) as broker:
             broker.pending()
+            KeptArguments(database).erase_expired()
+
+
+def restore_shared_prompts(location: StoreLocation) -> None:
+    """As `Broker.restore`, for a home that may never have raised a prompt."""
+    if location.is_remote and (location.home.path / CONSENT_FILE).exists():
+        with closing(Broker.open(location)) as broker:
+            broker.restore()

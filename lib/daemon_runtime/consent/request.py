@@ -77,6 +77,10 @@ class Request(Struct, frozen=True):
             terms = replace(terms, session=False)
         return cls(replace(prompt, terms=terms), terms, shown, prompt.digest_with(arguments), wait)
 
+    @property
+    def shown_text(self) -> str:
+        return exact_json.encode(self.shown).decode()
+
     def can_join(self, prompt: Prompt) -> bool:
         """Whether that open prompt asks all that this one would."""
         theirs = prompt.terms or Terms()

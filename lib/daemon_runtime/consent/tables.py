@@ -139,7 +139,8 @@ def _state(prompt: Prompt, alive_until: float | None, choice: str | None, ending
         return "approved"
     if now >= prompt.expires_at:
         return "expired"
-    return "pending" if alive_until and now < alive_until else "withdrawn"
+    # A lasting prompt that has no row was lost in a crash, and the home that raised it puts it back.
+    return "pending" if prompt.lasts or (alive_until and now < alive_until) else "withdrawn"
 
 
 def allowances(execute: Execute, rights: Rights, where: str = "1 = 1", *parameters: Any) -> list[Allowance]:

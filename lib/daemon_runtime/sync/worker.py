@@ -21,7 +21,7 @@ from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.audit.shipper import ship, unshipped_lines
 from daemon_runtime.base.errors import GrantgateError, StoreUnavailable
 from daemon_runtime.base.settings import policy_max_age
-from daemon_runtime.consent.broker import sweep_local_prompts
+from daemon_runtime.consent.broker import restore_shared_prompts, sweep_local_prompts
 from daemon_runtime.home import is_open_as, try_lock
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.entity_table import EntityTable
@@ -132,6 +132,7 @@ class Worker:
             self._refreshed.clear()
             with self._following_up:
                 follow_up(store, self._unsent_flags[:_MOST_FLAGS])
+            restore_shared_prompts(self._location)
 
     def _listen(self, store: EntityStore) -> None:
         for _ in store.watch(self._stop):
