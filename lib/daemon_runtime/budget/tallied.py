@@ -84,13 +84,15 @@ class TalliedLedger(Ledger):
         bill = replace(bill, charges=tuple(sorted(bill.charges, key=lambda charge: not charge.limit.window)))
         with self._state(spender) as state:
             last_read = partial(_used_by, state.others, spender)
+            if self._allows_for(state, spender, timed, now):
+                reservation = self._reserve(spender, bill, now, approved, last_read)
+                if reservation.refusal is None:
+                    return reservation
             if self._refusal(spender, bill, now, approved, last_read):
                 # Other tallies may have shrunk since, which cannot help if this home alone has used the limit up.
                 short = self._refusal(spender, bill, now, approved)
                 if short := short or self._refusal(spender, bill, now, approved, self._elsewhere(spender, now)):
                     return Reservation(refusal=short)
-            elif self._allows_for(state, spender, timed, now):
-                return self._reserve(spender, bill, now, approved, last_read)
             self._announce(state, spender, timed, now)
             reservation = self._reserve(spender, bill, now, approved, partial(_used_by, state.others, spender))
             if reservation.refusal:
