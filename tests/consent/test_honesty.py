@@ -71,12 +71,12 @@ def test_an_allowance_covers_no_other_payee_and_no_larger_amount(host, office):
         assert not is_covered(gate, given | change), change
 
 
-def test_for_a_tool_that_moves_nothing_it_binds_what_the_grant_checks(host, office):
+def test_for_a_tool_that_seems_to_move_nothing_only_its_content_may_differ(host, office):
     host.grant({"op": "tool:bank:tag", "consent": {"unless": {"allowed_branch": ["dev"]}}})
-    allow_for_session(office, gate := host.gate(), {"branch": "next", "label": "a"}, "tag")
-    assert is_covered(gate, {"branch": "next", "label": "b", "force": True}, "tag")
-    assert not is_covered(gate, {"branch": "main", "label": "a"}, "tag")
-    assert not is_covered(gate, {"branch": "next", "amount": 5}, "tag")
+    allow_for_session(office, gate := host.gate(), given := {"branch": "next", "who": "a", "content": "x"}, "tag")
+    assert is_covered(gate, given | {"content": "y", "note": "z", "limit": 5}, "tag")
+    for change in ({"branch": "main"}, {"who": "b"}, {"n": 5}, {"amount": 5}, {"content": {"who": "b"}}):
+        assert not is_covered(gate, given | change, "tag"), change
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ A limit counts all that was posted to its op, less what is known to have fallen 
 tool therefore count apart, and an entry whose conditions are edited counts too much for a while, never too little.
 """
 
+import time
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -48,15 +49,20 @@ class Spender(Struct, frozen=True):
         return _account(owner, op, measure, run, "shadow" if self.shadow else "", *outside)
 
     def total_accounts(self, limit: Limit) -> list[str]:
-        return [self.account(limit, limit.op, measure) for measure in limit.measures]
+        return [self.account(limit, op, measure) for op in _ops_of(limit) for measure in limit.measures]
 
-    def outside_account(self, limit: Limit) -> str:
-        return self.account(limit, limit.op, min(limit.measures), limit.condition)
+    def outside_account(self, limit: Limit, op: str | None = None) -> str:
+        return self.account(limit, op or limit.op, min(limit.measures), limit.condition)
+
+
+def _ops_of(limit: Limit) -> list[str]:
+    return [limit.op, *(op for op, until in limit.former_ops if time.time() < until)]
 
 
 def used(spender: Spender, limit: Limit, spent: Spent) -> int:
     total = sum(spent(account, limit) for account in spender.total_accounts(limit))
-    return max(total - spent(spender.outside_account(limit), limit), 0)
+    outside = sum(spent(spender.outside_account(limit, op), limit) for op in _ops_of(limit))
+    return max(total - outside, 0)
 
 
 def first_passed(bill: Bill, use_of: Callable[[Limit], int], *, approved: bool = False) -> Charge | None:

@@ -33,15 +33,17 @@ class Budget(Struct, frozen=True):
     condition: str
     purse: Purse
     asks: bool
+    former_ops: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def of(cls, limit: Limit) -> "Budget":
         names = tuple(field.name for field in limit.fields)
-        return cls(limit.op, names, str(limit.most), limit.window, limit.per, limit.condition, limit.purse, limit.asks)
+        terms = limit.window, limit.per, limit.condition, limit.purse, limit.asks, limit.former_ops
+        return cls(limit.op, names, str(limit.most), *terms)
 
     def limit(self) -> Limit:
-        fields = tuple(map(Field, self.fields))
-        return Limit(self.op, fields, int(self.most), self.window, self.per, self.condition, self.purse, self.asks)
+        terms = self.window, self.per, self.condition, self.purse, self.asks, self.former_ops
+        return Limit(self.op, tuple(map(Field, self.fields)), int(self.most), *terms)
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):
@@ -109,7 +111,8 @@ class Prompt(Scoped, frozen=True):
         terms = self.terms
         if terms is None or terms.panels or not terms.session:
             return None
-        return Coverage.of(self.tool_name, shown, terms.checked, terms.why, terms.folder)
+        is_builtin = self.kind == "builtin"
+        return Coverage.of(self.tool_name, shown, terms.checked, terms.why, terms.folder, is_builtin=is_builtin)
 
 
 class Vote(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """What "allow for session" covers: never another payee, a larger amount, or another reason to ask.
 
-A payee may go by any name. So where a call moves anything, every argument binds but its notes.
+A payee may go by any name. So every argument of a server's tool binds, except those that are known to be free.
 """
 
 import re
@@ -24,6 +24,8 @@ _PAYING_TOOLS = words_of("pay payment payout transfer wire withdraw swap buy sel
 _NOTES = words_of("note notes description comment reason subject title idempotency_key")
 # Notes in a letter; but where money moves, they may be the transaction itself.
 _LETTER = words_of("body text message")
+# What a call that moves nothing writes, or looks for.
+_CONTENT = words_of("content contents path file_path query pattern search limit offset page cursor")
 # JSON or a form, which may hold a payee out of our sight.
 _ENCODED = re.compile(r"""\s*+\[?\s*+\{\s*+"|\w{1,64}=\S*+$""")
 # A smaller one of these is another account, or a worse deal.
@@ -73,8 +75,9 @@ class Coverage(Struct, frozen=True):
 
     @classmethod
     def of(
-        cls, tool: str, shown: dict[str, Any], checked: Collection[str], why: tuple[str, ...], folder: str = ""
-    ) -> "Coverage | None":
+        cls, tool: str, shown: dict[str, Any], checked: Collection[str], why: tuple[str, ...], folder: str = "",
+        *, is_builtin: bool = False,
+    ) -> "Coverage | None":  # fmt: skip
         """`shown` are the arguments as a person sees them. None if one that would bind is masked."""
         leaves, tool_words = list(_leaves(shown, "")), words_in(tool)
         words = {word for name in {name for name, _ in leaves} for word in words_in(name)}
@@ -82,11 +85,13 @@ class Coverage(Struct, frozen=True):
         pays = pays or any(isinstance(value, str) and _ENCODED.match(value) for _, value in leaves)
         moving = pays or "send" in tool_words or bool(words & _MOVING_ARGUMENTS)
         notes = _NOTES if pays else _NOTES | _LETTER
-        bound = {
-            name: value
-            for name, value in shown.items()
-            if name in checked or (moving and not (name in notes and isinstance(value, str)))
-        }
+
+        def is_free(name: str, value: Any) -> bool:
+            if not moving and (is_builtin or (name in _CONTENT and isinstance(value, str | int))):
+                return True
+            return name in notes and isinstance(value, str)
+
+        bound = {name: value for name, value in shown.items() if name in checked or not is_free(name, value)}
         if any(value == MASK for _, value in _leaves(bound, "")):
             return None
         amounts: list[tuple[str, Decimal]] = []
@@ -94,7 +99,7 @@ class Coverage(Struct, frozen=True):
         capped = [f"`{name}` up to {most}" for name, most in amounts]
         parts = [f"the same `{name}`" for name in bound if name not in dict(amounts)] + capped
         free = [f"`{name}`" for name in shown if name not in bound]
-        if not moving:
+        if is_builtin and not moving:
             rest = f"any {'other ' if parts else ''}arguments that name no payee or amount"
         else:
             rest = f"any {' and '.join(free)}" if free else "nothing else but notes"

@@ -66,6 +66,8 @@ class Limit(Struct, frozen=True, eq=False):
     purse: Purse = OWN
     asks: bool = False
     """Once it is used up, a person is asked, where it would otherwise deny."""
+    former_ops: tuple[tuple[str, int], ...] = ()
+    """The op's earlier names, each with the time until which its spending counts too."""
 
     @property
     def measures(self) -> list[str]:

@@ -11,6 +11,7 @@ from daemon_runtime.policy.builtins import BUILTINS
 from daemon_runtime.policy.capability import Capability, entries_of, parse_capability, parse_denial
 from daemon_runtime.policy.limits import OWN, Purse
 from daemon_runtime.policy.reach import Reach, parse_reach
+from daemon_runtime.policy.renames import FORMER_OPS, renames_in, with_former_ops
 
 POLICY_FIELDS = ("capabilities", "deny", "files", "hosts", "env", "subagents", "recipients")
 _OTHER_NAMES = {
@@ -50,6 +51,8 @@ def parse_permissions(fields: Mapping[str, Any], purse: Purse = OWN, recipients:
     if "tool_capabilities" in fields:
         parsed = [capability for capability in parsed if capability.kind is None]
         parsed += [parse_capability(entry, payees, purse) for entry in entries_of(fields["tool_capabilities"])]
+    if FORMER_OPS in fields:
+        parsed = with_former_ops(parsed, renames_in(fields))
     denials = [parse_denial(entry, payees) for entry in entries_of(fields["deny"], "deny")] if "deny" in fields else ()
     subagents = _subagents(fields["subagents"], payees) if "subagents" in fields else None
     temporary = [parse_capability(entry, payees) for entry in entries_of(fields.get("temporary", []), "temporary")]

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from daemon_runtime.admin.acl import ANSWERED, PARTS, is_freeze, new_row
 from daemon_runtime.admin.grants.declared import type_of
+from daemon_runtime.admin.grants.renaming import with_renames
 from daemon_runtime.admin.history.changes import Fields, Revision, is_same, key_of, plain_fields
 from daemon_runtime.admin.history.policy_state import PolicyState
 from daemon_runtime.admin.history.writing import fields_after
@@ -88,7 +89,7 @@ def plan_apply(store: EntityStore, declared: Iterable[Fields], *, prune: bool = 
         if kind == GRANT:
             plan.add(_grant_change(plan, current, fields, reason))
         elif current:
-            plan.add(Change(kind, {} if kind == ACL else _update(current.snapshot, fields), current.entity_id))
+            plan.add(Change(kind, {} if kind == ACL else _update(plan, current.snapshot, fields), current.entity_id))
         else:
             plan.add(new_row(fields, by) if kind == ACL else Change(ROLE, fields))
     if prune:
@@ -128,12 +129,12 @@ def _grant_change(plan: ApplyPlan, current: Entity | None, fields: Fields, reaso
         plan.notes.append(
             f"{holder} keeps its capabilities, since its file lists none; write `capabilities: []` for none"
         )
-    return Change(GRANT, _update(current.snapshot, fields), current.entity_id)
+    return Change(GRANT, _update(plan, current.snapshot, fields), current.entity_id)
 
 
-def _update(current: Mapping[str, Any], fields: Mapping[str, Any]) -> Fields:
+def _update(plan: ApplyPlan, current: Mapping[str, Any], fields: Mapping[str, Any]) -> Fields:
     replaced = [*_DECLARED, *(["tool_capabilities"] if "capabilities" in fields else [])]
-    return {key: None for key in replaced if key in current} | dict(fields)
+    return with_renames(current, {key: None for key in replaced if key in current} | dict(fields), plan.notes)
 
 
 def _prune(plan: ApplyPlan, unnamed: Sequence[Entity], reason: str) -> None:

@@ -28,9 +28,10 @@ _KINDS = {
     OPERATOR: ("operator", "name"), TRUSTED_KEY: ("trusted key", "fingerprint"),
 }  # fmt: skip
 # How a store or a release keeps an entity, and what only a rollback or a review of pins reads.
-_BOOKKEEPING = frozenset(
-    [FORMAT_KEY, "aauth_sub", "bound_thumbprint", "grantgate_removed", "last_used_at", "edits", "definitions"]
-)
+_BOOKKEEPING = frozenset([
+    FORMAT_KEY, "aauth_sub", "bound_thumbprint", "grantgate_removed", "last_used_at", "edits", "definitions",
+    "former_ops",
+])  # fmt: skip
 _REVISIONS_IN_ONE_ENTITY = 100
 
 Fields = dict[str, Any]
