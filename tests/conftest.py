@@ -16,6 +16,15 @@ from tests.support.host import Host  # noqa: E402
 
 Host.forks = True
 
+SLOWEST = {
+    "tests/console/test_browser.py",
+    "tests/dispatch/test_sandbox.py",
+    "tests/gateway/test_backlog.py",
+    "tests/gateway/test_conformance.py",
+    "tests/test_docs.py",
+    "tests/test_packaging.py",
+}
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
@@ -26,9 +35,8 @@ mock.patch.object(providers, "_get_local_constants", cache(providers.Constants))
 
 
 def pytest_collection_modifyitems(items):
-    """Files with a test that needs extra time go first, so that no core idles while the last of them ends."""
-    slow = {item.path for item in items if item.get_closest_marker("timeout")}
-    items.sort(key=lambda item: item.path not in slow)
+    """The slowest files go first, so that no core idles while the last of them ends."""
+    items.sort(key=lambda item: item.nodeid.partition("::")[0] not in SLOWEST)
 
 
 def pytest_collection_finish():

@@ -13,6 +13,18 @@ from tests.support.peers import ROOT, need
 
 pytestmark = pytest.mark.timeout(400)
 
+EACH_HELP = """
+import sys
+from grantgate.main import main
+for command in sys.argv[1:]:
+    sys.argv = ["grantgate", command, "--help"]
+    try:
+        assert not main()
+    except SystemExit as exit:
+        assert not exit.code
+    print(end="\\0")
+"""
+
 
 def run(*command, **options):
     # Or each command would compile all that it imports again.
@@ -46,7 +58,8 @@ def venv(tmp_path_factory):
 
 def install(venv, what):
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    run(*pip, "uninstall", "--yes", "grantgate")
+    if (venv / "bin/grantgate").exists():
+        run(*pip, "uninstall", "--yes", "grantgate")
     run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", what)
 
 
@@ -69,8 +82,10 @@ def test_from_a_wheel(repository, venv, tmp_path_factory, tmp_path):
     install(venv, wheel)
     check_demo(venv, tmp_path)
     # Without the extras, too.
-    for command in (name for commands in COMMANDS.values() for name in commands):
-        assert f"grantgate {command}" in run(venv / "bin/grantgate", command, "--help")
+    commands = [name for commands in COMMANDS.values() for name in commands]
+    helps = run(venv / "bin/python", "-I", "-c", EACH_HELP, *commands).split("\0")[:-1]
+    for command, text in zip(commands, helps, strict=True):
+        assert f"grantgate {command}" in text
 
 
 def test_from_a_git_url(repository, venv, tmp_path):

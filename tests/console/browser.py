@@ -33,10 +33,16 @@ class Seat:
         expect(control).to_be_enabled()
         if self.is_phone:
             return control.tap()
+        # Finding it by its role is slow, so that is done again only if the page has drawn it anew.
+        element = control.element_handle()
         for _ in range(_MOST_TABS):
-            if control.evaluate("it => it === document.activeElement"):
+            has_focus = element.evaluate("it => it.isConnected ? it === document.activeElement : null")
+            if has_focus is None:
+                element = control.element_handle()
+            elif has_focus:
                 return self.page.keyboard.press("Enter")
-            self.page.keyboard.press("Tab")
+            else:
+                self.page.keyboard.press("Tab")
         raise AssertionError(f"Tab never reaches {control}")
 
     def press(self, name, within=None):

@@ -1,8 +1,10 @@
 // A server on the official TypeScript SDK with the tools, resources and prompts that the conformance suite asks for.
-// Usage: conformance_server.mjs stdio | http     With `http` it prints its URL, on loopback.
+// Usage: conformance_server.mjs stdio | tcp | http     The last two listen on loopback, and print where.
+// With `tcp`, each connection is served as `stdio` would be, which saves starting Node for each session.
 import { randomUUID } from "node:crypto";
 import { createServer } from "node:http";
 import { createRequire } from "node:module";
+import { createServer as createTcpServer } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 
 const require = createRequire(new URL("../peers/", import.meta.url));
@@ -124,6 +126,12 @@ function eventStore() {
 
 if (process.argv[2] === "stdio") {
   await serve(new (sdk("server/stdio").StdioServerTransport)());
+} else if (process.argv[2] === "tcp") {
+  const tcp = createTcpServer({ noDelay: true }, (link) => {
+    link.on("error", () => link.destroy());
+    serve(new (sdk("server/stdio").StdioServerTransport)(link, link));
+  });
+  tcp.listen(0, "127.0.0.1", () => console.log(`127.0.0.1:${tcp.address().port}`));
 } else {
   const sessions = new Map();
   const http = createServer(async (request, response) => {

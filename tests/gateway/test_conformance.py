@@ -36,7 +36,8 @@ def test_every_scenario_that_passes_directly_passes_through_the_gateway(host, op
     url = node_server(host, CONFORMANCE_SERVER, "http")
     direct = run_suite(host, url, "direct")
     assert (len(direct), failed(direct)) == (32, set())
-    servers = {"http": {"url": url}, "stdio": {"command": need("node"), "args": [CONFORMANCE_SERVER, "stdio"]}}
+    piped = ["STDIO", f"TCP:{node_server(host, CONFORMANCE_SERVER, 'tcp')},nodelay"]
+    servers = {"http": {"url": url}, "stdio": {"command": need("socat"), "args": piped}}
     with gateway(host, servers, GRANTGATE_GATEWAY_RUN_SESSIONS="4") as running:
         for name in servers:
             agent = running.agent(server=name)

@@ -22,6 +22,7 @@ from tests.in_server import servers
 from tests.support.forked import sdk_python
 from tests.support.host import AGENT, OPERATOR, Host
 from tests.support.keys import Operator
+from tests.support.postgres import free_port
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
 SERVER = sdk_python(servers.__file__)
@@ -259,8 +260,7 @@ def test_a_grandchild_that_inherits_the_variable_records_for_itself(host):
 @pytest.mark.anyio
 async def test_other_ways_into_a_proxied_server_are_recorded_and_charged(host):
     host.grant({"op": "tool:bank:send", **TWICE}, "tool:bank:through_memory")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     wire = proxied(host, "stdio-and-http", str(port))
     assert text_of(wire.call("through_memory")) == "sent 1"
 

@@ -15,6 +15,7 @@ from daemon_runtime.base.errors import InputError, StoreError
 from parquet_mcp import tables
 from parquet_mcp.folder import Folder
 from tests.support import peers
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT
 
 ACCOUNTS = [
@@ -46,7 +47,7 @@ def read(folder, name="accounts", columns=None, filters=None, limit=100, offset=
 async def test_a_real_client_uses_every_tool_and_tables_binds(host, data, behind_proxy):
     host.grant("tool:parquet:list_data_types", {"op": "tool:parquet:*", "param_constraints": {"tables": ["accounts"]}})
     server = [peers.need("parquet-mcp"), str(data)]
-    command, *arguments = host.proxy_command(*server, name="parquet") if behind_proxy else server
+    command, *arguments = host.proxy_command(*sdk_python(*server), name="parquet") if behind_proxy else server
     env = host.env | {"AGENT_SUB": AGENT}
     async with Client(StdioServerParameters(command=command, args=arguments, env=env)) as client:
 

@@ -11,8 +11,10 @@ from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.mcp.config import HttpServer, StdioServer
 from daemon_runtime.mcp.list_tools import list_tools
 from daemon_runtime.policy.calls import ToolInfo
+from tests.support.forked import sdk_python
 from tests.support.host import SDK_SERVER
 from tests.support.peers import PATH, npm_program
+from tests.support.postgres import free_port
 from tests.support.wire import eventually
 
 ENVIRON = {"PATH": PATH}
@@ -99,19 +101,19 @@ def test_a_silent_server_times_out_and_is_ended():
 
 
 def test_a_server_of_the_sdk_over_stdio_and_http():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     code = f"from sdk_server import app; app.run('streamable-http', host='127.0.0.1', port={port})"
 
     def listening():
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
+    program, *arguments = sdk_python(SDK_SERVER)
     servers = {
-        "stdio": StdioServer("stdio", sys.executable, (SDK_SERVER,)),
+        "stdio": StdioServer("stdio", program, tuple(arguments)),
         "http": HttpServer("http", "http://127.0.0.1:${PORT}/mcp"),
     }
-    with subprocess.Popen([sys.executable, "-c", code], cwd=Path(SDK_SERVER).parent) as process:
+    with subprocess.Popen(sdk_python("-c", code), cwd=Path(SDK_SERVER).parent) as process:
         try:
             eventually(listening)
             listed = list_tools(servers, ENVIRON | {"PORT": str(port)})

@@ -29,8 +29,8 @@ has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$m
 has pgbouncer || [ -x /usr/sbin/pgbouncer ] || missing="$missing pgbouncer"
 has zsh || missing="$missing zsh"
 has bwrap || missing="$missing bubblewrap"
-# srt, which the benchmark of the sandbox is compared with, needs these two.
 has socat || missing="$missing socat"
+# srt, which the benchmark of the sandbox is compared with, needs this too.
 has rg || missing="$missing ripgrep"
 
 if [ -n "$missing" ]; then

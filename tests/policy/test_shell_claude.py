@@ -2,11 +2,11 @@
 
 import json
 import subprocess
-import sys
 
 from daemon_runtime.policy.builtins import ARGUMENTS, BUILTINS, COMMAND_TOOLS, current_name
 from daemon_runtime.policy.shell.parser import parse_command_line
 from daemon_runtime.policy.shell.rules import parse_rule
+from tests.support.forked import sdk_entry
 from tests.support.scripted_api import ScriptedApi, claude, use
 
 # The tools for resources are offered only beside a server that has some.
@@ -20,7 +20,7 @@ def run_claude(api, folder, *options, **env):
 
 
 def test_the_built_ins_have_the_arguments_that_claude_sends(tmp_path):
-    config = json.dumps({"mcpServers": {"s": {"command": sys.executable, "args": ["-c", SERVER]}}})
+    config = json.dumps({"mcpServers": {"s": sdk_entry("-c", SERVER)}})
     switches = {"CLAUDE_CODE_USE_POWERSHELL_TOOL": "1", "CLAUDE_CODE_ENABLE_TASKS": "1"}
     with ScriptedApi() as api:
         for tools in ("default", ",".join(BUILTINS)):

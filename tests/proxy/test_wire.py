@@ -22,6 +22,13 @@ RESULT = '{"jsonrpc":"2.0","id":$ID,"result":%s}'
 
 
 @pytest.fixture
+def host(host):
+    """Each proxy is the installed program."""
+    host.forks = False
+    return host
+
+
+@pytest.fixture
 def wire(host):
     host.grant(CAPPED, *TOOLS)
     return host.proxy()

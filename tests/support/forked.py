@@ -1,6 +1,7 @@
 """Runs Python programs in forks of a process that has loaded their modules, since loading is most of their time.
 
-The manual's examples, the packaging tests, and every proxy, hook and dispatch start the installed program itself.
+The installed program itself is started by the manual's examples, the packaging tests, the proxy's wire tests, real MCP
+clients, and every hook and dispatch.
 """
 
 import atexit
@@ -20,7 +21,7 @@ from pathlib import Path
 from tests.support import launcher
 from tests.support.peers import GRANTGATE
 
-# The others start agents or are started by them, and are tested as programs of their own.
+# The others start agents, and are tested as programs of their own.
 COMMANDS = ["acl", "audit", "check", "consent", "doctor", "freeze", "grant", "home", "key", "lint", "login", "migrate"]
 COMMANDS += ["operator", "pin", "schema", "serve", "store", "sync", "unfreeze", "wrap"]
 
@@ -54,6 +55,7 @@ class ForkServer:
 _GRANTGATE = ForkServer(
     "grantgate.main", "daemon_runtime.mcp.list_tools", "daemon_runtime.store.neotoma.store",
     "daemon_runtime.store.postgres", "daemon_runtime.sync.worker", "mcp_gateway.app", "mcp_gateway.server",
+    "mcp_tool_grant_proxy.proxy", "mcp_tool_grant_proxy.relay", "mcp_tool_grant_proxy.remote.endpoint",
     *(f"grantgate.commands.{name}" for name in COMMANDS),
 )  # fmt: skip
 # None of our own modules, some of which look at the process as they load.
@@ -84,7 +86,7 @@ def can_fork(command, env):
     own = env.items() - forking_workers().items()
     # An interpreter reads these variables only as it starts.
     needs_start = any(name.startswith(("PYTHON", "LANG", "LC_", "TZ")) for name, _ in own)
-    return not needs_start and list(command[:2]) in ([GRANTGATE, name] for name in COMMANDS)
+    return not needs_start and list(command[:2]) in ([GRANTGATE, name] for name in [*COMMANDS, "proxy"])
 
 
 class ForkedCommand:
