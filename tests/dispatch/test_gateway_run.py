@@ -89,7 +89,7 @@ def test_the_sandbox_holds_by_the_gateways_policy_and_keeps_the_token_outside(be
     assert [it["outcome"] for it in result.allowed] == ["unknown", "refused", "ok"]
     assert [it["tool_name"] for it in result.denied] == [closed.address]
     unconfined = agent.run(use("Bash", command="true"), use("mcp__bank__echo"), no_sandbox=True, **through)
-    assert unconfined.allowed[0]["sandbox"] == "off" and bench.calls_run() == ["echo"] * 2
+    assert [it["sandbox"] for it in unconfined.allowed] == ["off"] * 2 and bench.calls_run() == ["echo"] * 2
 
 
 def test_the_gateway_holds_only_and_tells_sub_agents_apart(bench, agent, gateway):

@@ -80,37 +80,22 @@ def test_a_project_cannot_change_the_identity_or_drop_the_gate(bench, mode):
     assert not bench.was_started("stray") and not (bench.work / "imported").exists()
 
 
-def test_the_gate_judges_each_part_of_a_shell_command(bench):
-    bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*"]})
-    commands = ["mkdir one", "mkdir two && touch three", "ls", "cd one && timeout 5 mkdir four | head -1"]
-
-    result = bench.run(*(use("Bash", command=command) for command in commands))
-
-    assert [name for name in ("one", "two", "three", "one/four") if (bench.work / name).exists()] == ["one", "one/four"]
-    assert [it["outcome"] for it in result.allowed] == ["ok", "ok"]
-    assert decisions(result.denied) == [("builtin:Bash", "constraint")] * 2
-
-
-def test_a_free_rule_does_not_carry_a_guarded_one(bench):
+def test_each_part_of_a_shell_command_meets_its_own_rule_as_that_is_now(bench):
+    free = {"op": "builtin:Bash", "rules": ["mkdir:*"]}
     once = {"op": "builtin:Bash", "rules": ["touch:*"], "limits": [{"calls": 1, "per": "1h"}]}
-    bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*"]}, once)
-    commands = ["touch one", "touch two", "mkdir three && touch four", "mkdir five"]
-
-    result = bench.run(*(use("Bash", command=command) for command in commands))
-
-    assert sorted(path.name for path in bench.work.iterdir() if path != bench.config) == ["five", "one"]
-    assert [it["decision"] for it in result.denied] == ["limit", "limit"]
-
-
-def test_shell_rules_that_narrow_during_a_run_bind_the_next_call(bench):
-    bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*", "touch:*"]})
+    bench.host.grant(free, once)
+    allowed = ["mkdir one", "cd one && timeout 5 mkdir two | head -1", "touch three"]
+    denied = ["mkdir no && ln -s a no-link", "ls", "touch no-more", "mkdir no && touch no-more"]
 
     def narrowed():
-        bench.host.grant({"op": "builtin:Bash", "rules": ["mkdir:*"]})
-        return use("Bash", command="mkdir one && touch two")
+        bench.host.grant(once)
+        return use("Bash", command="mkdir no")
 
-    assert decisions(bench.run(narrowed).denied) == [("builtin:Bash", "constraint")]
-    assert not (bench.work / "two").exists()
+    result = bench.run(*(use("Bash", command=command) for command in allowed + denied), narrowed)
+
+    assert {path.name for path in bench.work.rglob("*")} == {"one", "two", "three", bench.config.name}
+    assert [it["outcome"] for it in result.allowed] == ["ok"] * 3
+    assert [it["decision"] for it in result.denied] == ["constraint", "constraint", "limit", "limit", "constraint"]
 
 
 @pytest.mark.parametrize(("mode", "code"), [("permissive", "permissive"), ("shadow", "shadow_deny")])
@@ -160,37 +145,18 @@ def test_file_tools_cannot_touch_the_home_proc_or_the_config(bench):
     assert "needle-in-the-home" not in told and "needle-in-the-config" not in told
 
 
-def test_a_mention_in_the_prompt_reads_no_file(bench):
-    bench.host.grant("tool:bank:echo")
+def test_a_prompt_runs_no_skill_and_reads_no_file(bench):
+    bench.host.grant("builtin:Glob")
     bench.write("notes.txt", "not for this agent")
-    assert bench.run(prompt="Summarise @notes.txt").ok
-    assert "not for this agent" not in json.dumps(bench.api.requests)
-
-
-def test_a_prompt_runs_no_skill(bench):
-    bench.host.grant("tool:bank:echo")
     assert "/security-review isn't available" in bench.run(prompt="/security-review").text
-    assert bench.run("Looked.", prompt="/srv/data is full").text == "Looked."
+    assert bench.run("Looked.", prompt="/srv/data is full, says @notes.txt").text == "Looked."
+    assert "not for this agent" not in json.dumps(bench.api.requests)
 
 
 def test_a_call_that_is_not_unicode_is_denied_and_the_run_goes_on(bench):
     bench.host.grant("builtin:Read")
     result = bench.run(use("Write", file_path="/tmp/\ud83d", content="x"), use("\ud83d"))
     assert result.ok and len(result.denied) == 2
-
-
-def test_a_subagent_is_under_the_same_grant(bench):
-    bench.host.grant("builtin:Agent", {"op": "builtin:Bash", "rules": ["mkdir:*"]})
-
-    def first_turn():
-        if len(bench.api.requests) > 1:
-            return use("Bash", command="touch made")
-        return use("Agent", description="help", prompt="help", run_in_background=False)
-
-    result = bench.run(first_turn)
-
-    assert decisions(result.denied) == [("builtin:Bash", "constraint")]
-    assert not (bench.work / "made").exists()
 
 
 def test_consent_and_limits_hold_for_built_ins_and_outlast_short_timeouts(bench, background):

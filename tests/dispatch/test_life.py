@@ -29,6 +29,8 @@ if os.fork() == 0:
 """
 PYTHON = os.path.realpath(sys.executable)
 LINGER = use("Bash", command=f"{PYTHON} -c {shlex.quote(STRAY)} >/dev/null 2>&1; echo $$ >shell.pid; sleep 100")
+# The same for a stand-in, where the real client would add nothing.
+LINGERS = f"print({{}}, flush=True); os.system({LINGER['input']['command']!r})"
 MARKS_START = "open('started', 'w')"
 
 
@@ -105,9 +107,9 @@ async def test_async_runs_go_at_once_and_keep_their_own_calls(bench):
 @pytest.mark.anyio
 async def test_cancelling_the_task_ends_the_tree_first(bench):
     bench.host.grant("builtin:Bash")
-    bench.api.turns[:] = [LINGER]
+    options = bench.options(claude=bench.stand_in(LINGERS))
     # A reader that never returns must not keep the run alive.
-    task = asyncio.create_task(run_agent_async(AGENT, "go", on_event=lambda _: asyncio.sleep(100), **bench.options()))
+    task = asyncio.create_task(run_agent_async(AGENT, "go", on_event=lambda _: asyncio.sleep(100), **options))
     pids = await asyncio.to_thread(lingering, bench)
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -145,9 +147,9 @@ def test_a_server_that_cannot_start_fails_the_run(bench):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_command_ends_the_tree(bench, number):
     bench.host.grant("builtin:Bash")
-    bench.api.turns[:] = [LINGER]
+    arguments = bench.arguments("--claude", bench.stand_in(LINGERS))
     with open(bench.write("prompt", "go")) as prompt:
-        process = subprocess.Popen([GRANTGATE, *bench.arguments()], env=bench.env, stdin=prompt)
+        process = subprocess.Popen([GRANTGATE, *arguments], env=bench.env, stdin=prompt)
     pids = lingering(bench)
     process.send_signal(number)
     assert process.wait(PATIENCE) == (130 if number == signal.SIGTERM else -number)
@@ -215,12 +217,19 @@ def test_bad_input_is_one_error_before_anything_starts(bench, options, entry, wo
 
 def test_a_freeze_ends_the_run_and_refuses_the_next(bench, background):
     bench.host.grant("builtin:Bash")
-    running = background(bench.run, LINGER)
+    running = background(bench.run, claude=bench.stand_in(LINGERS))
     pids = lingering(bench)
     bench.host.run("freeze", "--reason", "an incident")
     assert "frozen" in running.result(PATIENCE).problems[0] and all(map(is_gone, pids))
     with pytest.raises(Refused, match="an incident"):
         bench.run()
+
+
+def test_servers_start_beside_the_client_and_end_if_it_never_asks(bench):
+    bench.host.grant("tool:bank:echo", "builtin:Write")
+    bench.servers(bank={"command": "sh", "args": ["-c", f"cd {bench.work}; : > started; exec sleep 100"]})
+    waits = bench.stand_in("import time\nwhile not os.path.exists('started'): time.sleep(0.01)")
+    assert bench.run(claude=waits, timeout=PATIENCE).ok and not processes_in(bench.work)
 
 
 def test_proxies_start_again_after_their_fork_server_has_died(bench):

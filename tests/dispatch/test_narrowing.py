@@ -84,6 +84,17 @@ def test_a_reviewer_cannot_write_or_pay_while_its_parent_and_sibling_can(bench, 
     check_subagents(bench, calls(bench.host.records()))
 
 
+def test_a_sub_agent_shares_its_parents_grant_and_is_named_in_its_records(bench):
+    bench.host.grant("builtin:Agent", "tool:bank:*", {"op": "builtin:Bash", "rules": ["mkdir:*"]})
+    bench.api.subagents = {"Paying": [use("mcp__bank__send"), use("Bash", command="touch made")]}
+
+    result = bench.run(start("general-purpose", "Paying"), use("mcp__bank__echo"))
+
+    callers = {it["tool_name"]: it.get("subagent") for it in result.allowed + result.denied}
+    assert callers == {"Agent": None, "send": "general-purpose", "Bash": "general-purpose", "echo": None}
+    assert [it["decision"] for it in result.denied] == ["constraint"] and not (bench.work / "made").exists()
+
+
 def test_a_mail_is_denied_once_two_servers_have_marked_the_run(bench):
     bench.host.grant(*LEAK, deny=NO_LEAK)
     bench.servers(mail=bench.scripted("mail"), crm=bench.scripted("crm"))

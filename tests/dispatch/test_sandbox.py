@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -96,7 +97,8 @@ def test_git_works_around_hidden_files_and_runs_nothing_of_the_agents_afterwards
 
     done = bench.shell(script)
 
-    assert "needle" not in done.stdout and done.stderr.count("switched off") == 2
+    assert "needle" not in done.stdout
+    assert set(re.findall(r"work/(\S+), so that was switched off", done.stderr)) == {"plain/.git", "store"}
     assert git(bench.work, "status", "--short") == ""
     git(bench.work / "plain", "commit", "--allow-empty", "--message=Two")
     assert not (bench.work / "ran").exists()

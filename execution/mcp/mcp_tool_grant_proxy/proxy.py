@@ -19,6 +19,8 @@ from mcp_tool_grant_proxy.server_process import STOP_SIGNALS, ServerProcess
 
 TYPE_CHECKING = False  # spares the import of `typing`
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from daemon_runtime.gate.gate import Gate
     from mcp_tool_grant_proxy.relay import Relay, Upstream
 
@@ -126,7 +128,7 @@ def _relay(gate: "Gate", name: str, server: "Upstream", behind: target.Target) -
     return Relay(gate, name, server, tools, Roots(workspace, behind.command, behind.cwd))
 
 
-def _run(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace, await_client: "Callable[[], None] | None") -> int:
     name = options.server_name
     check_server_name(name)
     behind = _target(options)
@@ -135,15 +137,18 @@ def _run(options: argparse.Namespace) -> int:
     server = _start(name, behind)
     try:
         with _gate(name, behind) as gate:
+            if await_client:
+                await_client()
             return _relay(gate, name, server, behind).run()
     finally:
         server.stop()
 
 
-def main(arguments: list[str] | None = None) -> int:
+def main(arguments: list[str] | None = None, await_client: "Callable[[], None] | None" = None) -> int:
+    """A dispatcher may start us before its client asks. `await_client` then returns once we have its streams."""
     gc.disable()  # Loading makes no garbage. The relay starts the collector again.
     try:
-        return _run(_parse(sys.argv[1:] if arguments is None else arguments))
+        return _run(_parse(sys.argv[1:] if arguments is None else arguments), await_client)
     except GrantgateError as error:
         print(f"grantgate: {error}", file=sys.stderr)
         return 2

@@ -49,6 +49,7 @@ _HARMLESS: Mapping[_Arity, str] = {
 }
 _ARITY = {flag: arity for arity, flags in _HARMLESS.items() for flag in flags.split()} | dict(_APPROVING)
 _SHORT = {"-p": "--print", "-c": "--continue", "-r": "--resume", "-d": "--debug", "-n": "--name", "-w": "--worktree"}
+_SESSION_FLAGS = ("--resume", "--continue", "--session-id", "--fork-session", "--resume-session-at", "--from-pr")
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Not among them: `mcpServers`, which loads even in strict mode, `hooks` and `permissionMode`.
 _SUBAGENT_KEYS = ("description", "prompt", "tools", "disallowedTools", "model", "effort", "maxTurns", "color")
@@ -87,6 +88,11 @@ def resumed_sessions(command: Sequence[str]) -> Iterator[str | None]:
         if (flag := _SHORT.get(flag, flag)) in ("--resume", "--continue", "--from-pr"):
             named = (value if equals else following).lower()
             yield named if flag == "--resume" and _SESSION_ID.fullmatch(named) else None
+
+
+def chooses_session(word: str) -> bool:
+    """For a checked argument."""
+    return word.partition("=")[0] in _SESSION_FLAGS
 
 
 def check_flag(flag: str, *, enforced: bool, spelled: str | None = None) -> None:

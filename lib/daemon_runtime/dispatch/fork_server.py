@@ -14,9 +14,12 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
-from typing import IO, NoReturn, Self
+from pathlib import Path
+from typing import NoReturn
 
+from daemon_runtime.base.errors import GrantgateError
 from daemon_runtime.mcp.config import PROXY_MODULE
 
 # The last two are for `argparse` and for reading text, which load them only when they are first used.
@@ -26,6 +29,7 @@ _PRELOADED = (
 )  # fmt: skip
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
 _KILL_SECONDS = 1.0
+_KEYED = b"k"
 
 _lock = threading.Lock()
 # By user and group, since an orchestrator may give up its privileges.
@@ -63,24 +67,30 @@ def ensure_started(*, replacing: socket.socket | None = None) -> socket.socket:
 
 
 class ForkedProxy:
-    """As much of `Popen` as a dispatcher needs."""
+    """As much of `Popen` as a dispatcher needs. It starts its server at once, and serves once it is lent a client."""
 
-    def __init__(
-        self, arguments: Sequence[str], env: Mapping[str, str], cwd: str, *, stdin: int, stdout: int, stderr: IO[bytes]
-    ) -> None:
+    def __init__(self, arguments: Sequence[str], env: Mapping[str, str], cwd: str, log: Path, *, keyed: bool) -> None:
+        """A `keyed` one verifies a token."""
         self._link, theirs = socket.socketpair()
-        with theirs:
-            descriptors, channel = [stdin, stdout, stderr.fileno(), theirs.fileno()], ensure_started()
+        with theirs, open(log, "ab") as stderr:
+            request, channel = ([_KEYED if keyed else b"."], [stderr.fileno(), theirs.fileno()]), ensure_started()
             try:
-                socket.send_fds(channel, [b"."], descriptors)
+                socket.send_fds(channel, *request)
             except BrokenPipeError:
-                socket.send_fds(ensure_started(replacing=channel), [b"."], descriptors)
+                socket.send_fds(ensure_started(replacing=channel), *request)
         self._link.sendall(json.dumps([arguments, env, cwd]).encode() + b"\n")
         self._replies, self._ended = self._link.makefile("rb"), threading.Event()
+
+    def lend(self, stdin: int, stdout: int) -> None:
         self._pid = int(self._replies.readline())
+        # It has ended already if its server could not start.
+        with suppress(ConnectionError):
+            socket.send_fds(self._link, [b"."], [stdin, stdout])
 
     def wait(self) -> int:
-        status = self._replies.read()
+        status = b""
+        with suppress(ConnectionError):
+            status = self._replies.read()
         self._ended.set()
         return int(status or 1)
 
@@ -92,12 +102,12 @@ class ForkedProxy:
                     os.kill(self._pid, number)
                 self._ended.wait(_KILL_SECONDS)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._replies.close()
-        self._link.close()
+    def close(self) -> None:
+        """One that was lent no client then stops its server, and ends."""
+        with suppress(OSError), self._link, self._replies:
+            self._link.shutdown(socket.SHUT_WR)
+            self._link.settimeout(_KILL_SECONDS)
+            self._replies.read()
 
 
 def _serve(channel: socket.socket) -> NoReturn:
@@ -107,7 +117,10 @@ def _serve(channel: socket.socket) -> NoReturn:
         # A collection would write to every object, and each child would then need its own copy.
         gc.freeze()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        while descriptors := socket.recv_fds(channel, 1, 4)[1]:
+        while descriptors := (request := socket.recv_fds(channel, 1, 2))[1]:
+            if request[0] == _KEYED:
+                import_module("joserfc.jws")
+                gc.freeze()
             with suppress(OSError):
                 if os.fork() == 0:
                     channel.close()
@@ -120,26 +133,36 @@ def _serve(channel: socket.socket) -> NoReturn:
 
 def _become_proxy(descriptors: list[int]) -> NoReturn:
     try:
-        *streams, link = descriptors
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.set_inheritable(link, False)
-        for number, descriptor in enumerate(streams):
-            os.dup2(descriptor, number)
-            os.close(descriptor)
-        with open(link, "rb", closefd=False) as request:
+        _take(descriptors[:1], first=2)
+        link = socket.socket(fileno=descriptors[1])
+        link.set_inheritable(False)
+        with link.makefile("rb") as request:
             arguments, env, cwd = json.loads(request.readline())
-        os.write(link, b"%d\n" % os.getpid())
+        link.sendall(b"%d\n" % os.getpid())
         os.environ.clear()
         os.environ.update(env)
         os.chdir(cwd)
-        status = import_module(PROXY_MODULE).main(arguments)
+        status = import_module(PROXY_MODULE).main(arguments, partial(_await_client, link))
         sys.stderr.flush()
-        os.write(link, b"%d" % status)
+        link.sendall(b"%d" % status)
     except Exception as error:
         os.write(2, f"grantgate: the proxy failed ({error!r})\n".encode())
     finally:
         os._exit(0)
+
+
+def _await_client(link: socket.socket) -> None:
+    if not (streams := socket.recv_fds(link, 1, 2)[1]):
+        raise GrantgateError("the run ended before its agent asked for this server")
+    _take(streams, first=0)
+
+
+def _take(descriptors: list[int], *, first: int) -> None:
+    for number, descriptor in enumerate(descriptors, first):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
 
 
 if __name__ == "__main__":

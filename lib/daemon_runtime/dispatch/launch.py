@@ -26,7 +26,7 @@ from daemon_runtime.dispatch.variables import client_settings
 from daemon_runtime.gate.gate import Outcome
 from daemon_runtime.gate.guard_files import deny_rules
 from daemon_runtime.gate.run_facts import session_name
-from daemon_runtime.policy.builtins import MCP_PREFIX, claude_spelling
+from daemon_runtime.policy.builtins import MCP_PREFIX, SUBAGENT_TOOLS, claude_spelling
 
 # What a call gets beside its prompt, where the user has set no limit.
 _CALL_MS, _SILENCE_MS = DAY_SECONDS * 1000, 1800 * 1000
@@ -38,7 +38,6 @@ _TOOL_SEARCH = "ENABLE_TOOL_SEARCH"
 _SWITCHES = {"CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SAFE_MODE": "0", "ENABLE_CLAUDEAI_MCP_SERVERS": "false"}
 # The argument by which each of these tools names something of the project's.
 _NAMED_BY = {"Agent": "subagent_type", "Skill": "skill"}
-_START_SUBAGENTS = ("Agent", "Skill", "Workflow")
 _CHANGED = " as changed"
 
 
@@ -62,7 +61,7 @@ class Launch:
         for entry in entries.values():
             entry["timeout"] = self._with_consent(entry.get("timeout") or usual_ms)
         # A record names the sub-agent whose call it is, and only the hook is told that.
-        self._hooks_servers = run.policy.hooks_servers or any(map(run.policy.offers, _START_SUBAGENTS))
+        self._hooks_servers = run.policy.hooks_servers or any(map(run.policy.offers, SUBAGENT_TOOLS))
         self._project = Project(run) if run.policy.enforced else None
         self.flags = self._flags()
         """Beside those that every launch has."""

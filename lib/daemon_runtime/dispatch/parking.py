@@ -10,12 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.dispatch.arguments import chooses_session
 from daemon_runtime.dispatch.hook import PENDING
 from daemon_runtime.home import Home, is_open_as, try_lock, write_atomically
 from daemon_runtime.store.protocol import Record
-
-# The conversation is ours to choose on a resume.
-_SESSION_FLAGS = ("--resume", "--continue", "--session-id", "--fork-session", "--resume-session-at", "--from-pr")
 
 
 class ParkedRun(Struct, frozen=True, kw_only=True):
@@ -46,7 +44,8 @@ class ParkedRun(Struct, frozen=True, kw_only=True):
 
     @property
     def arguments(self) -> list[str]:
-        kept = (word for word in self.claude_args if word.partition("=")[0] not in _SESSION_FLAGS)
+        # The conversation is ours to choose on a resume.
+        kept = (word for word in self.claude_args if not chooses_session(word))
         return [*kept, f"--resume={self.session_id}"]
 
 

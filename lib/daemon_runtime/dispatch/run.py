@@ -12,6 +12,7 @@ import threading
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack, cast
+from uuid import uuid4
 
 from msgspec import Struct
 
@@ -19,7 +20,7 @@ from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.dispatch import parking
 from daemon_runtime.dispatch.admission import Refused
-from daemon_runtime.dispatch.arguments import checked_arguments
+from daemon_runtime.dispatch.arguments import checked_arguments, chooses_session
 from daemon_runtime.dispatch.gated_run import GatedRun
 from daemon_runtime.dispatch.launch import Launch
 from daemon_runtime.dispatch.project import MENTION
@@ -159,7 +160,12 @@ def _run(
         # `@path` in a prompt would read that file with no tool call.
         more = {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"} if run.policy.enforced and MENTION.search(prompt) else {}
         command = [program, *_flags(launch), *extra]
+        # A proxy is told the session when it starts, so it can start early only if we name that.
+        session = None if not (run.sandbox and run.servers) or any(map(chooses_session, extra)) else str(uuid4())
+        command += [f"--session-id={session}"] if session else []
         with launch.start(command, more, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr) as process:
+            if run.servers and session:
+                run.servers.start_early(session)
             supervisor = Supervisor(launch, process, on_event)
             ending, why = supervisor.supervise(timeout, cancel or threading.Event())
         stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))

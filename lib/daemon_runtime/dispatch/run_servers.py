@@ -58,6 +58,7 @@ class RunServers:
         self._tickets = {name: os.urandom(16).hex() for name in run.policy.servers}
         self._room = {name: threading.Semaphore(_MOST_PROXIES) for name in self._tickets}
         self._folders: dict[str, str] = {}
+        self._early: dict[tuple[str, str], ForkedProxy] = {}
         self._confined: dict[bytes, Any] = {}
         with ExitStack() as self._stack:
             handlers = {"server": self._hand_over, "attach": self._start_confined}
@@ -152,19 +153,31 @@ class RunServers:
             entries[server.alias or name] = {"command": command, "args": arguments, "env": env, **options}
         return entries
 
+    def start_early(self, session: str) -> None:
+        """Servers then start while the client does. It gets these proxies if it asks within this session."""
+        for name in self._servers:
+            self._early[name, session] = self._fork(name, session)
+
     def attach(self, request: ControlRequest) -> int | None:
-        (name, _, session), run = request.body.decode(errors="replace").partition("\0"), self._run
+        name, _, session = request.body.decode(errors="replace").partition("\0")
         if name not in self._servers or len(request.descriptors) != 2 or not self._room[name].acquire(blocking=False):
             return None
-        command, variables = self._proxy(name)
+        try:
+            early = self._early.pop((name, session), None)
+            with closing(early or self._fork(name, session)) as proxy:
+                proxy.lend(*request.descriptors)
+                with request.on_leaving(proxy.terminate):
+                    return proxy.wait()
+        finally:
+            self._room[name].release()
+
+    def _fork(self, name: str, session: str) -> ForkedProxy:
+        run, (command, variables) = self._run, self._proxy(name)
         variables = {**run.environ, "CLAUDE_PROJECT_DIR": run.workspace.folder, **variables}
         if re.fullmatch(r"[\w-]{1,64}", session, re.ASCII):
             variables["CLAUDE_CODE_SESSION_ID"] = session
-        try:
-            start = partial(ForkedProxy, command[len(PROXY_COMMAND) :], variables, self._folders.get(name, "/"))
-            return attach(request, start, self._log(name))
-        finally:
-            self._room[name].release()
+        arguments, keyed = command[len(PROXY_COMMAND) :], bool(self._backend.claim.token)
+        return ForkedProxy(arguments, variables, self._folders.get(name, "/"), self._log(name), keyed=keyed)
 
     def _log(self, name: str) -> Path:
         return self._run.runtime / f"{self._tickets[name]}.log"
@@ -202,4 +215,6 @@ class RunServers:
         return shared | {"folder": self._run.workspace.folder} | self._servers[name].for_proxy()
 
     def close(self) -> None:
+        while self._early:
+            self._early.popitem()[1].close()
         self._stack.close()

@@ -307,7 +307,9 @@ class Gate:
 
     def _decide(self, decider: Decider, call: Call) -> Decision:
         try:
-            if decider.reads_marks or decider.narrowing.applies:
+            # A dispatcher's hook notes which sub-agent sent a call, for its record.
+            is_noted = call.use_id and not self.claim.by_hand and decider.starts_subagents
+            if decider.reads_marks or decider.narrowing.applies or is_noted:
                 self.run_facts().complete(call, decider)
             decision = decider.decide(call)
             if decision.allowed and call.kind == "builtin" and (reason := self._own_files.refusal(call)):

@@ -53,7 +53,7 @@ class RunFacts:
 
                 call.marks = LazyMarks(lambda: shared.of_run(scopes[0]) | own)
         use_id = call.use_id or (call.kind == "resource" and resource_use(call.name))
-        if call.subagents is None and use_id and decider.held.subagents:
+        if call.subagents is None and use_id:
             call.subagents = self._state.caller(scopes[0], use_id)
 
     def mark(self, call: Call, call_id: str, names: tuple[str, ...], decider: Decider) -> None:

@@ -5,6 +5,8 @@ import re
 MCP_PREFIX = "mcp__"
 # Each runs its `command` argument. Bash and Monitor hand it to bash or zsh, and PowerShell has a language of its own.
 COMMAND_TOOLS = ("Bash", "Monitor", "PowerShell")
+SUBAGENT_TOOLS = ("Agent", "Skill", "Workflow")
+"""Each can start a sub-agent."""
 
 _SHELL_ARGUMENTS = "command timeout description run_in_background dangerouslyDisableSandbox"
 # From the schemas that Claude Code gives the model.

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from daemon_runtime.base.redaction import shorten
 from daemon_runtime.policy.acl import strongest
-from daemon_runtime.policy.builtins import COMMAND_TOOLS, current_name
-from daemon_runtime.policy.calls import UNRECORDED, Call, FileUse, Kind, ResolvePath, ToolInfo, Workspace
+from daemon_runtime.policy.builtins import COMMAND_TOOLS, SUBAGENT_TOOLS, current_name
+from daemon_runtime.policy.calls import BUILTIN, UNRECORDED, Call, FileUse, Kind, ResolvePath, ToolInfo, Workspace
 from daemon_runtime.policy.combining import Unsatisfied, Weighing
 from daemon_runtime.policy.consent import Approval
 from daemon_runtime.policy.decision import Decision
@@ -63,6 +63,10 @@ class Decider:
     def reads_marks(self) -> bool:
         """Whether a call's `marks` can change its decision."""
         return any(it.held.reads_marks for it in (self, *self.narrowing.all_deciders))
+
+    @cached_property
+    def starts_subagents(self) -> bool:
+        return any(self.shows("builtin", BUILTIN, name) for name in SUBAGENT_TOOLS)
 
     @cached_property
     def shares_budgets(self) -> bool:

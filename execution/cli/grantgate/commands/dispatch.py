@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import asdict
 
@@ -94,7 +95,14 @@ def app(arguments: list[str], prog_name: str) -> None:
         notes += _summary(result)
     for note in [*notes, *(f"grantgate: {problem}" for problem in (*result.notes, *result.problems))]:
         print(printable(note), file=sys.stderr)
-    sys.exit(STATUS.get(result.ending, int(not result.ok)))
+    leave(STATUS.get(result.ending, int(not result.ok)))
+
+
+def leave(status: int) -> NoReturn:
+    """All of the run is closed by now, and unloading Python's modules would take a seventh as long as a short run."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _print_event(event: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import sys
 from daemon_runtime.base.terminal import printable
 from daemon_runtime.dispatch.command import PLACEHOLDER, AgentCommand
 from daemon_runtime.dispatch.gated_run import GatedRun
-from grantgate.commands.dispatch import STATUS, cancelled_by, denial_lines, parse_options, run_parser
+from grantgate.commands.dispatch import STATUS, cancelled_by, denial_lines, leave, parse_options, run_parser
 
 
 def app(arguments: list[str], prog_name: str) -> None:
@@ -33,7 +33,7 @@ def app(arguments: list[str], prog_name: str) -> None:
         notes = [*run.notes(), *filter(None, [result.problem])]
     for line in [*denial_lines(result.denied), *(f"grantgate: {note}" for note in notes)]:
         print(printable(line), file=sys.stderr)
-    sys.exit(STATUS.get(result.ending, result.exit_status))
+    leave(STATUS.get(result.ending, result.exit_status))
 
 
 def _notes(run: GatedRun) -> list[str]:

@@ -155,7 +155,7 @@ def _sign_in_files(cloud: str, environ: Mapping[str, str], home: str) -> Iterato
 
 
 def _key_headers(environ: Mapping[str, str], variables: list[str]) -> dict[str, str]:
-    headers = {}
+    headers: dict[str, str] = {}
     for name in variables:
         if not (environ[name].isascii() and environ[name].isprintable()):
             raise InputError(f"{name} holds a character that no header can; set it to the key alone")

@@ -114,7 +114,7 @@ def module_folders(server: StdioServer, workspace: Workspace) -> set[str]:
     program, start = os.path.basename(server.command), server.cwd or "/"
     options = "".join(it for it in takewhile(lambda it: it.startswith("-"), server.args) if re.fullmatch(r"-\w+", it))
     is_python = _PYTHON.fullmatch(program)
-    folders = []
+    folders: list[str] = []
     if not (is_python and re.search("[PI]", options)):
         folders += map(os.path.dirname, _scripts(server, workspace))
         folders += [start] if is_python and re.search("[mc]", options) else []
