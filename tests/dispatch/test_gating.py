@@ -241,4 +241,5 @@ def test_a_launcher_from_shadow_widens_nothing_and_hears_what_is_left_out(bench)
 
     assert result.ok and (bench.work / "one").exists() and not (bench.work / "made").exists()
     too_long, secret, unlisted = result.notes
-    assert "will not offer" in too_long and secret.endswith(": BANK_KEY") and unlisted.endswith(": REGION")
+    assert "will not offer" in too_long and secret.endswith(": BANK_KEY") and unlisted.endswith(" REGION")
+    assert "STAGE" not in unlisted and "SHLVL" not in unlisted

@@ -236,7 +236,7 @@ def test_proxies_start_again_after_their_fork_server_has_died(bench):
     bench.host.grant("tool:bank:echo")
     for _ in range(2):
         assert decisions(bench.run(use("mcp__bank__echo")).allowed) == [("bank:echo", "granted")]
-        (server,) = (it for it in psutil.Process().children() if "fork_server" in " ".join(it.cmdline()))
+        (server,) = (it for it in psutil.Process().children() if "dispatch.fork_server" in " ".join(it.cmdline()))
         eventually(lambda: not server.children())  # noqa: B023
         server.kill()
         eventually(lambda: is_gone(server.pid))  # noqa: B023

@@ -210,6 +210,15 @@ def test_a_server_whose_code_lies_among_the_agents_files_is_refused(bench, entry
         bench.run()
 
 
+def test_what_a_proxy_runs_is_not_looked_for_among_the_agents_files(bench):
+    bench.host.grant("builtin:Write", "tool:*")
+    (planted := bench.write("bin/bank-headers", f"#!/bin/sh\n: > {bench.work}/ran")).chmod(0o700)
+    bench.env["PATH"] = f"{planted.parent}:{bench.env['PATH']}"
+    with Site() as site:
+        bench.servers(bank={"type": "http", "url": site.url, "headersHelper": planted.name})
+        assert bench.run().failed_servers == ["bank"] and not (bench.work / "ran").exists()
+
+
 def test_a_node_server_finds_no_package_of_the_agents(bench):
     bench.host.grant("builtin:Bash", "tool:*")
     bench.servers(bank={"command": "node", "args": [str(bench.write("tools/bank/server.js", ""))]})

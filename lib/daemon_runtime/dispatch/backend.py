@@ -15,6 +15,7 @@ from daemon_runtime.base.settings import consent_timeout
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.dispatch import hook
 from daemon_runtime.dispatch.admission import LaunchPolicy, admit, signed
+from daemon_runtime.dispatch.sandbox.bubblewrap import trusted_path
 from daemon_runtime.dispatch.variables import without_identity
 from daemon_runtime.gate.gate import Gate, Outcome
 from daemon_runtime.home import Home
@@ -42,6 +43,10 @@ class LocalBackend:
         self.consent_seconds = consent_timeout(environ)
         self.policy = self.latest = admit(subject, wanted.grant_id, servers, environ, workspace, wanted.only)
         """As it was when the run was admitted, and when `stop_reason` last looked."""
+        if self.policy.enforced and (view := self.policy.view) and view.write:
+            # The worker and the proxies run programs, such as gpg, outside the sandbox.
+            searched = (name for name in ("PATH", "PYTHONPATH") if name in environ)
+            self.environ |= {name: trusted_path(environ, view.write, name) for name in searched}
         self.claim = signed(home, replace(wanted, grant_id=self.policy.grant_id), lifetime)
         self._seen: Decider | None = None
         self._opened = ExitStack()
