@@ -57,7 +57,7 @@ def read_agents(table: EntityTable, names: Collection[str] | None = None) -> dic
     """By subject: those named, also as `key:<thumbprint>`, or all that have a grant or have been enforced."""
     if names is not None and len(names) <= _FEW and not any(name.startswith(key_holder("")) for name in names):
         return {name: read_agent(table, name) for name in names}
-    subjects, roles, ended = _subjects_by_key(table), _role_reader(table), default_ended(table)
+    subjects, roles, ended = subjects_by_key(table), _role_reader(table), default_ended(table)
     keys, grants, flagged = defaultdict(list), defaultdict(list), defaultdict(list)
     for holder, subject in subjects.items():
         keys[subject].append(holder.removeprefix(key_holder("")))
@@ -73,21 +73,23 @@ def read_roles(table: EntityTable) -> dict[str, Role]:
     return roles_among(table.of_type(ROLE))
 
 
-def _role_reader(table: EntityTable) -> Callable[[], dict[str, Role]]:
-    """Most agents name no role."""
-    return cache(lambda: read_roles(table))
+def _role_reader(table: EntityTable) -> Callable[[str], Role | None]:
+    """Most agents name no role, and the others only a few."""
+    stored = cache(lambda: [(str(it.snapshot.get("role", "")).strip(), it) for it in table.of_type(ROLE)])
+    return cache(lambda name: roles_among(it for own, it in stored() if own == name).get(name))
 
 
 def _agent(
     subject: str, keys: list[str], grants: list[AgentGrant], flagged: list[str],
-    all_roles: Callable[[], dict[str, Role]], ended: bool,
+    role_named: Callable[[str], Role | None], ended: bool,
 ) -> Agent:  # fmt: skip
-    roles = {name: all_roles()[name] for grant in grants for name in grant.named_roles if name in all_roles()}
+    roles = {name: role for grant in grants for name in grant.named_roles if (role := role_named(name))}
     mode = mode_of(grants, roles, time.time(), was_enforced=bool(flagged), default_ended=ended)
     return Agent(subject, tuple(keys), tuple(grants), tuple(flagged), roles, mode)
 
 
-def _subjects_by_key(table: EntityTable) -> dict[str, str]:
+def subjects_by_key(table: EntityTable) -> dict[str, str]:
+    """By `key:<thumbprint>`."""
     named = ((key.snapshot.get("thumbprint"), holder_of(KEY, key.snapshot)) for key in table.of_type(KEY))
     return {key_holder(str(thumbprint)): subject for thumbprint, subject in named if subject}
 
@@ -95,12 +97,17 @@ def _subjects_by_key(table: EntityTable) -> dict[str, str]:
 def read_policy(table: EntityTable, identity: Identity) -> SubjectPolicy:
     subject, proved = identity.subject, filter(None, [identity.thumbprint, *identity.other_keys])
     agent = read_agent(table, subject, proved) if subject else None
+    return policy_of(table, identity, agent, _acl_rows(table, identity.operator, subject or ""))
+
+
+def policy_of(table: EntityTable, identity: Identity, agent: Agent | None, acl: list[AclRow]) -> SubjectPolicy:
+    """For a caller whose agent and ACL rows have been read already."""
     pins = [pin.snapshot for pin in table.of_type(PIN)]
     return SubjectPolicy(
         identity=identity,
         grants=agent.grants if agent else (),
         roles=agent.roles if agent else {},
-        acl=_acl_rows(table, identity.operator, subject or ""),
+        acl=acl,
         # A broken pin lists no tool, and so denies all of its server's.
         pins={
             str(pin.get("mcp_server")): pin["digests"] if isinstance(pin.get("digests"), dict) else {} for pin in pins

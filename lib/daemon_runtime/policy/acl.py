@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -134,6 +135,28 @@ class AclRow(Struct, frozen=True):
         return any(pattern.covers(call, generous=self.effect == "deny") for pattern in self.patterns)
 
 
-def strongest(rows: Iterable[AclRow], call: Call) -> AclRow | None:
-    matching = (row for row in rows if row.covers_call(call))
-    return min(matching, key=lambda row: EFFECTS.index(row.effect), default=None)
+class AclIndex:
+    """Finds the rows for a call without trying those that name another server or tool."""
+
+    def __init__(self, rows: Iterable[AclRow]) -> None:
+        self._rows: dict[object, list[tuple[int, int, AclRow]]] = {}
+        for at, row in enumerate(rows):
+            for key in _keys_of(row.tool):
+                self._rows.setdefault(key, []).append((EFFECTS.index(row.effect), at, row))
+
+    def strongest(self, call: Call) -> AclRow | None:
+        if not self._rows:
+            return None
+        servers = {"*", call.server.casefold(), claude_spelling(call.server).casefold()}
+        keys = [call.label, *product(servers, {"*", *spellings_of(call)})]
+        near = sorted(it for key in keys for it in self._rows.get(key, ()))
+        return next((row for _, _, row in near if row.covers_call(call)), None)
+
+
+def _keys_of(tool: str) -> set[object]:
+    """The row's text, and each server and name in it. `*` stands for one that may match more than itself."""
+    keys: set[object] = {tool}
+    for it in map(ToolPattern.parse, listed(tool)):
+        is_wide = is_glob(it.name) or current_name(it.name) != it.name or it.name.casefold() == "bash"
+        keys.add(("*" if is_glob(it.server) else it.server.casefold(), "*" if is_wide else it.name.casefold()))
+    return keys

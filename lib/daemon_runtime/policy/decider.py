@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from daemon_runtime.base.redaction import shorten
-from daemon_runtime.policy.acl import strongest
+from daemon_runtime.policy.acl import AclIndex
 from daemon_runtime.policy.builtins import COMMAND_TOOLS, SUBAGENT_TOOLS, current_name
 from daemon_runtime.policy.calls import BUILTIN, UNRECORDED, Call, FileUse, Kind, ResolvePath, ToolInfo, Workspace
 from daemon_runtime.policy.combining import Unsatisfied, Weighing
@@ -69,6 +69,10 @@ class Decider:
         return any(self.shows("builtin", BUILTIN, name) for name in SUBAGENT_TOOLS)
 
     @cached_property
+    def _acl(self) -> AclIndex:
+        return AclIndex(self.policy.acl)
+
+    @cached_property
     def shares_budgets(self) -> bool:
         return any(it.held.shares_budgets for it in (self, *self.narrowing.all_deciders))
 
@@ -100,7 +104,7 @@ class Decider:
             return Route(self.blocked)
         label = shorten(call.label, 200)
         # 4. The ACL and pins bind in every mode.
-        row = strongest(self.policy.acl, call)
+        row = self._acl.strongest(call)
         if row and row.effect == "deny":
             reason = f"the ACL denies {label}; an operator can run `grantgate acl remove {row.entity_id}`"
             return Route(self.deny("acl_deny", reason))

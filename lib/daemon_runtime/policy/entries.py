@@ -67,6 +67,8 @@ class EntryIndex:
 
     def _levels(self, call: Call, *, generous: bool) -> list[list[Entry]]:
         kind, server = call.kind, call.server
+        if not self.entries:
+            return [[], [], []] if kind == "tool" else [[], []]
         exact = self._alike(kind, server, call.name)
         if kind in ("resource", "prompt"):
             globs = self._globs.get((kind, _plain(server)), ())

@@ -20,22 +20,23 @@ _FREED = {"expired": "its grant is still live", "missing_role": "it is no longer
 def compare(before: SubjectPolicy, after: SubjectPolicy, now: float) -> list[Difference]:
     """What widens or may widen; else one difference that says that it narrows; else none. Ignores rows and pins."""
     before, after = (replace(policy, acl=(), pins={}) for policy in (before, after))
-    if found := _widenings(before, after, now):
-        return found
-    return [Difference("narrows", "it may do less")] if _widenings(after, before, now) else []
-
-
-def _widenings(before: SubjectPolicy, after: SubjectPolicy, now: float) -> list[Difference]:
     found: dict[str, Difference] = {}
+    for difference, when in _widenings(before, after, now):
+        found.setdefault(difference.text, replace(difference, text=difference.text + when))
+    if found:
+        return list(found.values())
+    return [Difference("narrows", "it may do less")] if any(_widenings(after, before, now)) else []
+
+
+def _widenings(before: SubjectPolicy, after: SubjectPolicy, now: float) -> Iterator[tuple[Difference, str]]:
+    """Each with the time and the situation in which it holds."""
     for old, new, when in _situations(before, after):
         moment = now
         while moment < inf:
             deciders = _as_enforced(old, moment), _as_enforced(new, moment)
             later = f" after {format_time(moment)[:19]}Z" if moment > now else ""
-            for it in _looser(*deciders, old.mode(moment), new.mode(moment)):
-                found.setdefault(it.text, replace(it, text=it.text + later + when))
+            yield from ((it, later + when) for it in _looser(*deciders, old.mode(moment), new.mode(moment)))
             moment = min(decider.valid_until for decider in deciders)
-    return list(found.values())
 
 
 def _situations(before: SubjectPolicy, after: SubjectPolicy) -> Iterator[tuple[SubjectPolicy, SubjectPolicy, str]]:

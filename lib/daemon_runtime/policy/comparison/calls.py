@@ -43,6 +43,8 @@ def _is_wildcard_above(wide: Capability, narrow: Capability) -> bool:
 
 
 def looser_calls(before: Decider, after: Decider, *, marks_only: bool) -> Iterator[Difference]:
+    if marks_only and not before.held.marking.entries:
+        return
     entries = [entry for decider in (before, after) for entry in decider.held.capabilities.entries]
 
     def differences(probes: Iterable[_Probe]) -> Iterator[Difference]:

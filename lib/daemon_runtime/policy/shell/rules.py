@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -77,6 +78,7 @@ def _leading_assignments(words: Sequence[Word]) -> int:
     return count
 
 
+@lru_cache(maxsize=1024)  # The grants of a fleet share most of their rules.
 def parse_rule(text: str) -> Rule:
     """`git status` is that command alone, `git log:*` or `git log *` takes any arguments, and `*` is any text."""
     text = text.strip()
