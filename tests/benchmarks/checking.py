@@ -4,13 +4,12 @@ import json
 
 from daemon_runtime.admin.grants.registry import apply_grants
 from daemon_runtime.store.protocol import ACL, Change
-from tests.benchmarks._measure import report, time_and_memory
+from tests.benchmarks._commands import command, scaled
 from tests.support.configs import offering, tool, write_config
 from tests.support.host import Host
-from tests.support.peers import GRANTGATE
 from tests.support.unchecked import commit
 
-AGENTS, TOOLS = 10_000, 1000
+AGENTS, TOOLS = scaled(10_000), scaled(1000)
 
 
 def agent(number):
@@ -36,21 +35,19 @@ def run(folder):
     with host.store() as store:
         apply_grants(store, map(grant, range(AGENTS)))
         commit(store, [Change(ACL, row(number)) for number in range(AGENTS)])
-    cases = [{"agent": agent(it % 1000), "call": f"bank:send_{it % 1000}", "expect": "deny"} for it in range(10_000)]
+    cases = [{"agent": agent(it % TOOLS), "call": f"bank:send_{it % TOOLS}", "expect": "deny"} for it in range(AGENTS)]
     (file := folder / "calls.json").write_text(json.dumps(cases))
 
     def measure(what, status, *arguments, goal=""):
-        seconds, _, found = time_and_memory([GRANTGATE, *arguments], host.env)
-        assert found == status, what
-        report(what, seconds * 1e3, "ms", goal)
+        command(host, what, *arguments, status=status, goal=goal)
 
     measure("check, one call", 0, "check", agent(4), "bank:send_4", '{"amount": 4}', goal="300")
     measure("check, a misspelt subject", 0, "check", "agnet-5@example.org", "bank:send_5")
-    measure("check, 10,000 calls of 1,000 agents", 0, "check", str(file))
+    measure(f"check, {AGENTS:,} calls of {TOOLS:,} agents", 0, "check", str(file))
     measure("lint", 1, "lint", "--mcp-config", config)
     measure("pin", 0, "pin", "--mcp-config", config)
     measure("check, one call of a pinned server", 0, "check", agent(4), "bank:send_4", '{"amount": 4}', goal="300")
-    measure("check, 10,000 calls of a pinned server", 0, "check", str(file))
+    measure(f"check, {AGENTS:,} calls of a pinned server", 0, "check", str(file))
     offering(host, [it | {"description": "Changed."} for it in tools])
     measure("pin, with every tool changed", 0, "pin", "--mcp-config", config, "--yes")
     host.close()

@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import os
-import pty
-import threading
+import random
 import time
-from contextlib import suppress
 
-from tests.benchmarks._measure import made_up_record, report, time_and_memory
+from tests.benchmarks._commands import command, scaled
+from tests.benchmarks._measure import made_up_record
 from tests.support.host import AGENT, Host
-from tests.support.peers import GRANTGATE
 
-RECORDS = int(os.environ.get("BENCH_RECORDS", 1_000_000))
-AGENTS = int(os.environ.get("BENCH_AGENTS", 10_000))
+RECORDS = scaled(1_000_000)
+AGENTS = scaled(10_000)
 
 
 def _record(number, at):
@@ -28,29 +25,6 @@ def _record(number, at):
     return made_up_record(number, at, AGENT, tool, summary, args_digest=digest)
 
 
-def _measure(host, what, *arguments, goal=False):
-    """With standard error on a terminal, so that the progress bar is drawn. Returns what was drawn."""
-    screen, terminal = pty.openpty()
-    drawn = bytearray()
-
-    def watch():
-        with suppress(OSError):
-            while data := os.read(screen, 65536):
-                drawn.extend(data)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    command = [GRANTGATE, "migrate", *map(str, arguments)]
-    seconds, megabytes, status = time_and_memory(command, host.env | {"TERM": "xterm"}, stderr=terminal)
-    os.close(terminal)
-    watcher.join()
-    os.close(screen)
-    assert status == 0, drawn.decode()
-    report(f"{what}: time", seconds, "s", "under 10" if goal else "")
-    report(f"{what}: peak memory", megabytes, "MB", "under 200" if goal else "")
-    return drawn.decode()
-
-
 def run(folder):
     host = Host(folder / "history")
     start = time.time() - 7 * 86400
@@ -59,17 +33,22 @@ def run(folder):
             numbers = range(first, min(first + 10_000, RECORDS))
             store.deliver([_record(number, start + 7 * 86400 * number / RECORDS) for number in numbers])
     for what, *arguments in [("learn", AGENT, "--apply"), ("enforce", AGENT)]:
-        drawn = _measure(host, f"{what} over {RECORDS:,} records", what, *arguments, goal=True)
-        assert " records" in drawn and "%" in drawn, "no progress bar was drawn"
+        name = f"{what} over {RECORDS:,} records"
+        drawn = command(host, name, "migrate", what, *arguments, goal="10,000, in 200 MB")
     assert f"Calls replayed: {RECORDS:,}" in drawn
     host.run("check", AGENT, "bank:send", '{"to": "bc1qmallory", "amount_sats": 1}', status=1)
-    _measure(host, f"status over {RECORDS:,} records", "status")
+    host.close()
 
     host = Host(folder / "fleet")
     (definitions := host.folder / "agents").mkdir()
     for number in range(AGENTS):
-        tools = ", ".join(f"mcp__server{number % 20}__tool{tool}" for tool in range(8))
-        (definitions / f"{number}.md").write_text(f"---\nname: agent{number}\ntools: Read, {tools}\n---\n")
+        # No two are alike, so that none can stand for another.
+        tools = ", ".join(
+            f"mcp__server{number % 20}__tool{tool}" for tool in (0, *random.Random(number).sample(range(1, 30), 7))
+        )
+        (definitions / f"{number}.md").write_text(
+            f"---\nname: agent{number}\ntools: Read, Bash(git log:*), {tools}\n---\n"
+        )
     with host.store() as store:
         store.deliver(
             [
@@ -81,6 +60,8 @@ def run(folder):
         ("derive", definitions, "--apply"),
         ("status",),
         ("enforce", "--all"),
+        ("log",),
         ("rollback", "--all"),
     ]:
-        _measure(host, f"{what} for {AGENTS:,} agents", what, *arguments)
+        command(host, f"{what} for {AGENTS:,} agents", "migrate", what, *arguments)
+    host.close()

@@ -1,8 +1,6 @@
-"""The core at ten times its usual size: many agents, tools, ACL rows, records, bytes, proxies and calls."""
+"""The proxy at ten times its usual size: many agents, tools, ACL rows, bytes, proxies and calls."""
 
-import json
 import statistics
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,41 +8,18 @@ import psutil
 
 from daemon_runtime.store.protocol import ACL, Change, RecordQuery
 from tests.benchmarks._calling import CAPPED, SERVER, Caller, interleaved, prose
-from tests.benchmarks._measure import report, time_and_memory, timed
+from tests.benchmarks._commands import command, scaled
+from tests.benchmarks._measure import report, timed
 from tests.support.host import AGENT, Host
-from tests.support.peers import GRANTGATE
 
-AGENTS = ROWS = CAPABILITIES = 10_000
-CALLS = 1_000_000
-
-
-def command(host, what, *arguments, runs=3, goal=""):
-    results = [
-        time_and_memory([GRANTGATE, *arguments], host.env, cwd=host.folder, stderr=subprocess.DEVNULL)
-        for _ in range(runs)
-    ]
-    assert {status for _, _, status in results} == {0}, arguments
-    seconds, megabytes, _ = sorted(results)[runs // 2]
-    report(f"{what} ({megabytes:.0f} MB)", seconds * 1e3, "ms", goal)
+AGENTS = ROWS = CAPABILITIES = scaled(10_000)
+CALLS = scaled(100_000)
+PROXIES = scaled(64)
+IDLE_SECONDS = 5
 
 
 def caller(host, tools=1):
     return Caller(host.proxy_command(*SERVER, str(tools)), host.env | {"AGENT_SUB": AGENT}, host.folder)
-
-
-def commands(host, size):
-    for arguments in (
-        ["check", AGENT, "bank:send", '{"to": "bc1qalice", "amount": 1}'],
-        ["grant", "show", AGENT],
-        ["grant", "suspend", AGENT],
-        ["grant", "restore", AGENT],
-        ["grant", "list"],
-        ["acl", "list"],
-        ["audit"],
-        ["doctor"],
-    ):
-        name = " ".join(arguments[: 1 if arguments[0] == "check" else 2])
-        command(host, f"{size}: grantgate {name}", *arguments, goal="300" if size == "one agent" else "")
 
 
 def fleet(folder):
@@ -52,19 +27,12 @@ def fleet(folder):
     for host in (small, large):
         host.grant(CAPPED)
     broad.grant(CAPPED, *(CAPPED | {"op": f"tool:bank:tool_{number}"} for number in range(CAPABILITIES)))
-    grants = [
-        {"match_sub": f"agent-{number}@example.org", "capabilities": [CAPPED, "builtin:Read"]}
-        for number in range(AGENTS)
-    ]
-    (large.folder / "grants.json").write_text(json.dumps(grants))
-    command(large, f"apply {AGENTS:,} grants", "grant", "apply", "grants.json", runs=1)
+    large.apply(*({"match_sub": f"agent-{n}@example.org", "capabilities": [CAPPED]} for n in range(AGENTS)))
     with large.store() as store:
         rows = (
             {"rule_id": str(n), "operator": "*", "agent": "*", "tool": f"s{n}:*", "effect": "deny"} for n in range(ROWS)
         )
         store.write([Change(ACL, row) for row in rows])
-    commands(small, "one agent")
-    commands(large, f"{AGENTS:,} agents and ACL rows")
 
     hosts = {"one capability": small, f"{AGENTS:,} agents and ACL rows": large, f"{CAPABILITIES:,} capabilities": broad}
     callers = {name: caller(host) for name, host in hosts.items()}
@@ -91,6 +59,8 @@ def limits(folder):
     for name, seconds in interleaved(callers, rounds=20, calls=50).items():
         report(f"a whole call {name}", seconds * 1e6, "µs")
         callers[name].close()
+    plain.close()
+    limited.close()
 
 
 def sizes(folder):
@@ -98,7 +68,7 @@ def sizes(folder):
     host.grant(CAPPED)
     direct, proxied = Caller(SERVER, host.env, host.folder), caller(host)
     for megabytes in (5, 50):
-        seconds = interleaved({"direct": direct, "proxied": proxied}, rounds=3, calls=1, memo=prose(megabytes * 10**6))
+        seconds = interleaved({"direct": direct, "proxied": proxied}, rounds=2, calls=1, memo=prose(megabytes * 10**6))
         report(f"{megabytes} MB each way: the proxy adds", (seconds["proxied"] - seconds["direct"]) * 1e3, "ms")
     report("resident memory after those", proxied.megabytes(), "MB")
     direct.close()
@@ -111,9 +81,11 @@ def sizes(folder):
         one.close()
 
     before = len(host.records())
-    with ThreadPoolExecutor(64) as pool:
-        report("64 proxies at once start and make 200 calls each", timed(lambda: list(pool.map(work, range(64)))), "s")
-    assert len(host.records()) - before == 64 * 200
+    with ThreadPoolExecutor(PROXIES) as pool:
+        seconds = timed(lambda: list(pool.map(work, range(PROXIES))))
+    report(f"{PROXIES} proxies at once start and make 200 calls each", seconds, "s")
+    assert len(host.records()) - before == PROXIES * 200
+    host.close()
 
 
 def long_run(folder):
@@ -122,25 +94,22 @@ def long_run(folder):
     one = caller(host)
     for number in range(1, CALLS + 1):
         one.call()
-        if number in (10_000, CALLS):
+        if number in (CALLS // 10, CALLS):
             report(f"resident memory after {number:,} calls", one.megabytes(), "MB")
     process = psutil.Process(one.process.pid)
     [worker] = [child for child in process.children() if "grantgate-worker" in child.cmdline()]
     report("the worker's resident memory", worker.memory_info().rss / 1e6, "MB")
-    command(host, "ship what the worker had left", "sync", runs=1)
+    command(host, "ship what the worker had left", "sync")
     before = [sum(it.cpu_times()[:2]) for it in (process, worker)]
-    time.sleep(20)
+    time.sleep(IDLE_SECONDS)
     for name, it, earlier in zip(("proxy", "worker"), (process, worker), before, strict=True):
-        report(f"an idle {name}'s CPU time in each second", (sum(it.cpu_times()[:2]) - earlier) * 1e3 / 20, "ms")
+        report(
+            f"an idle {name}'s CPU time in each second", (sum(it.cpu_times()[:2]) - earlier) * 1e3 / IDLE_SECONDS, "ms"
+        )
     one.close()
     with host.store() as store:
-        assert sum(1 for _ in store.records(RecordQuery())) == CALLS
-    command(host, f"{CALLS:,} records: audit", "audit", goal="300")
-    command(host, f"{CALLS:,} records: audit --operator, none matching", "audit", "--operator", "nobody", goal="300")
-    command(host, f"{CALLS:,} records: audit --local", "audit", "--local", runs=1)
-    command(host, f"{CALLS:,} records: audit --json", "audit", "--json", runs=1)
-    command(host, f"{CALLS:,} records: audit verify", "audit", "verify", runs=1)
-    command(host, f"{CALLS:,} records: audit prune", "audit", "prune", "--older-than", "0s", runs=1)
+        assert store.count(RecordQuery()) == CALLS
+    host.close()
 
 
 def run(folder):
