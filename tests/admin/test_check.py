@@ -5,7 +5,7 @@ import pytest
 
 from daemon_runtime.admin import pins
 from daemon_runtime.admin.acl import put_row
-from daemon_runtime.admin.explain import Caller, Explainer, parse_call, read_cases
+from daemon_runtime.admin.explain import Caller, Case, Explainer, parse_call, read_cases
 from daemon_runtime.base.errors import InputError
 from tests.support.configs import offering, tool, write_config
 from tests.support.host import AGENT
@@ -187,3 +187,24 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
     (file := tmp_path / "calls.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         read_cases(file)
+
+
+def test_a_file_of_many_agents_is_decided_as_each_call_alone_is(host):
+    agents = [f"Team{number % 2}/a{number}" for number in range(14)]
+    capped = {"op": "tool:bank:send", "limits": [{"calls": 1, "per": "1h"}]}
+    rows = [("team1/*", "bank:list"), ("x, Team0/a12", "bank:note"), ("*3", "note"), (agents[10], "bank:*")]
+    host.apply(
+        {"role": "clerk", "capabilities": ["tool:bank:list", "tool:bank:note"]},
+        *({"match_sub": it, "roles": ["clerk"], "capabilities": [capped]} for it in agents),
+        *({"operator": "*", "agent": agent, "tool": tool, "effect": "deny"} for agent, tool in rows),
+    )
+    assert host.gate(agents[-1]).authorize("bank", "send")
+    cases = [
+        Case("", None, Caller(agent), parse_call(f"bank:{tool}", {}), "allow", None)
+        for agent in (*agents, "team0/A2", "stranger")
+        for tool in ("send", "list", "note")
+    ]
+    together = Explainer(host.env).run(cases)
+    alone = [Explainer(host.env).explain(it.caller, [it.call])[0] for it in cases]
+    assert [(it.decision.reason, it.terms) for it in together] == [(it.decision.reason, it.terms) for it in alone]
+    assert {it.decision.code for it in together[30:]} == {"granted", "acl_deny", "limit", "near_subject", "permissive"}

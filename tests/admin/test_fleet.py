@@ -157,8 +157,10 @@ def test_the_history_has_every_change_and_those_made_in_the_store(store):
     delete_grants(store, AGENT)
     apply(store, HERON | {"capabilities": []})
     entries = [it for it in read_history(store, AGENT) if "flag" not in it.revision.kind]
+    # The order within one apply is the store's.
+    entries[:3] = sorted(entries[:3], key=lambda it: it.revision.kind)
     assert [(it.action, it.revision.kind) for it in entries] == [
-        ("apply", "role"), ("apply", "grant"), ("apply", "acl"), ("direct", "grant"), ("direct", "grant"),
+        ("apply", "acl"), ("apply", "grant"), ("apply", "role"), ("direct", "grant"), ("direct", "grant"),
         ("acl remove", "acl"), ("revoke", "grant"), ("delete", "grant"), ("apply", "grant"),
     ]  # fmt: skip
     assert entries[0].reason == "first" and str(entries[0].author).endswith(" (claims ops)")

@@ -152,3 +152,11 @@ def test_text_is_utf8_whatever_the_locale(host):
     host.grant("tool:*", sub="héron")
     assert "héron" in host.run("grant", "list", LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0").stdout
     assert "not UTF-8" in host.run("grant", "show", "h\udce9ron", status=2).stderr
+
+
+def test_a_folder_whose_links_lead_in_a_circle_is_read_once(host):
+    (policy := host.folder / "policy").mkdir()
+    (policy / "heron.yaml").write_text("{match_sub: heron, capabilities: [builtin:Read]}")
+    for name in ("current", "latest"):
+        (policy / name).symlink_to(".")
+    assert [it["name"] for it in host.json("grant", "apply", "policy")] == ["heron"]

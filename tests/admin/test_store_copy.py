@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from daemon_runtime.admin.grants.registry import set_status
+from daemon_runtime.admin.history.reading import read_history
 from daemon_runtime.admin.store_copy.copying import StoreCopy
 from daemon_runtime.audit.shipper import ship
 from daemon_runtime.base.errors import InputError, StoreUnavailable
@@ -274,3 +275,13 @@ def test_two_neotoma_servers_have_a_token_each(host, neotoma, opened):
         host.run("store", "copy", neotoma, url, status=2)
         [report] = host.json("store", "copy", neotoma, url, "--target-token-from", "NEW", NEW=second.token)
     assert {"what": ACL, "in_source": 1, "written": 1} in report["tallies"]
+
+
+def test_the_history_says_who_copied_policy_and_from_where(host, source, target):
+    host.grant("tool:bank:send")
+    for _ in range(2):
+        StoreCopy(source, target).run()
+    applied, copied = read_history(target)
+    assert (applied.action, copied.action, copied.revision.name) == ("apply", "store copy", "embedded")
+    assert copied.author.claimed_name == "ops"
+    assert copied.revision.after["written"][GRANT] == 1

@@ -115,3 +115,10 @@ def test_a_follower_sees_a_call_begin_and_end_however_long_it_runs(host, age):
         assert news() == [["error"], ["error"]]
         assert news() == [[], []]
     journal.close()
+
+
+def test_a_filter_before_prune_is_refused_and_removes_nothing(host):
+    assert host.gate().authorize("bank", "send")
+    done = host.run("audit", "--agent", "someone-else", "prune", "--older-than", "0s", status=2)
+    assert "takes no option before its name" in done.stderr
+    assert len(host.records()) == 1

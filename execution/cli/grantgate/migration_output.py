@@ -1,10 +1,11 @@
 """How `grantgate migrate` shows diffs and steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict
 
+from daemon_runtime.admin.grants.diff import value_text
 from daemon_runtime.admin.grants.review import Review
 from daemon_runtime.admin.migration.learn import Forecast
 from daemon_runtime.admin.migration.plans import Plan
@@ -12,17 +13,9 @@ from daemon_runtime.admin.migration.replay import Breakage
 from daemon_runtime.admin.migration.steps import Step
 from daemon_runtime.base import exact_json
 from grantgate.review_output import print_findings
-from grantgate.shell import emit, note, print_table, say
+from grantgate.shell import emit, first_few, note, print_table, say, short_time
 
 NOBODY = "(no AGENT_SUB)"
-
-
-def short_time(moment: str | None) -> str | None:
-    return moment and moment[:19].replace("T", " ")
-
-
-def first_few(ops: Sequence[str], shown: int = 3) -> str:
-    return ", ".join(ops[:shown]) + (f" and {len(ops) - shown} more" if len(ops) > shown else "")
 
 
 def print_breakages(breakages: Sequence[Breakage]) -> None:
@@ -34,17 +27,12 @@ def print_breakages(breakages: Sequence[Breakage]) -> None:
     print_table(headings, map(row, breakages))
 
 
-def _entry(entry: Mapping[str, Any]) -> str:
-    terms = {key: value for key, value in entry.items() if key != "op"}
-    return f"{entry['op']} {exact_json.encode(terms).decode()}" if terms else str(entry["op"])
-
-
 def print_plan(plan: Plan) -> None:
     modes = plan.from_mode if plan.from_mode == plan.to_mode else f"{plan.from_mode} -> {plan.to_mode}"
     say(f"{plan.agent_sub}: {modes}{'' if plan.move else ', no change'}")
     lines = [*(("-", entry) for entry in plan.removed), *(("+", entry) for entry in plan.added)]
     for sign, entry in sorted(lines, key=lambda line: line[1]["op"]):
-        say(f"  {sign} {_entry(entry)}")
+        say(f"  {sign} {value_text(entry)}")
     for key, items in plan.appended.items():
         say(f"  + {key} {exact_json.encode(items).decode()}")
     for text in plan.notes:

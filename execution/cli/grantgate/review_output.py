@@ -4,17 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from daemon_runtime.admin.grants.review import Review
-from grantgate.shell import print_table, say
+from grantgate.shell import first_few, print_table, say
 
 if TYPE_CHECKING:
     from daemon_runtime.admin.migration.replay import Breakage
 
 _NAMED = 10
-
-
-def _some(agents: Sequence[str]) -> str:
-    more = len(agents) - _NAMED
-    return ", ".join(agents[:_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def print_diff(review: Review) -> None:
@@ -24,7 +19,7 @@ def print_diff(review: Review) -> None:
         for line in change.lines:
             say(f"  {line}")
         if change.kind == "role":
-            say(f"  reaches {_some(change.agents) or 'no agent'}")
+            say(f"  reaches {first_few(change.agents, _NAMED) or 'no agent'}")
 
 
 def print_findings(review: Review) -> None:
@@ -32,7 +27,7 @@ def print_findings(review: Review) -> None:
     if findings:
         say()
     for it in findings:
-        say(f"{it.effect}: {it.text}" + (f"  [{_some(it.agents)}]" if it.agents else ""))
+        say(f"{it.effect}: {it.text}" + (f"  [{first_few(it.agents, _NAMED)}]" if it.agents else ""))
 
 
 def print_denied(breakages: Sequence["Breakage"], since: str) -> None:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -20,9 +20,6 @@ from daemon_runtime.base.terminal import printable
 from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.protocol import EntityStore
 from grantgate.progress_bar import clear_progress
-
-if TYPE_CHECKING:
-    import typer
 
 _COLOURS = {
     **dict.fromkeys(["allowed", "allow", "active", "enforced", "ok"], "green"),
@@ -67,12 +64,6 @@ def run_command(command: click.Command, arguments: list[str], name: str) -> int:
         error.show()
         return error.exit_code
     return 0
-
-
-def new_app() -> "typer.Typer":
-    import typer
-
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def reading_store() -> closing[EntityStore]:
@@ -149,6 +140,14 @@ def print_listing(
     if if_none and not rows:
         hint(if_none)
     return len(rows)
+
+
+def short_time(moment: str | None) -> str | None:
+    return moment and moment[:19].replace("T", " ")
+
+
+def first_few(names: Sequence[str], shown: int = 3) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def _cell(value: object) -> str:

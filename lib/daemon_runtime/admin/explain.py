@@ -1,23 +1,32 @@
 """Answers "what would happen to this call?" for an operator, for one call or for a file of expectations."""
 
 import os
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from functools import cache
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from daemon_runtime.admin.history.policy_state import PolicyState
 from daemon_runtime.admin.pins import Definition, local_pins
+from daemon_runtime.admin.policy_reader import PolicyReader
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.folders import walk
+from daemon_runtime.base.progress import tracked
+from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.base.spelling import suggestion
+from daemon_runtime.budget.accounts import Spender
+from daemon_runtime.budget.ledger import Ledger
 from daemon_runtime.gate.gate import own_workspace
 from daemon_runtime.gate.guard_files import ProtectedFiles
 from daemon_runtime.grant_checker import GrantChecker
 from daemon_runtime.identity.claim import Claim, operator_name
+from daemon_runtime.identity.verification import identify
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo, split_label
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.decision import Decision
@@ -38,6 +47,7 @@ _TEXT_KEYS = (*_SHARED_KEYS, "call", "expect", "decision", "name")
 _EXAMPLE = '{"agent": "heron@example.org", "call": "wallet:send", "arguments": {}, "expect": "deny"}'
 # Each suggestion compares a name with every subject's.
 _MOST_SUGGESTIONS = 10
+_FEW_CALLERS = 10
 
 
 class Caller(Struct, frozen=True):
@@ -120,21 +130,52 @@ class Explainer:
         return ToolInfo() if definition is None else ToolInfo.from_definition(definition)
 
     def explain(self, caller: Caller, calls: Sequence[Call]) -> list[Explanation]:
+        return self._explain_all({caller: calls})[caller]
+
+    def run(self, cases: Sequence[Case]) -> list[Explanation]:
+        """In the order of `cases`. Each caller's policy is read once."""
+        by_caller: dict[Caller, list[Call]] = defaultdict(list)
+        for case in cases:
+            by_caller[case.caller].append(case.call)
+        found = {caller: iter(its) for caller, its in self._explain_all(by_caller).items()}
+        return [next(found[case.caller]) for case in cases]
+
+    def _explain_all(self, calls: Mapping[Caller, Sequence[Call]]) -> dict[Caller, list[Explanation]]:
+        found = {}
+        with ExitStack() as stack:
+            ledger = cache(lambda: stack.enter_context(closing(Ledger.open(self._location))))
+            deciders = stack.enter_context(closing(self._deciders([*map(self._claim, calls)])))
+            for caller, decider in zip(tracked(calls, "Deciding calls"), deciders, strict=True):
+                warning = self._warning(caller.subject, decider)
+                marks = dict.fromkeys((mark.strip().lower() for mark in caller.marks), "an earlier call")
+                subagents = (caller.subagent,) if caller.subagent else ()
+                made = (replace(it, marks=marks, subagents=subagents) for it in calls[caller])
+                found[caller] = [self._explain(decider, ledger, it, warning) for it in made]
+        return found
+
+    def _claim(self, caller: Caller) -> Claim:
         if not caller.subject:
             raise InputError(subject_problem(caller.subject))
         operator = caller.operator or operator_name(self._environ)
-        claim = Claim(subject=caller.subject, operator=operator, grant_id=caller.grant_id, assumed=True)
-        with closing(GrantChecker(caller.subject, environ=self._environ, claim=claim)) as checker:
-            decider = checker.decider()
+        return Claim(subject=caller.subject, operator=operator, grant_id=caller.grant_id, assumed=True)
+
+    def _deciders(self, claims: Sequence[Claim]) -> Generator[Decider, None, None]:
+        """The first few are read as a gate reads its own. For more, it is quicker to read the whole policy once."""
+        for claim in claims[:_FEW_CALLERS]:
+            with closing(GrantChecker(claim.subject, environ=self._environ, claim=claim)) as checker:
+                decider = checker.decider()
             if decider.policy.unavailable:
                 raise InputError(decider.policy.unavailable)
-            warning = self._warning(caller.subject, decider)
-            marks = dict.fromkeys((mark.strip().lower() for mark in caller.marks), "an earlier call")
-            subagents = (caller.subagent,) if caller.subagent else ()
-            return [self._explain(checker, replace(it, marks=marks, subagents=subagents), warning) for it in calls]
+            yield decider
+        if rest := claims[_FEW_CALLERS:]:
+            with closing(EntityTable(self._location)) as table:
+                policies = PolicyReader(PolicyState.of(table))
+                for claim in rest:
+                    policy = policies.read(identify(claim, self._location.home, table))
+                    yield Decider(policy, time.time(), resolve_path, walk)
 
-    def _explain(self, checker: GrantChecker, call: Call, warning: str | None) -> Explanation:
-        decider, notes = checker.decider(), []
+    def _explain(self, decider: Decider, ledger: Callable[[], Ledger], call: Call, warning: str | None) -> Explanation:
+        notes = []
         if thumbprint := None if decider.blocked else decider.policy.identity.thumbprint:
             notes.append(f"this assumes that the agent proves its key {thumbprint}")
         if call.kind == "tool" and (tool := self._tool(call.server, call.name)):
@@ -146,7 +187,9 @@ class Explainer:
         terms: list[str] = []
         if call.kind == "builtin":
             call = replace(call, workspace=own_workspace(self._environ))
-        decision = checker.explain(call, terms)
+        decision = decider.decide(call, terms)
+        if decision.bill and (refusal := ledger().refusal(Spender.of(decider), decision.bill, time.time())):
+            decision = decision.past(refusal.limit, f"{call.label}: {refusal.reason}")
         if call.kind == "builtin" and (reason := self._protected.refusal(call)):
             decision = decision.denied("protected", reason)
         if decision.marks:
@@ -159,17 +202,12 @@ class Explainer:
         self._suggestions += 1
         if self._suggestions > _MOST_SUGGESTIONS:
             return f"`{subject}` has no grant"
-        with closing(EntityTable(self._location)) as table:
-            known = {holder_of(GRANT, entity.snapshot) for entity in table.of_type(GRANT)}
-        return f"`{subject}` has no grant{suggestion(subject, known)}"
+        return f"`{subject}` has no grant{suggestion(subject, self._subjects)}"
 
-    def run(self, cases: Sequence[Case]) -> list[Explanation]:
-        """In the order of `cases`. Each caller's policy is read once."""
-        by_caller: dict[Caller, list[Call]] = defaultdict(list)
-        for case in cases:
-            by_caller[case.caller].append(case.call)
-        found = {caller: iter(self.explain(caller, calls)) for caller, calls in by_caller.items()}
-        return [next(found[case.caller]) for case in cases]
+    @cached_property
+    def _subjects(self) -> set[str]:
+        with closing(EntityTable(self._location)) as table:
+            return {holder_of(GRANT, entity.snapshot) for entity in table.of_type(GRANT)}
 
 
 def read_cases(path: str | Path, shared: Mapping[str, Any] = {}) -> list[Case]:

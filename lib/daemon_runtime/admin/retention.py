@@ -9,6 +9,7 @@ from daemon_runtime.admin.history.writing import commit_policy
 from daemon_runtime.audit.chain import journal_ids, journal_path, read_lines, time_prefix
 from daemon_runtime.audit.progress import Progress
 from daemon_runtime.audit.shipper import ship
+from daemon_runtime.base.progress import report_progress, tracked
 from daemon_runtime.home import SHIPPING_LOCK
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, Change, EntityStore, position, setting_of
 
@@ -28,10 +29,11 @@ def prune(store: EntityStore, before: str, operator: str) -> Pruned:
             # Written first: from now on no host's `verify` expects older records.
             setting = {"setting": PRUNED_BEFORE, "value": before, "changed_by": operator}
             commit_policy(store, [Change(SETTING, setting)], "audit prune")
+        report_progress("Removing old records")
         records = store.prune(before)
         kept = {row.chain_id for row in progress.set_aside()}
         journals = 0
-        for chain_id in journal_ids(home, shipped=True):
+        for chain_id in tracked(journal_ids(home, shipped=True), "Removing old journals"):
             path = journal_path(home, chain_id, shipped=True)
             with path.open("rb") as file:
                 if chain_id not in kept and ends_before(file, chain_id, before):

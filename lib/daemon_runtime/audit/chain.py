@@ -31,7 +31,7 @@ _HASH = slice(9, 73)
 _RECORD = slice(84, -2)
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_BATCH_BYTES = 1 << 17
+_BATCH_BYTES = 1 << 16
 # Earlier versions wrote an outcome unescaped, so that one with a quotation mark or a line break is not JSON.
 _RAW_OUTCOME_START = rb'\{"hash":"\w{64}","record":\{"call_id":"([\w-]+)","outcome":"'
 _RAW_OUTCOME_END = rb'","latency_ms":(\d+\.\d+)\}\}\n\Z'
@@ -85,7 +85,7 @@ def open_journal(home: Home, chain_id: str) -> BinaryIO | None:
     """Wherever it is: the shipper may move it at any moment."""
     for shipped in (False, True):
         try:
-            return journal_path(home, chain_id, shipped=shipped).open("rb")
+            return journal_path(home, chain_id, shipped=shipped).open("rb", _BATCH_BYTES)
         except FileNotFoundError:
             continue
     return None
@@ -102,20 +102,30 @@ def is_finished(journal: BinaryIO) -> bool:
     return has_header
 
 
-def read_journal(home: Home, chain_id: str, offset: int = 0, number: int = 0) -> Iterator[Line]:
+def read_journal(
+    home: Home, chain_id: str, offset: int = 0, number: int = 0, *, mentions: bytes = b""
+) -> Iterator[Line]:
     """Nothing, if it was pruned meanwhile."""
     if file := open_journal(home, chain_id):
         with file:
-            yield from read_lines(file, chain_id, offset, number)
+            yield from read_lines(file, chain_id, offset, number, mentions=mentions)
 
 
-def read_lines(file: BinaryIO, chain_id: str, offset: int = 0, number: int = 0) -> Iterator[Line]:
-    """Whole lines only. A torn last line belongs to a call that was never forwarded."""
+def read_lines(
+    file: BinaryIO, chain_id: str, offset: int = 0, number: int = 0, *, mentions: bytes = b""
+) -> Iterator[Line]:
+    """Whole lines only. A torn last line belongs to a call that was never forwarded.
+
+    A decision whose text lacks `mentions` is passed over without being decoded.
+    """
     file.seek(offset)
     for text in file:
         if not text.endswith(b"\n"):
             return
         offset += len(text)
+        if mentions and mentions not in text and b'"observed_at":"' in text:
+            number += 1
+            continue
         try:
             record = _decode(text[_RECORD])
         except _UNREADABLE:

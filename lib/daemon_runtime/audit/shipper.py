@@ -22,6 +22,7 @@ from daemon_runtime.audit.chain import (
     read_lines,
 )
 from daemon_runtime.audit.progress import Cursor, Progress, SetAside
+from daemon_runtime.base.progress import report_progress
 from daemon_runtime.home import REFRESH_LOCK, SHIPPING_LOCK, Home
 from daemon_runtime.store.embedded import EmbeddedStore
 from daemon_runtime.store.protocol import RECORD, EntityStore, Record
@@ -179,6 +180,7 @@ class _Batch:
             refused = self._store.deliver(list(self._records.values()))
             self._set_aside += [SetAside(*self._places[call_id], call_id, why) for call_id, why in refused.items()]
             self.delivered += len(self._records) - len(refused)
+            report_progress(f"Shipping: {self.delivered:,} records")
             if not location.is_remote:
                 # Counted here and not read back, so that a restore in the middle of shipping shows too.
                 self._progress.note_deliveries(location.url, (self._progress.deliveries(location.url) or 0) + 1)

@@ -45,7 +45,7 @@ def times_since(home: Home, chain_id: str, since: str, most: int) -> list[str]:
     return found
 
 
-def lines_since(home: Home, chain_id: str, since: str) -> Iterator[Line]:
+def lines_since(home: Home, chain_id: str, since: str, *, mentions: bytes = b"") -> Iterator[Line]:
     """Every decision from that time on with what amends it, and perhaps some earlier ones."""
     if (file := open_journal(home, chain_id)) is None:
         return
@@ -57,7 +57,7 @@ def lines_since(home: Home, chain_id: str, since: str) -> Iterator[Line]:
                 break
             offset = start
         if offset is not None:
-            yield from read_lines(file, chain_id, offset, _lines_before(file, offset))
+            yield from read_lines(file, chain_id, offset, _lines_before(file, offset), mentions=mentions)
 
 
 def _lines_before(file: BinaryIO, offset: int) -> int:

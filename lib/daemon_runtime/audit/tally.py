@@ -7,9 +7,10 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from multiprocessing import get_context
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,7 @@ from daemon_runtime.audit.chain import intact_records, open_journal
 from daemon_runtime.audit.progress import Cursor
 from daemon_runtime.audit.trail import read_trail
 from daemon_runtime.base.exact_json import canonical
+from daemon_runtime.base.progress import report_progress, tracked
 from daemon_runtime.home import Home
 from daemon_runtime.store.embedded import EmbeddedStore
 from daemon_runtime.store.protocol import RECORD, EntityStore, Record, RecordQuery, position
@@ -29,6 +31,7 @@ _BYTES_FOR_A_PROCESS = 16 << 20
 _SALT = os.urandom(16)
 
 _Spelling = Callable[[Record], bytes]
+_Result = TypeVar("_Result")
 
 
 class _JournalSum(Struct):
@@ -67,13 +70,9 @@ def awaits_outcome(record: Record) -> bool:
 def clear_journals(store: EntityStore, cursors: Mapping[str, Cursor], since: str, processes: int) -> Cleared:
     """Records from before `since` were pruned, and do not count. More than one of `processes` forks this one."""
     home, spell = store.location.home, msgspec.json.encode if isinstance(store, EmbeddedStore) else comparable
-    in_order = [cursors[chain_id] for chain_id in sorted(cursors)]
-    processes = min(processes, len(cursors), sum(it.offset for it in in_order) // _BYTES_FOR_A_PROCESS)
-    with ExitStack() as stack:
-        pool = stack.enter_context(ProcessPoolExecutor(processes, get_context("fork"))) if processes > 1 else None
-        tallying = (pool.map if pool else map)(partial(_tally, home, store.location.url, since, spell), in_order)
+    with _each_journal(partial(_tally, home, store.location.url, since, spell), cursors, processes) as results:
         stored, oldest = _tally_store(store, since)
-        tallies = {cursor.chain_id: tally for cursor, tally in zip(in_order, tallying, strict=True) if tally}
+        tallies = {chain_id: tally for chain_id, tally in results if tally}
     doubtful = cursors.keys() - tallies.keys()
     ended_in = _end_running_calls(store, tallies, doubtful)
     amended = {amendment["call_id"] for tally in tallies.values() for amendment in tally.amendments}
@@ -87,37 +86,71 @@ def clear_journals(store: EntityStore, cursors: Mapping[str, Cursor], since: str
     return Cleared(calls, min((oldest[it] for it in ours), default=None), amended)
 
 
+def clear_intact(home: Home, cursors: Mapping[str, Cursor], processes: int) -> Cleared:
+    """Without a store: the journals whose chain holds, and that end where their shipping did."""
+    with _each_journal(partial(_count_calls, home), cursors, processes) as results:
+        return Cleared({chain_id: calls for chain_id, calls in results if calls is not None}, None)
+
+
+@contextmanager
+def _each_journal(
+    work: Callable[[Cursor], _Result], cursors: Mapping[str, Cursor], processes: int
+) -> Iterator[Iterator[tuple[str, _Result]]]:
+    """The results, oldest journal first. With several processes, the work goes on before they are asked for."""
+    chain_ids = sorted(cursors)
+    processes = min(processes, len(cursors), sum(it.offset for it in cursors.values()) // _BYTES_FOR_A_PROCESS)
+    with ExitStack() as stack:
+        pool = stack.enter_context(ProcessPoolExecutor(processes, get_context("fork"))) if processes > 1 else None
+        results = (pool.map if pool else map)(work, [cursors[it] for it in chain_ids])
+        yield zip(tracked(chain_ids, "Checking journals"), results, strict=True)
+
+
+def _intact_records(home: Home, cursor: Cursor) -> Iterator[list[Record] | None]:
+    """In batches. None unless the journal is intact, and was shipped to its end."""
+    with open_journal(home, cursor.chain_id) or nullcontext() as file:
+        if file is None or os.fstat(file.fileno()).st_size != cursor.offset:
+            yield None
+        else:
+            yield from intact_records(file, cursor.chain_id, cursor.lines, cursor.hash)
+
+
+def _count_calls(home: Home, cursor: Cursor) -> int | None:
+    calls = 0
+    for records in _intact_records(home, cursor):
+        if records is None:
+            return None
+        calls += sum("result" in record for record in records)
+    return calls
+
+
 def _sum(records: Iterable[Record], since: str, spell: _Spelling) -> int:
-    return sum(hash(_SALT + spell(it)) for it in records if not since or position(it)[0] >= since)
+    kept = (it for it in records if position(it)[0] >= since) if since else records
+    return sum(map(hash, map(_SALT.__add__, map(spell, kept))))
 
 
 def _tally(home: Home, store_url: str, since: str, spell: _Spelling, cursor: Cursor) -> _JournalSum | None:
-    """None unless the journal is intact, and was shipped to its end."""
-    if cursor.store != store_url or (file := open_journal(home, cursor.chain_id)) is None:
+    if cursor.store != store_url:
         return None
     tally = _JournalSum()
     running = tally.running
-    with file:
-        if os.fstat(file.fileno()).st_size != cursor.offset:
+    for records in _intact_records(home, cursor):
+        if records is None:
             return None
-        for records in intact_records(file, cursor.chain_id, cursor.lines, cursor.hash):
-            if records is None:
-                return None
-            ended = []
-            for record in records:
-                if known := running.pop(record["call_id"], None):
-                    known.update(record)
-                elif "result" in record:
-                    known = record
-                    tally.calls += 1
-                else:
-                    tally.amendments.append(record)
-                    continue
-                if awaits_outcome(known):
-                    running[known["call_id"]] = known
-                else:
-                    ended.append(known)
-            tally.total += _sum(ended, since, spell)
+        ended = []
+        for record in records:
+            if known := running.pop(record["call_id"], None):
+                known.update(record)
+            elif "result" in record:
+                known = record
+                tally.calls += 1
+            else:
+                tally.amendments.append(record)
+                continue
+            if awaits_outcome(known):
+                running[known["call_id"]] = known
+            else:
+                ended.append(known)
+        tally.total += _sum(ended, since, spell)
     return tally
 
 
@@ -144,7 +177,9 @@ def _tally_store(store: EntityStore, since: str) -> tuple[dict[str, int], dict[s
     """By journal: the sum, and the time of its oldest record."""
     totals: dict[str, int] = defaultdict(int)
     oldest: dict[str, str] = {}
-    for chain_id, observed_at, text in _stored_texts(store, since):
+    for count, (chain_id, observed_at, text) in enumerate(_stored_texts(store, since)):
+        if not count % 10_000:
+            report_progress(f"Reading the store: {count:,} records")
         totals[chain_id] += hash(_SALT + text)
         if observed_at < oldest.setdefault(chain_id, observed_at):
             oldest[chain_id] = observed_at

@@ -1,6 +1,7 @@
 """Reads the audit trail: the store's records, overlaid with what this home has yet to ship."""
 
 import heapq
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from daemon_runtime.audit.chain import Line, all_journal_ids, read_journal, time_prefix
 from daemon_runtime.audit.shipper import unshipped_lines
 from daemon_runtime.audit.tail import lines_since, times_since
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.home import Home
 from daemon_runtime.policy.calls import split_label
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery, position
@@ -65,10 +67,21 @@ def read_journals(home: Home, query: RecordQuery, *, new_only: bool = False) -> 
         recent = wanted and _time_of_newest(home, chain_ids, wanted)
         since = max(recent or "", query.since or "")
         read = partial(lines_since, home, since=since) if since else partial(read_journal, home)
-        found = _gather((line for it in chain_ids for line in read(it)), replace(query, since=since or None))
+        found = _gather(
+            (line for it in tracked(chain_ids, "Reading journals") for line in read(it, mentions=_mention_of(query))),
+            replace(query, since=since or None),
+        )
         if not wanted or since == (query.since or "") or len(found) >= (query.limit or 0):
             return islice(found, query.limit)
         wanted *= _WIDENING
+
+
+def _mention_of(query: RecordQuery) -> bytes:
+    """Text that the line of every matching decision holds, and that few others do."""
+    values = (query.call_id, query.run, query.tool, query.agent, query.operator, query.server, query.result)
+    # Any other character has several spellings in JSON.
+    plain = (it for it in values if it and re.fullmatch(r"[\w.@:/ -]+", it, re.ASCII))
+    return next((f'"{it}"'.encode() for it in plain), b"")
 
 
 def _time_of_newest(home: Home, chain_ids: list[str], count: int) -> str | None:

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from daemon_runtime.audit.chain import Line, all_journal_ids, open_journal, read_journal, read_lines
 from daemon_runtime.audit.progress import Cursor, Progress
-from daemon_runtime.audit.tally import Cleared, awaits_outcome, clear_journals, comparable, journal_of
+from daemon_runtime.audit.tally import Cleared, awaits_outcome, clear_intact, clear_journals, comparable, journal_of
+from daemon_runtime.base.progress import report_progress, tracked
 from daemon_runtime.home import SHIPPING_LOCK, Home
 from daemon_runtime.store.protocol import PRUNED_BEFORE, SETTING, EntityStore, Record, RecordQuery, position, setting_of
 
@@ -55,11 +56,14 @@ def _verify(home: Home, store: EntityStore | None, processes: int, *, in_bulk: b
         states.execute("CREATE TABLE states (call_id, digest, chain_id, line, observed_at, shipped, seen)")
         cursors = {chain_id: Cursor(chain_id) for chain_id in all_journal_ids(home)} | progress.cursors()
         since = (store and setting_of(store.entities(SETTING), PRUNED_BEFORE)) or ""
-        cleared = clear_journals(store, cursors, since, processes) if store and in_bulk else Cleared({}, since)
+        if store is None:
+            cleared = clear_intact(home, cursors, processes)
+        else:
+            cleared = clear_journals(store, cursors, since, processes) if in_bulk else Cleared({}, since)
         report.journals, report.records = len(cleared.calls), sum(cleared.calls.values())
         cursors = {chain_id: cursor for chain_id, cursor in cursors.items() if chain_id not in cleared.calls}
         calls = _CallStates(states, store.location.url if store else None)
-        for _, cursor in sorted(cursors.items()):
+        for _, cursor in tracked(sorted(cursors.items()), "Checking journals line by line"):
             lines = _checked_lines(home, cursor, report)
             if store:
                 calls.add(cursor, lines)
@@ -144,7 +148,9 @@ def _compare(
     stored: Iterable[Record], home: Home, states: sqlite3.Connection, chain_ids: set[str], report: VerifyReport
 ) -> None:
     home_id = f"-{home.id}-"
-    for record in stored:
+    for count, record in enumerate(stored):
+        if count % 1000 == 0:
+            report_progress(f"Comparing the store: {count:,} records")
         chain_id, call_id = str(record.get("chain_id")), record["call_id"]
         known = states.execute(
             "UPDATE states SET seen = 1 WHERE call_id = ? RETURNING rowid, digest, shipped, chain_id, line", (call_id,)

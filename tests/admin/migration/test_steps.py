@@ -1,5 +1,7 @@
 import pytest
 
+from daemon_runtime.admin.migration.fleet import read_fleet
+from daemon_runtime.admin.migration.plans import apply_plans, plan_for
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.store.protocol import GRANT
 from tests.support.host import AGENT, OPERATOR
@@ -175,3 +177,13 @@ def test_finish_waits_for_whoever_depends_on_the_fallback(migrate, host):
 def test_a_step_is_for_one_agent_or_all(migrate, arguments):
     with pytest.raises(InputError, match="one subject, or --all"):
         migrate.run(*arguments)
+
+
+def test_a_step_does_not_undo_an_edit_that_was_made_while_it_was_worked_out(migrate, host):
+    host.grant("tool:bank:send", enforcement="shadow")
+    with host.store() as store, read_fleet(store) as fleet:
+        plan = plan_for(fleet, "derive", AGENT, [{"op": "tool:bank:list"}], tighten=False)
+        host.grant("tool:bank:balance", enforcement="shadow")
+        with pytest.raises(InputError, match="changed meanwhile"):
+            apply_plans(fleet, [plan], "ops")
+    assert migrate.capabilities() == [{"op": "tool:bank:balance"}]

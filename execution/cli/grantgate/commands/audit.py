@@ -30,6 +30,7 @@ from grantgate.shell import (
     print_row,
     print_table,
     say,
+    short_time,
     writing_store,
 )
 
@@ -55,7 +56,7 @@ def _row(record: Record) -> list[object]:
         record.get("args_summary") if record.get("result") == "allowed" else None,
     ]
     return [
-        str(record.get("observed_at", ""))[:19].replace("T", " "),
+        short_time(str(record.get("observed_at", ""))),
         record.get("agent_sub"),
         f"{record.get('mcp_server')}:{record.get('tool_name')}",
         record.get("result"),
@@ -96,7 +97,12 @@ def app(
     as_json: bool,
 ) -> None:
     """Show the record of calls, oldest first."""
-    if context.invoked_subcommand:
+    if subcommand := context.invoked_subcommand:
+        # Or `audit --agent SUB prune` would remove every agent's records.
+        if any(value not in (None, False) for value in context.params.values()):
+            raise InputError(
+                f"`audit {subcommand}` takes no option before its name; see `grantgate audit {subcommand} -h`"
+            )
         return
     server, name = tool_filter(tool)
     query = RecordQuery(

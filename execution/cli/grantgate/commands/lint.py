@@ -26,9 +26,6 @@ def app(configs: tuple[Path, ...], agents: tuple[str, ...], strict: bool, as_jso
 
     Exits 0 if all is well, 1 for a problem, and 2 if a server could not be asked.
     """
-    from daemon_runtime.dispatch.sandbox.listing import confined
-    from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
-
     servers: dict[str, Server] = {}
     read = list(map(Config, configs))
     for config in read:
@@ -37,8 +34,13 @@ def app(configs: tuple[Path, ...], agents: tuple[str, ...], strict: bool, as_jso
                 raise InputError(f"{config.name} has another server called `{name}`; lint it apart, with --agent")
     with reading_store() as store:
         refresh(store)
-    others = [it for config in read for it in config.secret_holders()]
-    listed = list_tools(servers, os.environ, others=others, confine=confined)
+    listed = {}
+    if servers:
+        from daemon_runtime.dispatch.sandbox.listing import confined
+        from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
+
+        others = [it for config in read for it in config.secret_holders()]
+        listed = list_tools(servers, os.environ, others=others, confine=confined)
     listed |= {name: fault for config in read for name, fault in config.ungated.items()}
     tools = {name: None if isinstance(found, GrantgateError) else found for name, found in listed.items()}
     problems = find_problems(store.location, tools, agents)

@@ -13,23 +13,23 @@ from daemon_runtime.admin.migration.plans import apply_plans, review_plans
 from daemon_runtime.admin.migration.status import RECENT, fleet_status
 from daemon_runtime.admin.migration.steps import Step, in_force, read_log
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.base.timestamps import parse_moment
 from daemon_runtime.identity.claim import operator_name
 from grantgate.migration_output import (
     NOBODY,
     conclude,
-    first_few,
     forecast_text,
     plan_json,
     print_breakages,
     print_plan,
     print_steps,
-    short_time,
 )
 from grantgate.progress_bar import showing_progress
 from grantgate.shell import (
     Commands,
     emit,
+    first_few,
     hint,
     json_option,
     note,
@@ -37,6 +37,7 @@ from grantgate.shell import (
     print_table,
     reading_store,
     say,
+    short_time,
     writing_store,
 )
 
@@ -178,7 +179,10 @@ def learn(
         traffic = learning.read_traffic(fleet, name and fleet.find(name), _moment(since))
     # Read again, since a long history gives others time to change a grant.
     with _fleet(writing=apply) as fleet:
-        results = [learning.learn(fleet, *it, tighten=tighten, with_terms=not tools_only) for it in traffic.items()]
+        results = [
+            learning.learn(fleet, *it, tighten=tighten, with_terms=not tools_only)
+            for it in tracked(traffic.items(), "Learning")
+        ]
         plans = [result.plan for result in results]
         review = review_plans(fleet, plans)
         if apply:

@@ -11,6 +11,7 @@ from daemon_runtime.admin.history.changes import Fields, key_of
 from daemon_runtime.base.documents import Document
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.base.exact_json import encode
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.policy.entry_checks import GrantError
 from daemon_runtime.policy.grant import is_pattern
 from daemon_runtime.policy.subject import subject_problem
@@ -62,7 +63,7 @@ def read_declared(path: str | Path) -> list[Fields]:
         return declared_in([Document.read(path)])
     if not (files := list(_files_in(path))):
         raise InputError(f"{path} holds no {', '.join(_SUFFIXES)} file; name the folder that holds the grants")
-    return declared_in(map(Document.read, files))
+    return declared_in(map(Document.read, tracked(files, "Reading files")))
 
 
 def _files_in(folder: str | Path) -> Iterator[str]:
@@ -70,7 +71,13 @@ def _files_in(folder: str | Path) -> Iterator[str]:
         # With `--prune`, a folder that was skipped would end its agents.
         raise InputError(f"cannot read {error.filename} ({error.strerror}); check its permissions")
 
+    seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        # Links may lead in a circle.
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(name for name in (*names, *folders) if not name.startswith(".")):
             path = os.path.join(parent, name)

@@ -24,7 +24,8 @@ def diff_lines(revision: Revision) -> list[str]:
     lines = [(key, "-", value) for key, value in before.items() if key not in after]
     lines += [(key, "+", value) for key, value in after.items() if key not in before]
     return [
-        f"{sign} {name}: {_shown(value)}" for (name, _), sign, value in sorted(lines, key=lambda it: order[it[0][0]])
+        f"{sign} {name}: {value_text(value)}"
+        for (name, _), sign, value in sorted(lines, key=lambda it: order[it[0][0]])
     ]
 
 
@@ -38,7 +39,7 @@ def _facts(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from ((prefix + name, item) for item in (value if isinstance(value, list) and value else [value]))
 
 
-def _shown(value: Any) -> str:
+def value_text(value: Any) -> str:
     if isinstance(value, Mapping) and isinstance(value.get("op"), str):
         terms = {key: it for key, it in value.items() if key != "op"}
         return f"{value['op']} {encode(terms).decode()}" if terms else str(value["op"])

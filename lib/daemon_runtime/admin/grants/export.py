@@ -10,6 +10,7 @@ from daemon_runtime.admin.acl import PARTS, is_freeze
 from daemon_runtime.admin.grants.validation import GRANT_KEYS, ROLE_KEYS
 from daemon_runtime.admin.history.changes import Fields, Revision, plain_fields
 from daemon_runtime.base.documents import NUMBER
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.policy.acl import AclRow
 from daemon_runtime.policy.grant import AgentGrant
 from daemon_runtime.policy.role import Role
@@ -25,7 +26,7 @@ def export_policy(table: EntityTable) -> list[Fields]:
         return revision.name, repr(revision.key)
 
     entities = (it for kind in (ROLE, GRANT, ACL) for it in sorted(table.of_type(kind), key=place))
-    return [exported(it) for it in entities if it.entity_type != ACL or not is_freeze(it)]
+    return [exported(it) for it in tracked([*entities], "Exporting") if it.entity_type != ACL or not is_freeze(it)]
 
 
 def exported(entity: Entity) -> Fields:

@@ -13,6 +13,8 @@ from daemon_runtime.admin.history.changes import Fields, Revision, is_same, key_
 from daemon_runtime.admin.history.policy_state import PolicyState
 from daemon_runtime.admin.history.writing import fields_after
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.exact_json import digest
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.gate.agents import read_agents
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.policy.acl import AclRow
@@ -22,6 +24,7 @@ from daemon_runtime.store.protocol import ACL, GRANT, POLICY_TYPES, ROLE, Change
 
 # Applying a grant sets these, or removes them where it has none.
 _DECLARED = ("enforcement", "expires_at", "recipients", "roles", "deny", "files", "hosts", "env", "subagents")
+_UNFINISHED = "unfinished apply"
 
 
 class PlannedItem(Struct, frozen=True):
@@ -39,6 +42,12 @@ class ApplyPlan:
         self.before = PolicyState(entity for kind in POLICY_TYPES for entity in store.entities(kind))
         self.items: list[PlannedItem] = []
         self.notes: list[str] = []
+        self.declared: Sequence[Fields] = ()
+
+    @cached_property
+    def hold_mark(self) -> str:
+        """The `created_by` of the rows that deny an agent while these very items are half written."""
+        return f"{_UNFINISHED} {digest(sorted(map(digest, self.declared)))[:12]}"
 
     @property
     def changed(self) -> list[PlannedItem]:
@@ -79,12 +88,13 @@ class ApplyPlan:
 def plan_apply(store: EntityStore, declared: Iterable[Fields], *, prune: bool = False, reason: str = "") -> ApplyPlan:
     """`declared` have been cleaned. A grant keeps its status and capabilities unless new ones are given."""
     plan = ApplyPlan(store)
+    plan.declared = declared = list(declared)
     by = operator_name(store.location.environ)
     stored = [it for kind in (GRANT, ROLE, ACL) for it in plan.before.of_type(kind) if kind != ACL or not is_freeze(it)]
     by_key = {_key(entity.entity_type, entity.snapshot): entity for entity in stored}
     # Roles first: a store that writes one entity at a time then never shows a grant without its role.
     typed = sorted(((type_of(fields), fields) for fields in declared), key=lambda pair: pair[0] != ROLE)
-    for kind, fields in typed:
+    for kind, fields in tracked(typed, "Planning"):
         current = by_key.get(_key(kind, fields))
         if kind == GRANT:
             plan.add(_grant_change(plan, current, fields, reason))
@@ -92,11 +102,15 @@ def plan_apply(store: EntityStore, declared: Iterable[Fields], *, prune: bool = 
             plan.add(Change(kind, {} if kind == ACL else _update(plan, current.snapshot, fields), current.entity_id))
         else:
             plan.add(new_row(fields, by) if kind == ACL else Change(ROLE, fields))
+    named = {item.entity_id for item in plan.items}
+    unnamed = [entity for entity in stored if entity.entity_id not in named]
     if prune:
         if all(kind != GRANT for kind, _ in typed):
             raise InputError("nothing here is a grant, so --prune would end every agent; name the folder of all grants")
-        named = {item.entity_id for item in plan.items}
-        _prune(plan, [entity for entity in stored if entity.entity_id not in named], reason)
+        _prune(plan, unnamed, reason)
+    for row in () if prune else unnamed:
+        if (mark := str(row.snapshot.get("created_by"))).startswith(_UNFINISHED) and mark == plan.hold_mark:
+            plan.remove(row)
     return plan
 
 

@@ -23,6 +23,7 @@ from daemon_runtime.store.backends import open_store
 from daemon_runtime.store.entity_table import EntityTable, flag_fields, holder_of
 from daemon_runtime.store.location import StoreLocation
 from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, Change, Entity, EntityStore
+from daemon_runtime.store.sql_store import SqlStore
 from daemon_runtime.sync.refresh import refresh
 
 _STATUS_WORDS = {
@@ -123,14 +124,22 @@ def apply_declared(
     store: EntityStore, declared: Iterable[Fields], *, prune: bool = False, reason: str = "",
     check: Callable[[ApplyPlan], object] = lambda plan: None,
 ) -> tuple[ApplyPlan, dict[str, Entity]]:  # fmt: skip
-    """All or none. `check` may refuse the plan by raising. Also returns what was written, by the id of its item."""
+    """`check` may refuse the plan by raising. Also returns what was written, by the id of its item."""
     with changing(store, alone=True):
         check(plan := plan_apply(store, declared, prune=prune, reason=reason))
         changes = {item.entity_id: item.change for item in plan.items if item.change}
-        written = commit_grants(store, [*changes.values()], "apply", reason, removed=plan.removed, table=plan.before)
+        if isinstance(store, SqlStore):
+            entities = commit_grants(
+                store, [*changes.values()], "apply", reason, removed=plan.removed, table=plan.before
+            )
+            written = dict(zip(changes, entities, strict=True))
+        else:
+            from daemon_runtime.admin.grants.write_order import write_in_order
+
+            written = write_in_order(plan, changes, reason)
     if any(it.revision.fields.get("status", "active") != "active" for it in plan.changed):
         _end_approvals(store)
-    return plan, dict(zip(changes, written, strict=True))
+    return plan, written
 
 
 def apply_grants(store: EntityStore, items: Iterable[Mapping[str, Any]]) -> list[Applied]:

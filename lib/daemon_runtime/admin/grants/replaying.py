@@ -12,8 +12,8 @@ from daemon_runtime.admin.history.policy_state import PolicyState
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.admin.migration.replay import Breakage, Replay
 from daemon_runtime.admin.pins import local_pins
+from daemon_runtime.admin.policy_reader import PolicyReader
 from daemon_runtime.base.real_paths import resolve_path
-from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.policy.decider import Decider
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.policy.subject import Identity
@@ -27,6 +27,7 @@ class _PlannedFleet(Fleet):
 
     def __init__(self, store: EntityStore, state: PolicyState) -> None:
         self.store, self.table, self.now = store, state, time.time()
+        self._policies = PolicyReader(state)
         self._pins = local_pins(store.location)
 
     def mode(self, agent: str) -> Mode:
@@ -36,7 +37,7 @@ class _PlannedFleet(Fleet):
         return []
 
     def decider(self, identity: Identity, mode: Mode = "enforced") -> Decider:
-        policy = read_policy(self.table, identity)
+        policy = self._policies.read(identity)
         # A record names no issuer. A freeze would hide what the change does once it is lifted.
         grants = [replace(grant, match_iss=None) for grant in policy.grants]
         return Decider(

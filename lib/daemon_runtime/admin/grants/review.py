@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from daemon_runtime.admin.grants.diff import diff_lines
 from daemon_runtime.admin.grants.plan import ApplyPlan, PlannedItem
 from daemon_runtime.admin.history.policy_state import PolicyState
+from daemon_runtime.admin.policy_reader import RowsByAgent
 from daemon_runtime.base.exact_json import encode
-from daemon_runtime.gate.agents import Agent, default_ended, read_agents, read_policy
+from daemon_runtime.base.progress import tracked
+from daemon_runtime.gate.agents import Agent, default_ended, read_agents, read_policy, subjects_by_key
 from daemon_runtime.policy.acl import AclRow, names_match
 from daemon_runtime.policy.comparison import Difference, Impact, compare, compare_rows, effect_of
 from daemon_runtime.policy.comparison.differences import IMPACTS
-from daemon_runtime.policy.grant import AgentGrant, is_pattern, key_holder
+from daemon_runtime.policy.grant import AgentGrant, is_pattern
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from daemon_runtime.store.entity_table import holder_of, is_raised_flag
 from daemon_runtime.store.protocol import ACL, ENFORCED_FLAG, GRANT, KEY, ROLE, Change, EntityStore
@@ -65,16 +67,16 @@ def _share_out(before: SubjectPolicy, after: SubjectPolicy) -> _Shares:
 class Review:
     def __init__(self, plan: ApplyPlan) -> None:
         self.plan = plan
+        self._subjects = subjects_by_key(plan.before)
         self._keys: dict[str, list[str]] = defaultdict(list)
-        for key in plan.before.of_type(KEY):
-            self._keys[holder_of(KEY, key.snapshot)].append(key_holder(str(key.snapshot.get("thumbprint"))))
-        self._subjects = {holder: subject for subject, holders in self._keys.items() for holder in holders if subject}
+        for holder, subject in self._subjects.items():
+            self._keys[subject].append(holder)
         reached = [(item, self._reached_by(item)) for item in plan.changed]
         by_agent = self._compare({it for item, agents in reached if item.revision.entity_type != ACL for it in agents})
         self.changes: dict[str, ReviewedChange] = {}
         """By the id of the plan's item."""
         self._found: dict[str, dict[Difference, list[str]]] = {}
-        for item, agents in reached:
+        for item, agents in tracked(reached, "Listing the changes"):
             revision, found = item.revision, defaultdict[Difference, list[str]](list)
             if revision.entity_type == ACL:
                 rows = (None if it is None else AclRow.from_fields("", it) for it in (revision.before, revision.after))
@@ -105,10 +107,7 @@ class Review:
         revision = item.revision
         holders: Iterable[str]
         if revision.entity_type == ACL:
-            row = AclRow.from_fields("", revision.fields)
-            holders = (
-                it for it in self.plan.after.holders(GRANT) if names_match(it, row.agent, generous=row.effect == "deny")
-            )
+            holders = self._holders_by_row.get(item.entity_id, ())
         elif revision.entity_type == ROLE:
             holders = self._holders_by_role.get(revision.name, ())
         elif revision.entity_type in (GRANT, ENFORCED_FLAG):
@@ -116,6 +115,19 @@ class Review:
         else:
             holders = ()
         return sorted({self._subjects.get(holder, holder) for holder in holders})
+
+    @cached_property
+    def _holders_by_row(self) -> dict[str, list[str]]:
+        changed = (it for it in self.plan.changed if it.revision.entity_type == ACL)
+        rows, holders = (
+            RowsByAgent(AclRow.from_fields(it.entity_id, it.revision.fields) for it in changed),
+            defaultdict(list),
+        )
+        for holder in self.plan.after.holders(GRANT):
+            for row in rows.near(holder):
+                if names_match(holder, row.agent, generous=row.effect == "deny"):
+                    holders[row.entity_id].append(holder)
+        return holders
 
     @cached_property
     def _holders_by_role(self) -> dict[str, list[str]]:
@@ -139,7 +151,7 @@ class Review:
         old, new = (read_agents(state, first.values()) for state in (before, after))
         compared = {
             it: _share_out(_policy_of(old[it], before, near[it]), _policy_of(new[it], after, None))
-            for it in first.values()
+            for it in tracked(first.values(), "Comparing agents")
         }
         return {subject: compared[stand_in] for subject, stand_in in stand_ins.items()}
 

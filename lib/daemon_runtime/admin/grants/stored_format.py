@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from daemon_runtime.gate.agents import read_agents
+from daemon_runtime.admin.history.changes import all_capabilities
+from daemon_runtime.gate.agents import subjects_by_key
+from daemon_runtime.policy.capability import parse_op
 from daemon_runtime.policy.constraints import JSON_SCHEMA, OPTIONAL
 from daemon_runtime.policy.grant import FORMAT, FORMAT_KEY, AgentGrant
 from daemon_runtime.store.entity_table import EntityTable, holder_of
@@ -23,11 +25,17 @@ def with_format(table: EntityTable, changes: Sequence[Change]) -> list[Change]:
         for at, change in enumerate(changes)
         if change.entity_type == GRANT
     }
-    agents = read_agents(table, {holder_of(GRANT, fields) for fields in snapshots.values()})
-    subjects = {holder: subject for subject, agent in agents.items() for holder in agent.holders}
-    changed = {changes[at].entity_id for at in snapshots}
-    others = [(subject, it) for subject, agent in agents.items() for it in agent.grants if it.grant_id not in changed]
-    owners = {at: subjects[holder_of(GRANT, fields)] for at, fields in snapshots.items()}
+    subjects, changed = subjects_by_key(table), {changes[at].entity_id for at in snapshots}
+    owners = {at: subjects.get(holder := holder_of(GRANT, fields), holder) for at, fields in snapshots.items()}
+    holders = {subject: [subject] for subject in owners.values()}
+    for key, subject in subjects.items():
+        holders.get(subject, []).append(key)
+    others = [
+        (subject, AgentGrant.from_entity(it))
+        for subject, its in holders.items()
+        for it in table.held_by(GRANT, *its)
+        if it.entity_id not in changed
+    ]
     new = {owners[at] for at, fields in snapshots.items() if _is_new(fields)}
     new |= {subject for subject, grant in others if _is_new(grant.fields)}
 
@@ -45,8 +53,10 @@ def with_format(table: EntityTable, changes: Sequence[Change]) -> list[Change]:
 
 
 def _is_new(fields: Mapping[str, Any]) -> bool:
-    entries = [capability.entry for capability in AgentGrant.from_entity(fields).capabilities if capability.kind]
-    return any(fields.get(name) is not None for name in _NEW_FIELDS) or any(map(_is_new_entry, entries))
+    if any(fields.get(name) is not None for name in _NEW_FIELDS):
+        return True
+    entries = all_capabilities(fields) or ()
+    return any(_is_new_entry(entry) and parse_op(entry["op"])[1] for entry in entries)
 
 
 def _is_new_entry(entry: Mapping[str, Any]) -> bool:

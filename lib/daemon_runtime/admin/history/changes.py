@@ -20,12 +20,14 @@ from daemon_runtime.store.sql_store import json_text
 HISTORY, STEP = "policy_change", "migration_step"
 # These two are kept in the home.
 OPERATOR, TRUSTED_KEY = "operator", "trusted_key"
+# No entity: a note that policy came from another store.
+STORE_COPY = "store_copy"
 # For each type, what people call it, and the field that names one.
 _KINDS = {
     GRANT: ("grant", "match_sub"), ROLE: ("role", "role"), ACL: ("acl", "agent"), PIN: ("pin", "mcp_server"),
     KEY: ("key", "agent_sub"), REVOCATION: ("revocation", "agent_sub"), SETTING: ("setting", "setting"),
     ENFORCED_FLAG: ("enforced-once flag", "agent_sub"), STEP: ("migration step", "agent_sub"),
-    OPERATOR: ("operator", "name"), TRUSTED_KEY: ("trusted key", "fingerprint"),
+    OPERATOR: ("operator", "name"), TRUSTED_KEY: ("trusted key", "fingerprint"), STORE_COPY: ("from", "source"),
 }  # fmt: skip
 # How a store or a release keeps an entity, and what only a rollback or a review of pins reads.
 _BOOKKEEPING = frozenset([
@@ -42,12 +44,12 @@ def plain_fields(entity_type: str, stored: Mapping[str, Any]) -> Fields:
     fields = {name: value for name, value in stored.items() if name not in _BOOKKEEPING}
     if entity_type == GRANT:
         fields |= {"match_sub": subject_of(stored), "match_thumbprint": thumbprint_of(stored)}
-        if (entries := _all_capabilities(stored)) is not None:
+        if (entries := all_capabilities(stored)) is not None:
             fields |= {"capabilities": entries, "tool_capabilities": None}
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _all_capabilities(stored: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
+def all_capabilities(stored: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
     """Neotoma's ops first. None if they cannot be read."""
     listed, apart = stored.get("capabilities"), stored.get("tool_capabilities")
     try:

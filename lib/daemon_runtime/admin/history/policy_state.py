@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from daemon_runtime.base.spelling import visible_form
 from daemon_runtime.store.entity_table import EntityTable, holder_of
-from daemon_runtime.store.protocol import Entity
+from daemon_runtime.store.protocol import POLICY_TYPES, Entity
 
 
 class PolicyState(EntityTable):
@@ -19,6 +19,12 @@ class PolicyState(EntityTable):
         for entity in self.by_id.values():
             self._by_type[entity.entity_type].append(entity)
             self._by_holder[entity.entity_type][holder_of(entity.entity_type, entity.snapshot)].append(entity)
+
+    @classmethod
+    def of(cls, table: EntityTable) -> "PolicyState":
+        """The home's, at one instant."""
+        with table.database.snapshot():
+            return cls([entity for kind in POLICY_TYPES for entity in table.of_type(kind)])
 
     def get(self, entity_id: str) -> Entity | None:
         return self.by_id.get(entity_id)

@@ -11,6 +11,7 @@ from daemon_runtime.admin.history.author import Author
 from daemon_runtime.admin.history.changes import (
     HISTORY,
     STEP,
+    STORE_COPY,
     Fields,
     HistoryEntry,
     Revision,
@@ -24,6 +25,7 @@ from daemon_runtime.admin.history.turns import TURN
 from daemon_runtime.admin.history.writing import fields_after
 from daemon_runtime.admin.operators import Operators
 from daemon_runtime.base.errors import StoreError, StoreUnavailable
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.base.timestamps import format_time, parse_time
 from daemon_runtime.gate.agents import read_policy
 from daemon_runtime.policy.acl import names_match
@@ -137,7 +139,7 @@ def read_history(store: EntityStore, name: str | None = None) -> list[HistoryEnt
     lives = [life for life in lives if any(map(concerns, life.versions))]
     dated = [
         (at, entry)
-        for life in lives
+        for life in tracked(lives, "Reading the history")
         for at, entry in _timeline(store, life, with_log=len(lives) <= _MOST_LOGS)
         if entry.author or entry.revision.entity_type != ENFORCED_FLAG
     ]
@@ -188,6 +190,8 @@ def policy_at(store: EntityStore, identity: Identity, moment: str) -> PastPolicy
 def _timeline(store: EntityStore, life: _Life, *, with_log: bool) -> list[tuple[str, HistoryEntry]]:
     """Each change with its time, or with the earliest that it can have had."""
     entity_type = next(life.versions).entity_type
+    if entity_type == STORE_COPY:
+        return [(it.changed_at or "", it) for it in life.entries]
     log = _log_of(store, life.current) if life.current and with_log else []
     events: list[tuple[str, HistoryEntry | Observation]] = [(it.changed_at or "", it) for it in life.entries]
     events += [(format_time(parse_time(it.observed_at)), it) for it in _made_by_others(store, life.entries, log)]

@@ -9,6 +9,7 @@ from typing import Any
 from daemon_runtime.admin.history.author import current_author
 from daemon_runtime.admin.history.changes import HISTORY, Fields, Revision, is_same, key_of, plain_fields, to_stored
 from daemon_runtime.base.errors import InputError, StoreError
+from daemon_runtime.base.progress import report_progress, tracked
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.capability import NEOTOMA_OPS
 from daemon_runtime.store.protocol import GRANT, Change, Entity, EntityStore
@@ -66,6 +67,7 @@ def commit_policy(
         history = [Change(HISTORY, it) for it in to_stored(revisions, format_time(time.time()), action, reason, author)]
         first = [] if urgent and not isinstance(store, SqlStore) else history
         register_schemas(store, *{change.entity_type for change in (*first, *changes)} or {HISTORY})
+        report_progress("Writing to the store")
         written = store.write([*first, *changes])[len(first) :] if first or changes else []
         if isinstance(store, SqlStore):
             store.remove([entity.entity_id for entity in removed])
@@ -107,7 +109,7 @@ def _revisions(store: EntityStore, changes: Sequence[Change], removed: Sequence[
     by_id = {entity.entity_id: entity for entity in held}
     by_key = {key_of(entity.entity_type, entity.snapshot): entity for entity in held}
     revisions = []
-    for change in changes:
+    for change in tracked(changes, "Noting the history"):
         kind, entity_id = change.entity_type, change.entity_id
         entity = (
             (by_id.get(entity_id) or store.get(entity_id)) if entity_id else by_key.get(key_of(kind, change.fields))

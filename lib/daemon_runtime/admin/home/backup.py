@@ -12,10 +12,12 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import msgspec
 
-from daemon_runtime.admin.home.damage import CONSENT_FILE, DAMAGED, lost_databases
+from daemon_runtime.admin.home.damage import DAMAGED, lost_databases
 from daemon_runtime.base.durable_files import replacing
 from daemon_runtime.base.errors import InputError, StoreError
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.consent.broker import CONSENT_FILE
 from daemon_runtime.database import SIDE_FILES, connect
 from daemon_runtime.home import LOSS_REMEDY, MANIFEST, SHIPPING_LOCK, Home, Manifest
 from daemon_runtime.store.location import followed
@@ -23,6 +25,7 @@ from daemon_runtime.sync.keep_alive import STANDBY, WORKER_LOG
 
 HEADER = "grantgate-backup.json"
 BACKUP_FORMAT = 1
+# Prompts hold calls' raw arguments, and an old answer must not come back.
 # A refresh token may work only once, so a restored one would be stale, and using it would end the sign-in.
 _LEFT_OUT = (MANIFEST, CONSENT_FILE, DAMAGED, STANDBY, WORKER_LOG, "runs", "oauth", "lost+found")
 
@@ -59,7 +62,7 @@ def back_up(home: Home, target: Path) -> list[str]:
         TemporaryDirectory(prefix=".grantgate-", dir=target.parent) as scratch,
         home.locked(SHIPPING_LOCK),
     ):
-        for name in _files(home.path, Path()):
+        for name in tracked([*_files(home.path, Path())], "Backing up files"):
             source = home.path / name
             if name.suffix == ".db":
                 source = _snapshot(source, Path(scratch, name.name))

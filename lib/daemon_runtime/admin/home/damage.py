@@ -11,7 +11,9 @@ from daemon_runtime.audit.progress import PROGRESS_FILE
 from daemon_runtime.base.environment import EMBEDDED
 from daemon_runtime.base.errors import StoreError
 from daemon_runtime.base.findings import Finding
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.base.timestamps import format_time
+from daemon_runtime.consent.broker import CONSENT_FILE
 from daemon_runtime.database import SIDE_FILES, connect, stat_database
 from daemon_runtime.home import GIVEN_UP, LOSS_REMEDY, SETUP_LOCK, Home, current_id
 from daemon_runtime.store.entity_table import COPY_PREFIX, STORE_FILE, EntityTable
@@ -19,8 +21,6 @@ from daemon_runtime.store.location import StoreLocation, followed
 from daemon_runtime.sync.telemetry import SPANS_FILE
 
 DAMAGED = "damaged"
-# Prompts hold calls' raw arguments, and an old answer must not come back, so this is never in a backup.
-CONSENT_FILE = "consent.db"
 
 
 def is_rebuilt(name: str) -> bool:
@@ -48,7 +48,11 @@ def lost_databases(home: Home, *, reads_all: bool = True) -> list[str]:
     names |= {path.name for path in home.path.glob("*.db")}
     if followed(home) == EMBEDDED:
         names.add(STORE_FILE)
-    return [name for name in sorted(names) if not is_sound(home.path / name, reads_all=reads_all)]
+    return [
+        name
+        for name in tracked(sorted(names), "Checking databases")
+        if not is_sound(home.path / name, reads_all=reads_all)
+    ]
 
 
 def examine_files(home: Home) -> Iterator[Finding]:

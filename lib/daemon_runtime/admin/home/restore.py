@@ -30,6 +30,7 @@ from daemon_runtime.audit.shipper import ship
 from daemon_runtime.base.durable_files import create_private, flush_folder, flush_to_disk
 from daemon_runtime.base.environment import EMBEDDED
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.progress import report_progress, tracked
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.database import connect
 from daemon_runtime.gate.live_policy import RECHECK_SECONDS
@@ -99,6 +100,7 @@ def _opened(source: Path) -> Iterator[tuple[ZipFile, BackupHeader]]:
         archive = ZipFile(source)
         header = msgspec.json.decode(archive.read(HEADER), type=BackupHeader)
         paths = [Path(name) for name in archive.namelist()]
+        report_progress("Checking the backup")
         is_whole = not archive.testzip() and all(it.parts and not it.is_absolute() and is_backed_up(it) for it in paths)
     except (FileNotFoundError, IsADirectoryError):
         raise InputError(f"there is no file {source}; name one that `grantgate home backup` wrote") from None
@@ -128,7 +130,7 @@ class _Restore:
         self.result = Restored(header.made_at)
 
     def unpack(self, archive: ZipFile) -> None:
-        for number, member in enumerate(archive.infolist()):
+        for number, member in enumerate(tracked(archive.infolist(), "Unpacking files")):
             if member.filename == HEADER or member.is_dir():
                 continue
             name, path = Path(member.filename), self._scratch / str(number)
@@ -240,7 +242,7 @@ class _Restore:
             # In steps, so that a revocation need not wait for millions of records.
             since = _pruned_before(table)
             [(last,)] = table.query("SELECT coalesce(max(rowid), 0) FROM backup.records")
-            for start in range(0, last, _RECORDS_AT_ONCE):
+            for start in tracked(range(0, last, _RECORDS_AT_ONCE), "Restoring records"):
                 table.query(
                     "INSERT OR IGNORE INTO main.records SELECT * FROM backup.records"
                     " WHERE rowid > ? AND rowid <= ? AND observed_at >= ?",

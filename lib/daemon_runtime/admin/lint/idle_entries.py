@@ -40,6 +40,8 @@ def idle_entries(decider: Decider) -> Iterator[tuple[Entry, Note]]:
 
 def _denied(decider: Decider, capability: Capability) -> str | None:
     assert capability.kind is not None
+    if not decider.held.denials.entries:
+        return None
     denials = decider.held.denials.catching(Call(capability.server, capability.name, {}, kind=capability.kind))
     whole = next((it for it in denials if not it.capability.has_conditions), None)
     return f"every call of it is denied by {whole}; remove one of the two" if whole else None

@@ -1,6 +1,8 @@
 """Finds an agent that can read a stranger's text, read private data and send outward, with no rule in between."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from heapq import merge
 from typing import Literal
 
 from daemon_runtime.admin.lint.problems import Note
@@ -28,11 +30,21 @@ def _part_of(definition: Definition) -> LeakPart | None:
 
 class LeakFinder:
     def __init__(self, tools: Toolset) -> None:
-        self._calls: dict[LeakPart | None, list[Call]] = {
-            part: [Call(BUILTIN, name, {}, kind="builtin") for name in names] for part, names in _BUILTINS.items()
-        }
-        for label, definition in tools.definitions.items():
-            self._calls.setdefault(_part_of(definition), []).append(Call(*split_label(label), {}))
+        calls: list[tuple[LeakPart | None, Call]] = [
+            (part, Call(BUILTIN, name, {}, kind="builtin")) for part, names in _BUILTINS.items() for name in names
+        ]
+        calls += ((_part_of(it), Call(*split_label(label), {})) for label, it in tools.definitions.items())
+        self._calls = [call for _, call in calls]
+        self._places: dict[tuple[LeakPart | None, str], list[int]] = defaultdict(list)
+        """By a part and an op, the calls of that part which the op could grant."""
+        for at, (part, call) in enumerate(calls):
+            wildcards = ("builtin:*",) if call.kind == "builtin" else (f"tool:{call.server}:*", "tool:*")
+            for op in (call.op, *wildcards):
+                self._places[part, op].append(at)
+
+    def _candidates(self, decider: Decider, part: LeakPart) -> Iterator[Call]:
+        ops = {entry.capability.op for entry in decider.held.capabilities.entries}
+        return map(self._calls.__getitem__, merge(*(self._places.get((part, op), ()) for op in ops)))
 
     def leak(self, decider: Decider) -> Note | None:
         if decider.blocked or decider.mode == "permissive":
@@ -43,9 +55,9 @@ class LeakFinder:
             if not it.ended
             for mark in it.capability.marks
         }
-        untrusted = marked.get("untrusted") or self._first(decider, self._calls["untrusted"])
-        private = untrusted and (marked.get("private") or self._first(decider, self._calls["private"]))
-        unguarded = (it for it in self._calls["sends"] if _is_unguarded(decider, it, set(marked)))
+        untrusted = marked.get("untrusted") or self._first(decider, self._candidates(decider, "untrusted"))
+        private = untrusted and (marked.get("private") or self._first(decider, self._candidates(decider, "private")))
+        unguarded = (it for it in self._candidates(decider, "sends") if _is_unguarded(decider, it, set(marked)))
         if not (private and (sends := self._first(decider, unguarded))):
             return None
         problem = f"{untrusted} reads untrusted input, {private} reads private data, and {sends} can send it out"

@@ -13,6 +13,7 @@ from daemon_runtime.admin.lint.problems import Problem
 from daemon_runtime.admin.lint.rows import check_pins, check_rows
 from daemon_runtime.admin.lint.toolset import ListedTools, Names, Toolset
 from daemon_runtime.admin.pins import local_pins
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.gate.agents import Agent, read_roles
 from daemon_runtime.policy.acl import AclRow, listed
@@ -36,7 +37,7 @@ def lint(location: StoreLocation, offered: ListedTools, agents: Sequence[str] = 
     tools, holders = Toolset(offered, builtins), Names(it.agent.subject for it in chosen)
     fit, closed = FitChecker(tools, now), _closed_by_rows(rows, tools, holders)
     problems = []
-    for it in current:
+    for it in tracked(current, "Checking grants"):
         subject, grant = it.agent.subject, it.grant
         faults = [
             grant.problem,
@@ -51,7 +52,7 @@ def lint(location: StoreLocation, offered: ListedTools, agents: Sequence[str] = 
             problems.append(Problem("error", "malformed", role.problem, f"role:{name}", "role", role.entity_id))
         problems += fit.check(role.permissions, f"role:{name}", role.entity_id, [])
     leaks = LeakFinder(tools)
-    for agent in {it.agent.subject: it.agent for it in current}.values():
+    for agent in tracked({it.agent.subject: it.agent for it in current}.values(), "Checking agents"):
         problems += _check_as_a_whole(agent, leaks, now)
     return [
         *problems,

@@ -12,6 +12,7 @@ from daemon_runtime.admin.migration.plans import Plan, plan_for
 from daemon_runtime.admin.migration.tool_lists import ToolNames
 from daemon_runtime.admin.migration.translation import Translation
 from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.mcp.config import Config
 from daemon_runtime.policy.subject import checked_subject
 
@@ -67,7 +68,7 @@ def derive(
             nameless.append(Derived([it.source], None, [*missing, *it.problems]))
     usual = Counter(it.rpartition("@")[2] for it in {*fleet.modes, *by_subject} if "@" in it).most_common(1)
     results = []
-    for subject, found in sorted(by_subject.items()):
+    for subject, found in tracked(sorted(by_subject.items()), "Deriving grants"):
         results.append(result := _derive_one(fleet, subject, found, names, tighten))
         if result.plan and usual and "@" not in subject and subject != agent and not fleet.grants(subject):
             result.plan.notes.append(

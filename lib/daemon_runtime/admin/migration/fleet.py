@@ -8,14 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from daemon_runtime.admin.grants.registry import StoredGrant
+from daemon_runtime.admin.history.policy_state import PolicyState
 from daemon_runtime.admin.migration.history import has_calls
 from daemon_runtime.admin.migration.merge import holdings_of
 from daemon_runtime.admin.migration.verdicts import decider_over
 from daemon_runtime.admin.pins import local_pins
+from daemon_runtime.admin.policy_reader import PolicyReader
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.progress import report_progress
 from daemon_runtime.base.real_paths import resolve_path
 from daemon_runtime.base.spelling import suggestion
-from daemon_runtime.gate.agents import default_ended, read_agents, read_policy, read_roles
+from daemon_runtime.gate.agents import default_ended, read_agents, read_roles
 from daemon_runtime.policy.builtins import current_name
 from daemon_runtime.policy.calls import BUILTIN, KINDS, Call, ToolInfo
 from daemon_runtime.policy.decider import Decider
@@ -29,9 +32,11 @@ from daemon_runtime.sync.refresh import refresh
 
 class Fleet:
     def __init__(self, store: EntityStore, table: EntityTable) -> None:
-        self.store, self.table = store, table
         refresh(store)
+        report_progress("Reading the grants")
+        self.store, self.table = store, (table := PolicyState.of(table))
         self._agents = read_agents(table)
+        self._policies = PolicyReader(table, self._agents)
         self.roles = read_roles(table)
         self._pins = local_pins(store.location)
         self.now = time.time()
@@ -72,7 +77,7 @@ class Fleet:
 
     def decider(self, identity: Identity, mode: Mode = "enforced") -> Decider:
         """Decides by the policy of now, as if the agent were in that mode."""
-        policy, is_enforced = read_policy(self.table, identity), mode == "enforced"
+        policy, is_enforced = self._policies.read(identity), mode == "enforced"
         # A record names no issuer, and the gate has checked it.
         grants = [replace(grant, enforcement=mode, match_iss=None) for grant in policy.grants]
         policy = replace(policy, grants=grants, was_enforced=is_enforced, anyone_enforced=True, default_ended=False)

@@ -67,6 +67,7 @@ def enforce(fleet: Fleet, name: str | None, since: str, by: str, *, force: bool 
     if not agents:
         return Enforcement({}, False, [], idle)
     tallies = {it: replay.tallies[it] for it in [*agents, *anonymous] if it or it in replay.tallies}
+    del replay  # It holds a decider for each agent, and writing needs as much memory again.
     breaks = any(tally.would_deny or tally.undecided for tally in tallies.values())
     moves = [move_agent(fleet, "enforce", agent, "enforced") for agent in agents] if force or not breaks else []
     return Enforcement(tallies, breaks, take(fleet, moves, by, for_all=name is None, forced=breaks), idle)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from daemon_runtime.admin.migration.fleet import Fleet, read_fleet
 from daemon_runtime.admin.migration.replay import Breakage, Replay, Tally
+from daemon_runtime.base.progress import tracked
 from daemon_runtime.policy.grant import Mode
 from daemon_runtime.store.protocol import EntityStore
 
@@ -43,7 +44,8 @@ def fleet_status(store: EntityStore, since: str, agents: Collection[str] | None 
     with read_fleet(store) as fleet:
         replay = Replay(fleet, agents).run(since)
     known = {*replay.tallies, *(name for name in fleet.modes if agents is None or name in agents)}
-    return [_status(fleet, replay, agent) for agent in sorted(known, key=lambda name: (name is None, name))]
+    in_order = sorted(known, key=lambda name: (name is None, name))
+    return [_status(fleet, replay, agent) for agent in tracked(in_order, "Weighing agents")]
 
 
 def _status(fleet: Fleet, replay: Replay, agent: str | None) -> AgentStatus:

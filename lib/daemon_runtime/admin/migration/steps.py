@@ -1,7 +1,7 @@
 """The record of a migration. A step is written together with its change, and holds what that replaced."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -10,11 +10,13 @@ from msgspec.structs import replace
 
 from daemon_runtime.admin.grants.registry import commit_grants
 from daemon_runtime.admin.history.author import Author
-from daemon_runtime.admin.history.changes import STEP
+from daemon_runtime.admin.history.changes import STEP, is_same, plain_fields
+from daemon_runtime.admin.history.policy_state import PolicyState
 from daemon_runtime.admin.history.reading import authors_of_steps
+from daemon_runtime.admin.history.writing import changing
 from daemon_runtime.admin.migration.fleet import Fleet
 from daemon_runtime.base import exact_json
-from daemon_runtime.base.errors import StoreError
+from daemon_runtime.base.errors import InputError, StoreError
 from daemon_runtime.base.timestamps import format_time
 from daemon_runtime.policy.capability import entries_of
 from daemon_runtime.policy.grant import Mode
@@ -141,8 +143,23 @@ def take(
     )
     removed = [*filter(None, map(fleet.table.get, deleted))]
     changes = [*(Change(STEP, record) for record in records), *changes]
-    commit_grants(store, changes, f"migrate {steps[0].step}", "forced" if forced else "", removed=removed)
+    with changing(store):
+        _refuse_if_changed(fleet, {step.agent_sub for step in steps if step.agent_sub})
+        commit_grants(store, changes, f"migrate {steps[0].step}", "forced" if forced else "", removed=removed)
     return steps
+
+
+def _refuse_if_changed(fleet: Fleet, agents: Collection[str]) -> None:
+    """A step is worked out long before it is written, and must not undo an edit that was made in between."""
+    latest = PolicyState(fleet.store.entities(GRANT))
+    for agent in agents:
+        holders = dict.fromkeys([agent, *(it.grant.holder for it in fleet.grants(agent))])
+        read, held = (
+            {it.entity_id: plain_fields(GRANT, it.snapshot) for it in state.held_by(GRANT, *holders)}
+            for state in (fleet.table, latest)
+        )
+        if not is_same(read, held):
+            raise InputError(f"the grant of {agent} was changed meanwhile, so nothing was done; run this again")
 
 
 def read_steps(store: EntityStore) -> list[Step]:

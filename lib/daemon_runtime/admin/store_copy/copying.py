@@ -12,6 +12,8 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
+from daemon_runtime.admin.history.author import Author, current_author
+from daemon_runtime.admin.history.changes import HISTORY, STORE_COPY, Revision, to_stored
 from daemon_runtime.admin.store_copy import compare
 from daemon_runtime.admin.store_copy.compare import Snapshot, by_identity, is_later_state, normalized, portable
 from daemon_runtime.audit.shipper import ship
@@ -100,17 +102,27 @@ class StoreCopy:
                 raise InputError(f"{source.location.url} has no type `{kind}`; correct --type")
         if not any(map(source.entities, kinds)) and not any(source.records(RecordQuery(limit=1))):
             raise InputError(f"{source.location.url} holds nothing; check the source, which comes before the target")
+        author = current_author(self._home, source.location.environ)
         with self._home.locked("copy"):
             with suppress(FileNotFoundError, msgspec.DecodeError):
                 self._written_digests = msgspec.json.decode(self._digests_path.read_bytes(), type=dict[str, str])
             for kind in kinds:
                 self._until_settled(kind, partial(self._entities, kind))
+            self._note_in_history(author)
             self._until_settled("budget", self._budgets, rounds=(True,))
             target.extend_schema(merged(source.schema(RECORD), our_schemas()[RECORD]))
             self._until_settled(RECORD, partial(self._records, format_time(time.time())))
         if not target.location.is_remote or followed(self._home) == target.location.url:
             refresh(target)
         return self._report
+
+    def _note_in_history(self, author: Author) -> None:
+        """The changes themselves come with the source's history, and keep their authors."""
+        if written := {it.what: it.written for it in self._report.tallies if it.written and it.what in POLICY_TYPES}:
+            note = Revision(STORE_COPY, None, {"source": self._source.location.url, "written": written})
+            reason = "with --overwrite" if self._overwrites else ""
+            [fields] = to_stored([note], format_time(time.time()), "store copy", reason, author)
+            self._target.write([Change(HISTORY, fields)])
 
     def _until_settled(self, what: str, run_round: Callable[[_Round], None], rounds: Sequence[bool] = _ROUNDS) -> None:
         written = 0
