@@ -13,6 +13,8 @@ def resolve_path(path: str) -> str:
     missing = ""
     while not os.path.lexists(folder):
         folder, missing = os.path.split(folder)
+    if missing and os.path.islink(folder):  # Only a circle of links is left unresolved.
+        return ""
     if not (missing.isascii() and _ENCODED_TWICE.isdisjoint(missing)):
         # For a name that does not exist, server-filesystem takes one that differs only in Unicode normal form.
         wanted = unicodedata.normalize("NFC", missing)
