@@ -60,6 +60,7 @@ for message in map(json.loads, sys.stdin.buffer):
 SERVERS = {"light": [sys.executable, "-S", "-c", LIGHT_SERVER], "SDK": [sys.executable, SDK_SERVER]}
 PAYMENT = {"to": "bc1qalice", "amount_sats": 1000}
 ROUNDS, ROUND_SECONDS = 3, 0.5
+CPU_CALLS = 500
 
 
 class Client:
@@ -126,8 +127,10 @@ def compare(host, running, server, modern):
     agent = running.agent(server=server, lifetime=3600)
     with ExitStack() as stack:
         fronts = {"gateway": Client(agent.url, agent.headers, modern)}
+        pids = {"gateway": running.server.process.pid}
         for way in ("default", "shared"):
             wire, url = fastmcp(host, way, server)
+            pids[f"FastMCP {way}"] = wire.process.pid
             stack.callback(wire.process.terminate)
             fronts[f"FastMCP {way}"] = Client(url, {}, modern)
         for width in (1, 4):
@@ -138,7 +141,27 @@ def compare(host, running, server, modern):
             for name, value in rates.items():
                 report(f"{case}: {name}", value, "calls/s")
             report(f"{case}: against the faster", rates.pop("gateway") / max(rates.values()), "times", "at least 2")
+        if server == "SDK" and modern:
+            for name in ("gateway", "FastMCP shared"):
+                report_cpu(f"SDK server, stateless, {name}", fronts[name], psutil.Process(pids[name]), server)
     agent.request("DELETE", "/run")
+
+
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
+def report_cpu(case, client, front, server):
+    """Where a call's CPU time goes, with one call at a time."""
+    program = SERVERS[server][-1]
+    servers = [it for it in front.children(recursive=True) if program in it.cmdline()]
+    parts = {"client": [psutil.Process()], "front": [front], "server": servers}
+    before = {name: sum(map(cpu_seconds, processes)) for name, processes in parts.items()}
+    for _ in range(CPU_CALLS):
+        pay(client)
+    for name, processes in parts.items():
+        spent = sum(map(cpu_seconds, processes)) - before[name]
+        report(f"{case}: {name}'s CPU", spent / CPU_CALLS * 1e6, "µs")
 
 
 def ceiling(host, server, modern):

@@ -12,6 +12,7 @@ import httpx
 import psutil
 
 from daemon_runtime.consent.broker import Broker
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, SCRIPTED_SERVER
 from tests.support.keys import run_token
 from tests.support.peers import need
@@ -23,9 +24,10 @@ MODERN = "2026-07-28"
 META = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
 OPENING = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "raw", "version": "1"}}
 SDK_OVER_HTTP = """
-import socket, uvicorn
+import socket, sys, uvicorn
 from typing import Annotated
 from pydantic import Field
+sys.path.append(sys.argv[1])
 from sdk_server import app
 
 @app.tool()
@@ -81,7 +83,8 @@ def node_server(host, *arguments, **env):
 
 def sdk_server(host):
     """Starts the Python SDK's server over HTTP, and returns its URL."""
-    wire = host.wire([sys.executable, "-c", SDK_OVER_HTTP], PYTHONPATH=str(Path(SCRIPTED_SERVER).parent))
+    (script := host.folder / "sdk_over_http.py").write_text(SDK_OVER_HTTP)
+    wire = host.wire(sdk_python(script, Path(SCRIPTED_SERVER).parent))
     return wire.read_line().decode().strip()
 
 
@@ -174,7 +177,9 @@ class Agent:
         return self.http.stream("GET", self.path, headers=self.headers)
 
     def call(self, tool, arguments=None, id=None):
-        return self.post(call_message(next(self._ids) if id is None else id, tool, arguments)).json()
+        response = self.post(call_message(next(self._ids) if id is None else id, tool, arguments))
+        # An answer that is slow to come is sent as an event.
+        return list(events(response))[-1] if "event-stream" in response.headers["content-type"] else response.json()
 
     def abandoned(self, message, tail=None):
         """Sends it on a bare socket, which the caller closes without having read."""

@@ -127,7 +127,7 @@ def test_a_token_that_runs_out_ends_its_sessions(host, operator):
     operator.mint(host)
     with gateway(host) as running:
         # Under load the first may run out before it is used.
-        lifetimes = iter([1, 4, 20])
+        lifetimes = iter([1, 4, 12, 25])
         while not (agent := running.agent(lifetime=next(lifetimes))).post(call_message(1, "echo")).is_success:
             pass
         eventually(lambda: running.servers() == [])

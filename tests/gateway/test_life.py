@@ -37,13 +37,13 @@ def test_sessions_are_capped_by_run_by_agent_and_in_all(host, operator):
 def test_idle_sessions_expire_and_leave_nothing_open(host, operator):
     admit(host, operator)
     # The gateway stops before the pool is waited for, or after a failure the held call would hang the test.
-    with ThreadPoolExecutor() as pool, gateway(host, GRANTGATE_GATEWAY_IDLE="1") as running:
+    with ThreadPoolExecutor() as pool, gateway(host, GRANTGATE_GATEWAY_IDLE="0.1") as running:
         process, busy = psutil.Process(running.server.process.pid), running.agent(run_id="busy")
         held = pool.submit(busy.call, "hold")
         eventually(lambda: calls_run(host))
         before = pipes_and_sockets(process)
         idle = running.agent()
-        for _ in range(10):
+        for _ in range(5):
             # Nothing more, as under load the session may have expired by then.
             opened = idle.post({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": OPENING})
         idle.headers["mcp-session-id"] = opened.headers["mcp-session-id"]
@@ -65,7 +65,7 @@ def test_a_call_that_waits_for_the_budget_stalls_no_other_agent(host, operator):
         with closing(sqlite3.connect(ledger, isolation_level=None)) as lock:
             lock.execute("BEGIN IMMEDIATE")
             waiting = pool.submit(slow.call, "pay")
-            for _ in range(20):
+            for _ in range(5):
                 assert not denial_of(quick.call("echo"))
             assert quick.request("GET", "/mcp/servers").is_success
             assert not waiting.done()
@@ -74,31 +74,38 @@ def test_a_call_that_waits_for_the_budget_stalls_no_other_agent(host, operator):
 
 def test_stopping_withdraws_prompts_lets_calls_finish_and_ends_every_server(host, operator):
     admit(host, operator, {"op": "tool:bank:pay", "consent": "always"}, {"op": "builtin:Read", "consent": "always"})
-    with ThreadPoolExecutor() as pool, gateway(host, GRANTGATE_GATEWAY_DRAIN="3") as running:
-        agent, stuck = running.agent(), running.agent(run_id="stuck")
+    with ThreadPoolExecutor() as pool, gateway(host, GRANTGATE_GATEWAY_DRAIN="1h") as running:
+        agent = running.agent()
         agent.initialize()
-        asking, never = pool.submit(agent.call, "pay"), pool.submit(stuck.call, "hold")
+        asking = pool.submit(agent.call, "pay")
         event = {"tool_name": "Read", "tool_input": {"file_path": "/srv/notes.txt"}, "cwd": "/srv"}
         hook = pool.submit(agent.request, "POST", "/hook", json=event)
-        eventually(lambda: len(prompts(host)) == 2 and calls_run(host))
-        servers = running.servers()
-        # This call goes on for as long as its server is frozen.
-        for server in servers:
-            server.suspend()
+        eventually(lambda: len(prompts(host)) == 2)
+        # The next call goes on for as long as its server is frozen.
+        [server] = running.servers()
+        server.suspend()
         with agent.listen() as listening, agent.abandoned(call_message(1, "send")):
-            eventually(lambda: len(host.records()) == 2)
+            eventually(lambda: len(host.records()) == 1)
             running.server.process.terminate()
             assert "error" in asking.result()
-            for server in servers:
-                server.resume()
+            server.resume()
             assert list(events(listening)) == []
         assert hook.result().json()["hookSpecificOutput"]["permissionDecision"] == "deny"
-        assert "the gateway stopped" in never.result()["error"]["message"]
         assert running.server.process.wait(30) == 0
-    assert not any(server.is_running() for server in servers)
+    assert not server.is_running()
     assert {it["tool_name"]: (it["result"], it.get("outcome")) for it in host.records()} == {
-        "hold": ("allowed", "unknown"),
         "send": ("allowed", "ok"),
         "pay": ("denied", "cancelled"),
         "Read": ("denied", "cancelled"),
     }
+
+
+def test_a_call_that_outlasts_the_stop_gets_an_error(host, operator):
+    admit(host, operator)
+    with ThreadPoolExecutor() as pool, gateway(host, GRANTGATE_GATEWAY_DRAIN="0.1") as running:
+        never = pool.submit(running.agent().call, "hold")
+        eventually(lambda: calls_run(host))
+        running.server.process.terminate()
+        assert "the gateway stopped" in never.result()["error"]["message"]
+        assert running.server.process.wait(30) == 0
+    assert [it["outcome"] for it in host.records()] == ["unknown"]

@@ -9,7 +9,8 @@ import pytest
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.gateway.support import MODERN, admit, gateway, sdk_server
+from tests.gateway.support import MODERN, admit, gateway, scripted, sdk_server
+from tests.support.forked import sdk_entry
 from tests.support.host import AGENT, SDK_SERVER
 from tests.support.peers import npm_program
 from tests.support.wire import eventually
@@ -31,6 +32,12 @@ for request in map(json.loads, sys.stdin):
     for step in ["ack", "change", *sys.argv[1:]] if request["method"] == "subscriptions/listen" else []:
         print(json.dumps({"jsonrpc": "2.0"} | script[step]), flush=True)
 """
+
+
+@pytest.fixture(autouse=True)
+def patient_probe(monkeypatch):
+    """The SDK gives `server/discover` 10 s, in which the server must also start, and then takes it for an old one."""
+    monkeypatch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", 100)
 
 
 @asynccontextmanager
@@ -56,7 +63,7 @@ async def test_a_grant_is_enforced_and_its_changes_are_told_in_both_eras(host, o
         if getattr(message, "method", None) == "notifications/tools/list_changed":
             told.set()
 
-    bank = {"url": sdk_server(host)} if remote else {"command": sys.executable, "args": [SDK_SERVER]}
+    bank = {"url": sdk_server(host)} if remote else sdk_entry(SDK_SERVER)
     with gateway(host, {"bank": bank}) as running:
         async with connect(running.agent(), mode=mode, message_handler=on_message) as client:
             assert client.protocol_version == version
@@ -91,6 +98,18 @@ async def test_a_probe_of_an_older_server_falls_back_and_leaves_one_server(host,
             assert client.protocol_version == "2025-11-25"
             assert (await client.call_tool("echo", {"message": "é€🙂"})).content[0].text == "Echo: é€🙂"
             eventually(lambda: len(running.servers(npm_program("mcp-server-everything"))) == 1)
+
+
+async def test_a_probe_that_times_out_falls_back_and_leaves_no_server_behind(host, operator, monkeypatch):
+    monkeypatch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", 0.2)
+    admit(host, operator)
+    server = scripted(host)
+    deaf_to_probes = ["-c", 'grep --line-buffered -v server/discover | "$@"', "sh", server["command"], *server["args"]]
+    with gateway(host, {"bank": {"command": "sh", "args": deaf_to_probes}}) as running:
+        async with connect(running.agent()) as client:
+            assert client.protocol_version == "2025-11-25"
+            assert not (await client.call_tool("echo")).is_error
+        eventually(lambda: running.servers() == [])
 
 
 async def test_a_servers_end_of_a_subscription_reaches_the_client(host, operator):

@@ -20,7 +20,7 @@ from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.identity.claim import Claim
 from daemon_runtime.store.location import StoreLocation
 from mcp_gateway.agents.gateway import Gateway
-from mcp_gateway.api import acl, agents, audit, calls, consent, fleet, policy, profile, session
+from mcp_gateway.api import acl, agents, audit, consent, fleet, policy, profile, session
 from mcp_gateway.api.routing import ApiCall, explain, reply, route
 from mcp_gateway.feed import Feed
 from mcp_gateway.metrics import Metrics
@@ -30,7 +30,7 @@ from mcp_gateway.services import Services
 from mcp_gateway.webhook import Webhook
 
 _CONSOLE = Path(__file__).with_name("console")
-_API = (session, consent, acl, audit, calls, policy, agents, fleet, profile)
+_API = (session, consent, acl, audit, policy, agents, fleet, profile)
 API_ROUTES = [each for module in _API for each in module.ROUTES]
 
 

@@ -1,9 +1,9 @@
 """Keeps other sites' pages away from every route, and limits what our own page may do."""
 
+from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -17,6 +17,7 @@ _HEADERS = [
     (b"referrer-policy", b"no-referrer"),
     (b"cache-control", b"no-store"),
 ]
+_CHECKED = (b"host", b"origin", b"sec-fetch-site")
 _WRONG_HOST = "this server does not answer to that host name; start it with --public-url and the URL that you use"
 _WRONG_ORIGIN = "requests from another site's pages are refused; use the console at this server's own URL"
 
@@ -27,8 +28,9 @@ class OriginCheck:
         self._app = app
         self._origin = url
         self._names = {"localhost", urlsplit(url).hostname}
+        self._is_ours = lru_cache(maxsize=32)(self._names_us)
 
-    def _is_ours(self, host: str) -> bool:
+    def _names_us(self, host: str) -> bool:
         """DNS rebinding needs a name that the attacker owns, so any bare address is safe."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
@@ -37,14 +39,15 @@ class OriginCheck:
             return False
 
     def _refusal(self, scope: Scope) -> str | None:
-        headers = Headers(scope=scope)
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        # Of a repeated header, the first counts.
+        headers = {name: value.decode("latin-1") for name, value in reversed(scope["headers"]) if name in _CHECKED}
+        host, origin = headers.get(b"host", "").lower(), headers.get(b"origin")
         if not self._is_ours(host):
             return _WRONG_HOST
         if origin is not None and origin.lower() not in (self._origin, f"http://{host}", f"https://{host}"):
             return _WRONG_ORIGIN
         # A link from a chat message may open the page itself, which holds no data.
-        if headers.get("sec-fetch-site") in ("cross-site", "same-site") and scope["path"] != "/":
+        if headers.get(b"sec-fetch-site") in ("cross-site", "same-site") and scope["path"] != "/":
             return _WRONG_ORIGIN
         return None
 

@@ -57,6 +57,10 @@ class Services:
             if agent.grants
         }
 
+    def grants_of(self, subject: str) -> list[StoredGrant]:
+        agent = self.roster.agents().get(subject)
+        return [StoredGrant(it, agent) for it in agent.grants] if agent else []
+
     def close(self) -> None:
         if broker := self.__dict__.pop("broker", None):
             broker.close()

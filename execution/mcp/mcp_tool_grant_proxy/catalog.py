@@ -16,6 +16,7 @@ class Catalog:
         self.deadline = 0.0
         self._params: Message = {}
         self._pages: ToolPages | None = None
+        self._last_page: tuple[bytes, Message] = b"", {}
 
     def forget(self) -> None:
         self.tools.forget()
@@ -35,7 +36,10 @@ class Catalog:
         if self._pages is None:  # The list changed meanwhile.
             self._pages = ToolPages()
         else:
-            self._pages.add(messages.read_object(answer.result), messages.read_object(answer.error).get("code"))
+            # A server whose `ttlMs` is 0 is asked before each call, and mostly says the same.
+            if (text := bytes(answer.result)) != self._last_page[0]:
+                self._last_page = text, messages.read_object(answer.result)
+            self._pages.add(self._last_page[1], answer.error and messages.read_object(answer.error).get("code"))
         if self._pages.next_params is not None:
             return self._page(self._pages.next_params)
         self.tools.learn_all(self._pages, now)

@@ -102,8 +102,11 @@ class ToolCache:
 
     def learn_all(self, pages: ToolPages, now: float) -> None:
         seconds = min(pages.fresh_seconds, self._most_seconds)
-        self._tools, self._whole_until = {}, now + min(seconds, _UNLISTED_SECONDS)
+        before, self._tools, self._whole_until = self._tools, {}, now + min(seconds, _UNLISTED_SECONDS)
         self._keep(pages.definitions, now + seconds)
+        for name, (_, definition, tool) in before.items():
+            if tool and self.definition(name) is definition:
+                self._tools[name] = now + seconds, definition, tool
 
     def _keep(self, definitions: list[Message], until: float) -> None:
         self._tools |= {definition["name"]: (until, definition, None) for definition in definitions}

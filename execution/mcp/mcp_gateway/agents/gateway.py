@@ -122,12 +122,12 @@ def _calls(run: VerifiedRun, gate: Gate) -> list[Any]:
     decider, claims, location = gate.decider(), run.claims, gate.location
     if decider.blocked and decider.policy.identity.refusal:
         raise as_http(decider.blocked, decider)
-    query = RecordQuery(agent=claims.sub, since=format_time(run.began_at))
+    query = RecordQuery(agent=claims.sub, run=claims.run_id, since=format_time(run.began_at))
     try:
         with closing(open_location(location)) as store:
-            return [record for record in read_trail(store, query) if record.get("run_id") == claims.run_id]
+            return list(read_trail(store, query))
     except GrantgateError:
-        return [record for record in read_journals(location.home, query) if record.get("run_id") == claims.run_id]
+        return list(read_journals(location.home, query))
 
 
 def _allow_descriptors(wanted: int) -> None:

@@ -127,15 +127,15 @@ class Runs:
         """It counts against the agent until the request ends."""
         if int(request.headers.get("content-length", 0)) > MOST_BYTES:
             raise Refusal(413, _TOO_LARGE)
-        pieces, subject = [], run.claims.sub
+        pieces, subject, size = [], run.claims.sub, 0
         async for piece in request.stream():
-            request.state.body_bytes += len(piece)
+            request.state.body_bytes = size = size + len(piece)
             self._bytes[subject] += len(piece)
-            if request.state.body_bytes > MOST_BYTES:
+            if size > MOST_BYTES:
                 raise Refusal(413, _TOO_LARGE)
             if self._bytes[subject] > MOST_AGENT_BYTES:
                 raise Refusal(429, f"{subject} has {MOST_AGENT_BYTES >> 20} MiB of requests open; wait for answers")
-            if request.state.body_bytes > FREE_BYTES and self._bytes.total() > MOST_REQUEST_BYTES:
+            if size > FREE_BYTES and self._bytes.total() > MOST_REQUEST_BYTES:
                 raise Refusal(503, f"the gateway has {MOST_REQUEST_BYTES >> 20} MiB of requests open; try again soon")
             pieces.append(piece)
         return b"".join(pieces)

@@ -1,7 +1,7 @@
 """Streamable HTTP for one agent and one server: sessions for the older revisions, and none for the newest."""
 
 import re
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from anyio import to_thread
@@ -40,7 +40,12 @@ def _read_parts(body: bytes) -> tuple[Any, list[Part]]:
 
 
 def _accepts(request: Request, wanted: str) -> bool:
-    offered = {headers.media_type(it) for it in request.headers.get("accept", "*/*").split(",")}
+    return _is_among(request.headers.get("accept", "*/*"), wanted)
+
+
+@lru_cache(maxsize=32)
+def _is_among(accepted: str, wanted: str) -> bool:
+    offered = {headers.media_type(it) for it in accepted.split(",")}
     return not offered.isdisjoint([wanted, "*/*", wanted.partition("/")[0] + "/*"])
 
 

@@ -98,7 +98,7 @@ def own_grants(call: ApiCall) -> list[StoredGrant]:
     """Of the one agent in the path, for its admin."""
     if not call.operator.administers(call.agent):
         raise not_admin(call.operator, call.agent)
-    if not (grants := call.services.grants().get(call.agent)):
+    if not (grants := call.services.grants_of(call.agent)):
         raise HTTPException(404, f"{call.agent} has no grant; write one with `grantgate grant apply`")
     return grants
 
@@ -109,7 +109,7 @@ def change_status(call: ApiCall) -> Response:
         raise HTTPException(404, f"{call.agent} has no grant with that id; read its grants again")
     with call.services.store() as store:
         set_status(store, wanted.grant_id or call.agent, wanted.status, wanted.reason, call.operator.name)
-    return reply(_agents(call, [call.services.grants()[call.agent]])[0])
+    return reply(_agents(call, [call.services.grants_of(call.agent)])[0])
 
 
 def _own_statuses(call: ApiCall, report: bytes) -> Response:

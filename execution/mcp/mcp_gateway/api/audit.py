@@ -136,7 +136,8 @@ def summary(call: ApiCall) -> Response:
         return reply(count_calls(store, query, time.time(), passes))
 
 
-def story(call: ApiCall) -> Response:
+def story(call: ApiCall, *, with_policy: bool = True) -> Response:
+    """The policy of the call's time takes long to read in a large fleet."""
     call_id = call.request.path_params["call_id"]
     with call.services.store() as store:
         try:
@@ -145,7 +146,7 @@ def story(call: ApiCall) -> Response:
             record = None
         # Another team's call is as good as none.
         if record and call.operator.administers(str(record.get("agent_sub", ""))):
-            return reply(tell_story(store, record))
+            return reply(tell_story(store if with_policy else None, record))
     raise HTTPException(404, str(NoSuchCall()))
 
 
@@ -184,4 +185,5 @@ ROUTES = [
     route("GET", AGENT + "/mcp/audit/summary", summary, "admin"),
     route("GET", AGENT + "/mcp/audit/stream", stream, "admin"),
     route("GET", "/calls/{call_id}", story, "admin"),
+    route("GET", "/calls/{call_id}/brief", partial(story, with_policy=False), "admin"),
 ]

@@ -64,7 +64,7 @@ class ApiCall(Struct, frozen=True):
 
     def reads(self, agent: str) -> bool:
         """Whether the path names that agent, and the caller is its admin."""
-        return (agent == self.agent or matches(agent, self.agent)) and self.operator.administers(agent)
+        return self.operator.administers(agent) and (self.agent == "*" or matches(agent, self.agent))
 
     def body(self, model: type[_Model]) -> _Model:
         try:
@@ -114,12 +114,12 @@ def not_admin(operator: Operator, agent: str) -> HTTPException:
 
 
 async def _content(request: Request, most_bytes: int) -> bytes:
-    content = b""
+    content = bytearray()
     async for chunk in request.stream():
         content += chunk
         if len(content) > most_bytes:
             raise HTTPException(413, f"the body is too large; send at most {most_bytes} bytes")
-    return content
+    return bytes(content)
 
 
 def route(

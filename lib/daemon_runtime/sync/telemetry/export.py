@@ -27,6 +27,8 @@ _LOCK = "spans"
 _BATCH = 512
 # Older calls are left out: tracing back ends refuse them, and a home may hold years.
 _OLDEST_SECONDS = 86400
+# A gateway never hears how a built-in ended, and its journal goes on for a day.
+_LONGEST_CALL_SECONDS = 3600
 # A journal takes records for a day at most.
 _OLDEST_JOURNAL_SECONDS = _OLDEST_SECONDS + 2 * 86400
 
@@ -62,7 +64,7 @@ class SpanExport:
         ):
             exporting = _ExportRound(notes, self._send, format_time(now - _OLDEST_SECONDS), first)
             finished = {it for it in chain_ids if exporting.read(self._home, it)}
-            exporting.close(set(chain_ids) - finished)
+            exporting.close(set(chain_ids) - finished, format_time(now - _LONGEST_CALL_SECONDS))
         self._done |= finished
         return exporting.exported
 
@@ -80,6 +82,7 @@ class _ExportRound:
         self._notes, self._send, self._since, self._first = notes, send, since, first
         self._cursors = {row[0]: row[1:] for row in notes.query("SELECT * FROM cursors")}
         self._running = {row[0]: msgspec.json.decode(row[1]) for row in notes.query("SELECT * FROM running")}
+        self._saved = dict(self._running)
         self._moved: set[str] = set()
         self._ended: list[Record] = []
         self.exported = 0
@@ -109,10 +112,10 @@ class _ExportRound:
         elif "result" in record and position(record)[0] >= self._since:
             self._ended.append(record)
 
-    def close(self, live: set[str]) -> None:
-        """A call whose journal is not among the `live` will have no end, and is exported as it stands."""
+    def close(self, live: set[str], awaited_since: str) -> None:
+        """A call that is older than that, or whose journal is not among the `live`, is exported as it stands."""
         for call_id, record in list(self._running.items()):
-            if record["chain_id"] not in live:
+            if record["chain_id"] not in live or position(record)[0] < awaited_since:
                 self._moved.add(record["chain_id"])
                 self._add({"call_id": call_id, "latency_ms": 0})
         if self._moved:
@@ -125,8 +128,10 @@ class _ExportRound:
             for chain_id in self._moved & self._cursors.keys():
                 execute("INSERT OR REPLACE INTO cursors VALUES (?, ?, ?)", (chain_id, *self._cursors[chain_id]))
             execute("DELETE FROM cursors WHERE chain_id < ?", (self._first,))
-            execute("DELETE FROM running", ())
+            for call_id in self._saved.keys() - self._running.keys():
+                execute("DELETE FROM running WHERE call_id = ?", (call_id,))
             for call_id, record in self._running.items():
-                execute("INSERT INTO running VALUES (?, ?)", (call_id, msgspec.json.encode(record)))
+                if record is not self._saved.get(call_id):
+                    execute("INSERT OR REPLACE INTO running VALUES (?, ?)", (call_id, msgspec.json.encode(record)))
         self.exported += len(self._ended)
-        self._ended, self._moved = [], set()
+        self._ended, self._moved, self._saved = [], set(), dict(self._running)
