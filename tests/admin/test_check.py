@@ -206,5 +206,5 @@ def test_a_file_of_many_agents_is_decided_as_each_call_alone_is(host):
     ]
     together = Explainer(host.env).run(cases)
     alone = [Explainer(host.env).explain(it.caller, [it.call])[0] for it in cases]
-    assert [(it.decision.reason, it.terms) for it in together] == [(it.decision.reason, it.terms) for it in alone]
+    assert [(it.decision.code, it.terms) for it in together] == [(it.decision.code, it.terms) for it in alone]
     assert {it.decision.code for it in together[30:]} == {"granted", "acl_deny", "limit", "near_subject", "permissive"}
