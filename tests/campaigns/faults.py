@@ -25,9 +25,9 @@ from tests.support.keys import Operator
 from tests.support.postgres import Postgres
 from tests.support.wire import call_message, denial_of, eventually, text_of
 
-KILLS = 1000
+KILLS = int(os.environ.get("KILLS", 1000))
 APPROVAL_KILLS = int(os.environ.get("APPROVAL_KILLS", 200))
-SESSIONS = 20_000
+SESSIONS = int(os.environ.get("SESSIONS", 20_000))
 CAPPED = {"op": "tool:bank:send", "param_constraints": {"max_amount_sats": 100}}
 numbers = itertools.count()
 
@@ -95,7 +95,7 @@ def test_kills_of_proxies_and_workers(host):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(one_life, range(KILLS)))
     print(f"\nkilled {dict(kills)}")
-    assert kills["workers"] > 10
+    assert kills["workers"] >= KILLS // 100
     assert check_promises(host) > KILLS
 
 

@@ -7,6 +7,7 @@ import pytest
 from daemon_runtime.admin.prompts.display import detail_fields, prompt_fields
 from daemon_runtime.admin.prompts.upkeep import end_lapsed
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.policy.calls import Call
 from tests.consent.support import begin, payment
 
 
@@ -77,6 +78,19 @@ def test_for_a_tool_that_seems_to_move_nothing_only_its_content_may_differ(host,
     assert is_covered(gate, given | {"content": "y", "note": "z", "limit": 5}, "tag")
     for change in ({"branch": "main"}, {"who": "b"}, {"n": 5}, {"amount": 5}, {"content": {"who": "b"}}):
         assert not is_covered(gate, given | change, "tag"), change
+
+
+def test_for_a_built_in_it_binds_the_command_and_no_text(host, office):
+    host.grant(*({"op": f"builtin:{name}", "consent": "always"} for name in ("Bash", "WebSearch")))
+    gate = host.gate()
+
+    def ask(name, **arguments):
+        return gate.begin(Call("builtin", name, arguments, kind="builtin"))
+
+    for ticket in (ask("Bash", command="make", timeout=5), ask("WebSearch", query="a", allowed_domains=["a.example"])):
+        office.answer(ticket.question.consent_id, "ops", choice="allow_for_session")
+    assert ask("Bash", command="make", timeout=9).allowed and ask("WebSearch", query="b").allowed
+    assert not ask("Bash", command="make install").allowed
 
 
 @pytest.mark.parametrize(

@@ -4,19 +4,21 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from daemon_runtime.base.spelling import visible_form
 from daemon_runtime.policy.acl import AclRow, matches
 from daemon_runtime.policy.grant import AgentGrant, Mode, key_holder, mode_of
-from daemon_runtime.policy.role import Role
+from daemon_runtime.policy.role import Permissions, Role, parse_permissions
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from daemon_runtime.store.entity_table import EVERYONE, EntityTable, holder_of, is_raised_flag, roles_among
 from daemon_runtime.store.protocol import ACL, DEFAULT_ENDED, ENFORCED_FLAG, GRANT, KEY, PIN, ROLE, SETTING, setting_of
 
 # Up to this many agents are looked up by index; for more it is quicker to read everyone's.
 _FEW = 100
+_NAMING = frozenset(["match_sub", "aauth_sub", "match_thumbprint", "label"])
 
 
 class Agent(Struct, frozen=True):
@@ -61,12 +63,25 @@ def read_agents(table: EntityTable, names: Collection[str] | None = None) -> dic
     keys, grants, flagged = defaultdict(list), defaultdict(list), defaultdict(list)
     for holder, subject in subjects.items():
         keys[subject].append(holder.removeprefix(key_holder("")))
-    for grant in map(AgentGrant.from_entity, table.of_type(GRANT)):
+    parse = _permissions_parser()
+    for grant in (AgentGrant.from_entity(it, parse) for it in table.of_type(GRANT)):
         grants[subjects.get(grant.holder, grant.holder)].append(grant)
     for holder in (holder_of(ENFORCED_FLAG, it.snapshot) for it in table.of_type(ENFORCED_FLAG) if is_raised_flag(it)):
         flagged[subjects.get(holder, holder)].append(holder)
     wanted = [*grants, *flagged] if names is None else [subjects.get(name, name) for name in names]
     return {it: _agent(it, keys[it], grants[it], flagged[it], roles, ended) for it in dict.fromkeys(wanted)}
+
+
+def _permissions_parser() -> Callable[[Mapping[str, Any]], Permissions]:
+    """Most grants of a large fleet differ only in whom they name."""
+    parsed: dict[bytes, Permissions] = {}
+
+    def parse(fields: Mapping[str, Any]) -> Permissions:
+        if (text := json.encode({name: it for name, it in fields.items() if name not in _NAMING})) not in parsed:
+            parsed[text] = parse_permissions(fields)
+        return parsed[text]
+
+    return parse
 
 
 def read_roles(table: EntityTable) -> dict[str, Role]:

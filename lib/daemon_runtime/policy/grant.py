@@ -1,6 +1,6 @@
 """An `agent_grant` entity, read leniently in shape and strictly in meaning."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
@@ -90,7 +90,11 @@ class AgentGrant(Struct, frozen=True):
     """As stored."""
 
     @classmethod
-    def from_entity(cls, entity: HasSnapshot | Mapping[str, Any]) -> "AgentGrant":
+    def from_entity(
+        cls,
+        entity: HasSnapshot | Mapping[str, Any],
+        parse: Callable[[Mapping[str, Any]], Permissions] = parse_permissions,
+    ) -> "AgentGrant":
         """Takes a store's entity, its JSON form, or bare fields. Never raises: see `problem`."""
         if isinstance(entity, Mapping):
             grant_id, fields = str(entity.get("entity_id", "")), entity.get("snapshot", entity)
@@ -113,7 +117,7 @@ class AgentGrant(Struct, frozen=True):
                     " give each agent a grant, and put what they share in a role"
                 )
             expires_at = parse_time(fields["expires_at"]) if fields.get("expires_at", "") != "" else None
-            enforcement, permissions = _choice(fields, "enforcement", MODES), parse_permissions(fields)
+            enforcement, permissions = _choice(fields, "enforcement", MODES), parse(fields)
             return cls(
                 *identity,
                 label,

@@ -93,15 +93,17 @@ def lacking_flags(
     touched = [it for it in changed if it.entity_type in (GRANT, ENFORCED_FLAG)]
     if any(it.entity_type == ROLE for it in changed):
         touched += (grant for grant in of_type(GRANT) if grant.snapshot.get("roles"))
-    grants: dict[str, list[AgentGrant]] = defaultdict(list)
+    grants: dict[str, list[Entity]] = defaultdict(list)
     flagged = set()
     for entity in held_by(sorted({holder_of(it.entity_type, it.snapshot) for it in touched})):
         if entity.entity_type == GRANT:
-            grants[holder_of(GRANT, entity.snapshot)].append(AgentGrant.from_entity(entity))
+            grants[holder_of(GRANT, entity.snapshot)].append(entity)
         elif is_raised_flag(entity):
             flagged.add(holder_of(ENFORCED_FLAG, entity.snapshot))
-    roles = roles_among(of_type(ROLE)) if any(grant.roles for its in grants.values() for grant in its) else {}
-    return [it for it, its in grants.items() if it not in flagged and mode_of(its, roles, time.time()) == "enforced"]
+    roles = roles_among(of_type(ROLE)) if any(it.snapshot.get("roles") for its in grants.values() for it in its) else {}
+    # Parsed one holder at a time, since a large fleet's parsed grants take much memory.
+    unflagged = ((holder, map(AgentGrant.from_entity, its)) for holder, its in grants.items() if holder not in flagged)
+    return [holder for holder, its in unflagged if mode_of(its, roles, time.time()) == "enforced"]
 
 
 def _has_followed_a_remote_store(home: Home) -> bool:
