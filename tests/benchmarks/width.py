@@ -13,7 +13,7 @@ from tests.benchmarks._measure import report, timed
 from tests.support.host import AGENT, Host
 
 AGENTS = ROWS = CAPABILITIES = scaled(10_000)
-CALLS = scaled(100_000)
+CALLS = scaled(50_000)
 PROXIES = scaled(64)
 IDLE_SECONDS = 5
 

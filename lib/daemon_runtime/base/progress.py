@@ -13,7 +13,7 @@ _listener: ContextVar[ProgressListener | None] = ContextVar("listener", default=
 
 
 @contextmanager
-def reporting_to(listener: ProgressListener) -> Iterator[None]:
+def reporting_to(listener: ProgressListener | None) -> Iterator[None]:
     token = _listener.set(listener)
     try:
         yield

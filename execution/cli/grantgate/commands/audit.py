@@ -15,11 +15,12 @@ from daemon_runtime.audit.follower import Follower, TrailReader
 from daemon_runtime.audit.held import record_abandoned
 from daemon_runtime.audit.trail import read_journals, read_trail, tool_filter
 from daemon_runtime.base.errors import InputError, StoreError
+from daemon_runtime.base.progress import report_progress
 from daemon_runtime.base.timestamps import format_time, parse_moment
 from daemon_runtime.store.backends import open_location
 from daemon_runtime.store.location import StoreLocation, locate
 from daemon_runtime.store.protocol import EntityStore, Record, RecordQuery
-from grantgate.progress_bar import showing_progress
+from grantgate.progress_bar import clear_progress, showing_progress
 from grantgate.shell import (
     PATH,
     Commands,
@@ -115,6 +116,7 @@ def app(
     with ExitStack() as stack:
         read, records = _from_trail(stack, location, local, lambda _, read: (read, _newest(read, query, most)))
         if follow:
+            clear_progress()
             print_row([heading.upper() for heading in _HEADINGS], _FOLLOW_WIDTHS)
             _print_at_once(follower.start(records))
             while True:
@@ -129,6 +131,7 @@ def _from_trail(
 ) -> _Found:
     """From the store, or else from this home's journals."""
     record_abandoned(location.home)
+    report_progress("Reading records")
     if not local:
         try:
             store = stack.enter_context(closing(open_location(location)))
@@ -159,6 +162,7 @@ def _newest(read: TrailReader, query: RecordQuery, limit: int) -> Iterator[Recor
 @click.option("--result", metavar="FILE", type=PATH, help="A JSON file to compare with the result's digest.")
 @_local_option
 @json_option
+@showing_progress()
 def show(call_id: str, arguments: Path | None, result: Path | None, local: bool, as_json: bool) -> None:
     """Tell one call's story: who, the policy as it stood, who approved, and the outcome. Exits 1 if a file differs."""
     from daemon_runtime.admin.story import find_call, has_digest, tell_story

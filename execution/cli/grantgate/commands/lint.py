@@ -7,6 +7,7 @@ import click
 
 from daemon_runtime.admin.lint.linter import lint as find_problems
 from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.progress import report_progress
 from daemon_runtime.mcp.config import Config, Server
 from daemon_runtime.sync.refresh import refresh
 from grantgate.progress_bar import showing_progress
@@ -39,6 +40,7 @@ def app(configs: tuple[Path, ...], agents: tuple[str, ...], strict: bool, as_jso
         from daemon_runtime.dispatch.sandbox.listing import confined
         from daemon_runtime.mcp.list_tools import list_tools  # loads the SDK
 
+        report_progress("Asking the servers")
         others = [it for config in read for it in config.secret_holders()]
         listed = list_tools(servers, os.environ, others=others, confine=confined)
     listed |= {name: fault for config in read for name, fault in config.ungated.items()}

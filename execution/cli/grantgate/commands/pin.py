@@ -7,10 +7,12 @@ import click
 
 from daemon_runtime.admin import pins
 from daemon_runtime.base.errors import GrantgateError, InputError
+from daemon_runtime.base.progress import report_progress
 from daemon_runtime.base.spelling import suggestion
 from daemon_runtime.identity.claim import operator_name
 from daemon_runtime.mcp.config import Config
 from daemon_runtime.mcp.pin_changes import forget_changes
+from grantgate.progress_bar import clear_progress, showing_progress
 from grantgate.shell import (
     PATH,
     emit,
@@ -33,6 +35,7 @@ from grantgate.shell import (
 @click.option("--list", "show", is_flag=True, help="List the pinned servers.")
 @click.option("--remove", metavar="NAME", help="Remove a server's pin.")
 @json_option
+@showing_progress()
 def app(
     config: Path | None,
     only: tuple[str, ...],
@@ -122,6 +125,7 @@ def _review(
     if not names:
         raise InputError(f"{config} has no server that is switched on; add one")
     reviews, failures = [], []
+    report_progress("Asking the servers")
     for name, listed in list_config(read, os.environ, only or None, confined).items():
         try:
             if isinstance(listed, GrantgateError):
@@ -142,6 +146,7 @@ def _print_diffs(reviews: Sequence[pins.PinReview], first_too: bool) -> None:
 
 
 def _confirm() -> bool:
+    clear_progress()
     sys.stdout.flush()
     # Only someone who has the diff in front of them can approve it.
     return sys.stdin.isatty() and sys.stdout.isatty() and click.confirm("Pin these changes?", err=True)
