@@ -65,8 +65,11 @@ def test_a_grant_of_the_folder_above_opens_nothing_of_ours(bench):
 def test_what_runs_outside_is_closed_in_nested_projects_and_behind_links(bench):
     bench.host.grant("builtin:Bash")
     closed = ["lib/part/.git/config", ".git/modules/part/hooks/post-merge", "app/.vscode/tasks.json", "hooks/pre-push"]
+    closed += ["site/scripts/pre-commit", "site/shared.gitconfig"]
     for name in closed:
         bench.write(name, "as it was")
+    bench.write("site/.git/HEAD", "")
+    bench.write("site/.git/config", "[core]\n\thooksPath = scripts\n[include]\n\tpath = ../shared.gitconfig\n")
     (bench.work / ".git/hooks").symlink_to("../hooks")
 
     bench.shell(

@@ -19,7 +19,7 @@ from daemon_runtime.base.errors import GrantgateError, InputError
 from daemon_runtime.dispatch.gated_run import DAY_SECONDS, GatedRun
 from daemon_runtime.dispatch.processes import end_run
 from daemon_runtime.dispatch.sandbox.attach import exit_status
-from daemon_runtime.dispatch.supervisor import Ending
+from daemon_runtime.dispatch.supervisor import Ending, interruption
 from daemon_runtime.policy.builtins import claude_spelling
 from daemon_runtime.store.protocol import Record
 
@@ -79,10 +79,8 @@ class AgentCommand:
             waiter.join(self._run.backend.check_seconds)
             if not waiter.is_alive():
                 return "finished", None
-            if cancel.is_set():
-                return "cancelled", "the run was cancelled"
-            if timeout and time.monotonic() - started >= timeout:
-                return "timeout", f"the run took more than {timeout:g} s; raise its timeout"
+            if ending := interruption(started, timeout, cancel):
+                return ending
             if reason := self._run.stop_reason():
                 return "revoked", reason
 

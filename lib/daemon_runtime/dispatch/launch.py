@@ -171,7 +171,8 @@ class Launch:
         name, run = str(event.get("tool_name")), self.run
         if name.startswith(self._prefixes) or name in hook.RESOURCE_TOOLS:
             is_needed = run.policy.hooks_servers or event.get("agent_id") is not None
-            return self._answer_for_server(event, has_left) if is_needed else {}
+            event = _without_prefix(hook.in_workspace(event, run.workspace))
+            return (run.backend.answer(self._parkable(event), has_left) if is_needed else None) or {}
         self.hooked.add(str(event.get("tool_use_id")))
         workspace = replace(run.workspace, in_tmp=run.sandbox.in_tmp) if run.sandbox else run.workspace
         event = _without_prefix(hook.in_workspace(event, workspace))
@@ -191,10 +192,6 @@ class Launch:
             renamed = arguments | {"subagent_type": PREFIX + arguments["subagent_type"]}
             return {"hookSpecificOutput": output["hookSpecificOutput"] | {"updatedInput": renamed}}
         return output
-
-    def _answer_for_server(self, event: hook.HookEvent, has_left: Callable[[], bool]) -> Mapping[str, Any]:
-        event = _without_prefix(hook.in_workspace(event, self.run.workspace))
-        return self.run.backend.answer(self._parkable(event), has_left) or {}
 
     def _parkable(self, event: hook.HookEvent) -> hook.HookEvent:
         """The client cannot put off a sub-agent's call."""

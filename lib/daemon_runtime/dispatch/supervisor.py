@@ -20,6 +20,14 @@ _TICK_SECONDS = 0.05
 _NEEDED_LATER = ("daemon_runtime.dispatch.egress.handlers", "importlib.metadata")
 
 
+def interruption(started: float, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str] | None:
+    if cancel.is_set():
+        return "cancelled", "the run was cancelled"
+    if timeout and time.monotonic() - started >= timeout:
+        return "timeout", f"the run took more than {timeout:g} s; raise its timeout"
+    return None
+
+
 class Supervisor:
     """Events are read on one thread and the policy is watched on another, so a slow reader delays no revocation."""
 
@@ -71,12 +79,9 @@ class Supervisor:
     def _watch(self, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str | None]:
         started = checked = time.monotonic()
         while not self._wake.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            if cancel.is_set():
-                return "cancelled", "the run was cancelled"
-            if timeout and now - started >= timeout:
-                return "timeout", f"the run took more than {timeout:g} s; raise its timeout"
-            if now - checked >= self._launch.run.backend.check_seconds:
+            if ending := interruption(started, timeout, cancel):
+                return ending
+            if (now := time.monotonic()) - checked >= self._launch.run.backend.check_seconds:
                 checked = now
                 if fault := self._fault():
                     return fault

@@ -7,6 +7,7 @@ from typing import Literal
 
 from daemon_runtime.base.errors import InputError
 from daemon_runtime.dispatch.sandbox import placeholders
+from daemon_runtime.dispatch.sandbox.repositories import named_code
 from daemon_runtime.policy.confinement import View
 from daemon_runtime.policy.files import SYSTEM_PATHS, PathGlobs, is_inside, runs_outside
 
@@ -143,6 +144,9 @@ class Mounts:
         if _is_git_config(reached):
             # Git outside would replace the file, and so lift this mount. It does not while its lock is taken.
             self.protect(f"{reached}.lock")
+            for named in named_code(reached):
+                if named not in self._roots:
+                    self.protect(named)
 
     def _hold(self, path: str) -> bool:
         if (lock := placeholders.hold(path)) is not None:

@@ -24,6 +24,7 @@ _HARMLESS = re.compile(
 _SECTION = re.compile(r'\s*\[(\w+)( "[^"\\\0]*")?\]\s*', re.ASCII)
 # A backslash would join lines, and `NAME::` in a URL starts a helper program.
 _SETTING = re.compile(r"\s*(\w+) *= *((?:(?!::)[^\\\0\r])*)\r?", re.ASCII)
+_NAMES_CODE = re.compile(r'^\s*(hookspath|fsmonitor|path)\s*=\s*"?([^"#;\0\r\n]+)', re.IGNORECASE | re.MULTILINE)
 _MOST_CONFIG_BYTES = 1 << 20
 _SHAPE = ("HEAD", "objects", "refs", "commondir")
 
@@ -122,6 +123,17 @@ class WrittenFolders(Struct, frozen=True):
         """A submodule names its folder so."""
         path = os.path.realpath(os.path.join(folder, value))
         return bool(re.fullmatch(r"[\w./-]+", value)) and any(is_inside(path, root) for root in self.roots)
+
+
+def named_code(config: str) -> Iterator[str]:
+    """The hooks' folder, the monitor and the included files that a repository's config names."""
+    folder = os.path.dirname(config)
+    for key, value in _NAMES_CODE.findall(_text(config) or ""):
+        start = folder if key.lower() == "path" else os.path.dirname(folder)
+        path = os.path.normpath(os.path.join(start, os.path.expanduser(value.strip())))
+        # A placeholder is a folder, on which git would fail in a file's place.
+        if key.lower() == "hookspath" or os.path.isfile(path):
+            yield path
 
 
 @contextmanager
