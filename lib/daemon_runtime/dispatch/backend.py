@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, suppress
 
 from msgspec.structs import replace
 
-from daemon_runtime.audit.shipper import ship
 from daemon_runtime.audit.trail import read_journals
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import GrantgateError
@@ -57,7 +56,9 @@ class LocalBackend:
             self.environ[environment.SANDBOX] = "off"
         # It also keeps the home's worker running for as long as the run lasts.
         self._gate = self._opened.enter_context(Gate(environ=self.environ, claim=self.claim))
-        self._opened.callback(self._drain)
+        if self._gate.location.is_remote:
+            # This host may go away with the run. The embedded store would go with it, so that can wait for the worker.
+            self._opened.callback(self._drain)
         self.answer = hook.HookGate(self._gate).answer
 
     def ended(self, use_id: str, outcome: Outcome, result: object) -> None:
@@ -79,6 +80,8 @@ class LocalBackend:
         return [record for record in records if record.get("run_id") == self.claim.run_id]
 
     def _ship(self) -> None:
+        from daemon_runtime.audit.shipper import ship
+
         with suppress(GrantgateError, OSError), closing(open_location(self._gate.location)) as store:
             ship(store)
 

@@ -16,8 +16,6 @@ from daemon_runtime.dispatch.transcript import StreamEvent, Transcript
 Ending = Literal["finished", "timeout", "cancelled", "revoked", "ungated", "parked"]
 
 _TICK_SECONDS = 0.05
-# For the first connection and for shipping the records. They are slow, so they load while `claude` starts.
-_NEEDED_LATER = ("daemon_runtime.dispatch.egress.handlers", "importlib.metadata")
 
 
 def interruption(started: float, timeout: float | None, cancel: threading.Event) -> tuple[Ending, str] | None:
@@ -52,8 +50,9 @@ class Supervisor:
         try:
             reader.start()
             threading.Thread(target=self._await_exit, daemon=True).start()
-            for name in _NEEDED_LATER if self._launch.run.sandbox else _NEEDED_LATER[1:]:
-                import_module(name)
+            if self._launch.run.sandbox:
+                # For the first connection. It is slow too.
+                import_module("daemon_runtime.dispatch.egress.handlers")
             ending = self._watch(timeout, cancel)
         finally:
             end_run(self._launch.run.id if self._launch.starts_once else None, self._process.pid)
