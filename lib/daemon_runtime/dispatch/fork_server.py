@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -119,8 +119,7 @@ def _serve(channel: socket.socket) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while descriptors := (request := socket.recv_fds(channel, 1, 2))[1]:
             if request[0] == _KEYED:
-                import_module("joserfc.jws")
-                gc.freeze()
+                _load_signatures()
             with suppress(OSError):
                 if os.fork() == 0:
                     channel.close()
@@ -129,6 +128,18 @@ def _serve(channel: socket.socket) -> NoReturn:
                 os.close(descriptor)
     finally:
         os._exit(0)
+
+
+@cache
+def _load_signatures() -> None:
+    """OpenSSL builds its tables on first use, so that is done here too."""
+    from joserfc import jwk, jws
+
+    import_module("daemon_runtime.identity.proof")
+    key = jwk.ECKey.generate_key()
+    token = jws.serialize_compact({"alg": "ES256"}, b"", key)
+    jws.deserialize_compact(token, jwk.ECKey.import_key(key.as_dict(private=False)))
+    gc.freeze()
 
 
 def _become_proxy(descriptors: list[int]) -> NoReturn:
