@@ -8,9 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daemon_runtime.base.exact_json import canonical
-from daemon_runtime.base.redaction import MASK, is_sensitive, mask_keys, redact_text, shorten, summarize
+from daemon_runtime.base.redaction import (
+    MASK,
+    is_sensitive,
+    mask_keys,
+    redact_text,
+    seed_phrases,
+    shapes,
+    shorten,
+    summarize,
+)
 from daemon_runtime.base.redaction.command_list import list_commands
-from tests.base.redaction_cases import FACTS, PASSWORD, SECRETS
+from daemon_runtime.base.redaction.summary import WHOLE_BYTES
+from daemon_runtime.base.redaction.text import CUES, find_secrets, with_masks
+from tests.base.redaction_cases import FACTS, PASSWORD, SECRETS, SEED
 from tests.support.wire import eventually
 
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -51,6 +62,45 @@ def test_the_secret_is_masked_and_nothing_else(row, secret):
 def test_a_fact_stays(row):
     summary = summarize(arguments := filled(row), canonical(arguments))
     assert (json.loads(summary.text), summary.masked) == (arguments, False)
+
+
+def test_looking_only_at_cues_misses_nothing_that_looking_everywhere_finds():
+    chance = random.Random(18)
+    texts = [row.replace("§", secret) for row, secret in SECRETS if isinstance(row, str)]
+    words = " ".join(texts + [row for row in FACTS if isinstance(row, str)]).split(" ")
+    for _ in range(1500):
+        changed = chance.choice(texts).split(" ")
+        changed[chance.randrange(len(changed))] = chance.choice(words)
+        texts.append(" ".join(changed))
+    for text in filter(str.isascii, texts):
+        everywhere = range(len(text))
+        spans = [span for finder in CUES for span in finder(text, everywhere)]
+        spans += shapes.random_words(text, everywhere, False)
+        assert with_masks(text, sorted(spans + find_secrets(text))) == redact_text(text)
+
+
+def test_leaping_through_prose_misses_no_seed_phrase():
+    chance = random.Random(39)
+    shortest = "act add age aim air all any arm art ask bag bar"
+    fillers = ["a", "of", "the", "and", "with", "Then", "it.", "12", "(see)", "extraordinary", "home", "3)", "\n", ","]
+    for _ in range(1500):
+        phrase = chance.choice([SEED, shortest]).replace(" ", chance.choice([" ", ", ", "\n", " 7. "]))
+        around = [" ".join(chance.choices(fillers, k=chance.randrange(60))) for _ in range(2)]
+        text = f" {phrase} ".join(around).strip().encode()
+        assert seed_phrases.find(text) == list(seed_phrases.between(text, 0, len(text))) != []
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda it: {"body": f"{'word ' * 4000}{it}{' word' * 4000}"},
+        lambda it: {"rows": [*range(3000), it]},
+        lambda it: {f"a{n}": n for n in range(3000)} | {"z": it},
+    ],
+)
+def test_large_arguments_are_read_whole_so_that_their_digest_can_be_plain(holding):
+    summaries = [summarize(it, canonical(it)) for it in map(holding, ["no secret", "PIN: 4711", "a " * WHOLE_BYTES])]
+    assert [(it.masked, it.unread) for it in summaries] == [(False, False), (True, False), (False, True)]
 
 
 def planted(chance, secret):
@@ -146,15 +196,20 @@ def test_what_is_too_deep_to_read_is_not_shown():
     assert PASSWORD not in summary_of(arguments)
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            ["password", "Cookie", " -u ", " -p", "mysql", "echo ", "token", "login ", "A1bcdefg", *"=:'\" \\a1|İ"]
-        )
-    ).map("".join)
-)
+PIECES = ["password", "Cookie", " -u ", " -p", "mysql", "echo ", "token", "login ", "login(", " is ", "secret set "]
+
+
+@given(st.lists(st.sampled_from([*PIECES, "<<<", "net user ", "A1bcdefg", *"=:'\" \\a1|İ,(){}`\n@/%"])).map("".join))
 def test_no_text_before_a_command_hides_it(text):
     assert redact_text(f"{text} ; rm -rf /srv/data ; echo {text}").count("rm -rf /srv/data") == 1
+
+
+@pytest.mark.parametrize("separator", [";", "&&", "\n"])
+def test_no_mask_takes_in_the_next_command(separator):
+    for row, secret in SECRETS:
+        if isinstance(row, str):
+            assert "rm -rf /srv" in redact_text(f"{row.replace('§', secret)}{separator}rm -rf /srv")
+    assert redact_text(f"shares -U ada%{PASSWORD}{separator}rm -rf /srv").endswith("rm -rf /srv")
 
 
 def test_a_blank_between_two_operators_is_no_command():

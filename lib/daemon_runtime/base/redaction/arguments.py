@@ -5,12 +5,11 @@ from functools import lru_cache
 from math import inf
 from typing import Any
 
-from daemon_runtime.base.redaction.names import FACT, LIKELY, PIN, POSSIBLE, SECRET, SENSITIVE, kind_of, pattern
-from daemon_runtime.base.redaction.text import CUT, MASK, find_secrets, masked_part, with_masks
-from daemon_runtime.base.redaction.values import is_secret
+from daemon_runtime.base.redaction.fields import is_secret_value, kind_in, needs_neighbours, second_kind
+from daemon_runtime.base.redaction.names import FACT, SENSITIVE, kind_of, pattern
+from daemon_runtime.base.redaction.text import CUT, MASK, SHORTEST_SHAPE, find_secrets, masked_part, with_masks
 
-_VALUE_KEYS = ("value", "values", "val", "text")
-_NAME_KEYS = ("name", "key", "id", "field", "header", "label", "element", "selector")
+_PROGRAM_KEYS = ("command", "cmd", "program", "executable")
 # No summary has room for more.
 _MOST_ITEMS = 100
 _MOST_DEPTH = 32
@@ -19,32 +18,13 @@ _SHORTEST_READ = 64
 _LONGEST_READ = 1536
 
 
-def _kind_in(holder: dict[str, Any], key: str, outer: str) -> str:
-    """What a key says of its value. All that lies inside a secret is one too, but for facts such as `username`."""
-    if key[-6:].lower().endswith(_VALUE_KEYS) and len(holder) <= 8:
-        # {"name": "Authorization", "value": ...}, as lists of headers, variables and form fields are written.
-        for other, label in holder.items():
-            is_name = type(label) is str and len(label) < 64 and other[-8:].lower().endswith(_NAME_KEYS)
-            if is_name and (kind := kind_of(label.removesuffix(" field"))) in SENSITIVE:
-                return kind
-    kind = kind_of(key)
-    return outer if outer in SENSITIVE and kind in ("", POSSIBLE) else kind
-
-
-def _is_secret(kind: str, value: object) -> bool:
-    if kind in ("", FACT) or value is None or type(value) is bool:
-        return False
-    # A chip's pin is a small number, and never a string.
-    return is_secret(SECRET if kind == PIN and type(value) is str and value.isdigit() else kind, str(value)[:512])
-
-
 def mask_keys(value: Any, kind: str = "") -> Any:
     """A whole copy with only the values of sensitive keys masked, for a person who must judge the call."""
     if isinstance(value, dict):
-        return {key: mask_keys(item, _kind_in(value, key, kind)) for key, item in value.items()}
+        return {key: mask_keys(item, kind_in(value, key, kind)) for key, item in value.items()}
     if isinstance(value, list):
         return [mask_keys(item, kind) for item in value]
-    return MASK if kind in SENSITIVE and _is_secret(kind, value) else value
+    return MASK if kind in SENSITIVE and is_secret_value(kind, value) else value
 
 
 def unused_key(fields: Collection[str], key: str) -> str:
@@ -57,7 +37,7 @@ def unused_key(fields: Collection[str], key: str) -> str:
 @lru_cache(maxsize=2048)
 def _plain_kind(key: str) -> str | None:
     """The kind of a key that needs no mask, and whose kind no other key can change."""
-    return None if key.lower().endswith(_VALUE_KEYS) or find_secrets(key) else kind_of(key)
+    return None if needs_neighbours(key) or find_secrets(key) else kind_of(key)
 
 
 class Masker:
@@ -78,7 +58,7 @@ class Masker:
             if isinstance(value, dict):
                 return self._fields(value, share, kind, depth + 1)
             return self._items(value, share, kind, depth + 1)
-        if not (kind and kind != FACT and _is_secret(kind, value)):
+        if not (kind and kind != FACT and is_secret_value(kind, value)):
             if isinstance(value, str):
                 return self.text(value, share, kind == FACT)
             if not (type(value) is int and _LEAST_CARD < value < 10**16 and find_secrets(str(value), kind == FACT)):
@@ -94,13 +74,21 @@ class Masker:
         for key in keys:
             name, value, part = key, holder[key], share
             if outer or len(key) > _SHORTEST_READ or (kind := _plain_kind(key)) is None:
-                name, kind = self.text(key, share / len(keys)), _kind_in(holder, key, outer)
+                name, kind = self.text(key, share / len(keys)), kind_in(holder, key, outer)
             if share != inf:
                 part /= min(len(self.first), len(keys)) if key in self.first else len(keys)
-            if kind and kind != FACT:
+            if type(value) is list and key in ("args", "arguments", "argv"):
+                program = next((it for it in map(holder.get, _PROGRAM_KEYS) if type(it) is str), "")
+                value = (
+                    self._items(value, part, kind, depth + 1, program[:256])
+                    if depth < _MOST_DEPTH
+                    else self.copy(value, part, kind, depth)
+                )
+            elif kind and kind != FACT:
                 value = self.copy(value, part, kind, depth)
             elif type(value) is str:  # Most values are text or small numbers, and are spared a call.
-                value = self.text(value, part, kind == FACT)
+                if len(value) >= SHORTEST_SHAPE or not value.isalnum():
+                    value = self.text(value, part, kind == FACT)
             elif type(value) is not int or value > _LEAST_CARD:
                 value = self.copy(value, part, kind, depth)
             fields[unused_key(fields, name) if name in fields else name] = value
@@ -109,14 +97,14 @@ class Masker:
             fields[unused_key(fields, CUT)] = CUT
         return fields
 
-    def _items(self, holder: list[Any], share: float, kind: str, depth: int) -> list[Any]:
+    def _items(self, holder: list[Any], share: float, kind: str, depth: int, program: str | None = None) -> list[Any]:
         shown = holder if share == inf else holder[:_MOST_ITEMS]
-        hidden, share = _secret_words(shown), share / (len(shown) or 1)
+        hidden, share = _secret_words(shown, program), share / (len(shown) or 1)
         self.masked |= bool(hidden)
         self.unread |= len(shown) < len(holder)
-        items = [self.copy(hidden.get(index, item), share, kind, depth) for index, item in enumerate(shown)]
-        if len(shown) == 2 and type(shown[0]) is str and len(shown[0]) < 64 and kind_of(shown[0]) in SENSITIVE:
-            items[1] = self.copy(items[1], share, LIKELY, depth)  # ["Authorization", ...], or only two names.
+        second = second_kind(shown[0], kind) if len(shown) == 2 else ""
+        kinds = ["", second] if second else [kind] * len(shown)
+        items = [self.copy(hidden.get(index, item), share, kinds[index], depth) for index, item in enumerate(shown)]
         return items if len(holder) <= _MOST_ITEMS else [*items[:_MOST_ITEMS], CUT]
 
     def text(self, text: str, share: float, is_fact: bool = False) -> str:
@@ -144,13 +132,14 @@ def _length(value: object) -> int:
     return len(value) if isinstance(value, str | list | dict) else 0
 
 
-def _secret_words(words: list[Any]) -> dict[int, str]:
+def _secret_words(words: list[Any], program: str | None) -> dict[int, str]:
     """By index, the masked words of a command line that is given as a list: ["curl", "-u", "name:password"]."""
-    if not any(type(word) is str and word.startswith("-") for word in words):
+    if program is None and not any(type(word) is str and word.startswith("-") for word in words):
         return {}
     # A word with spaces must stay one. It is searched by itself later.
     plain = [word[:256].replace(" ", "_") if type(word) is str else "_" for word in words]
-    spans, start, hidden = find_secrets(" ".join(plain), True), 0, {}
+    head = f"{program} " if program else ""
+    spans, start, hidden = find_secrets(head + " ".join(plain), True), len(head), {}
     starts = {last: first for first, last in reversed(spans)}
     for index, word in enumerate(plain):
         end = start + len(word)

@@ -1,75 +1,117 @@
-"""Finds the secrets that only a command's program, or its other options, point out."""
+"""Finds the secrets on a command line that no name points out."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
-from string import ascii_lowercase
 
-from daemon_runtime.base.redaction.labels import value_at
-from daemon_runtime.base.redaction.names import SECRET, pattern
-from daemon_runtime.base.redaction.programs import in_any_command
-from daemon_runtime.base.redaction.values import Span, is_secret, looks_like_password
+from daemon_runtime.base.redaction.names import (
+    FACT,
+    LOWER,
+    SECRET,
+    SENSITIVE,
+    holds_a_secret,
+    kind_of,
+    pattern,
+    words_of,
+)
+from daemon_runtime.base.redaction.programs import JOINED, OPERANDS, OPTIONS, ORACLE, WITH_USER
+from daemon_runtime.base.redaction.syntax import value_at
+from daemon_runtime.base.redaction.unknown_programs import VERB_CUES, in_any_command
+from daemon_runtime.base.redaction.values import Span, is_secret, looks_like_password, looks_like_token, may_be_password
 
-# The short options that take a password.
-_OPTIONS = {
-    "sshpass": "p", "mongo": "p", "mongosh": "p", "mongodump": "p", "mongorestore": "p", "login": "p", "cqlsh": "p",
-    "redis-cli": "a", "valkey-cli": "a", "sqlcmd": "P", "bcp": "P", "zip": "P", "unzip": "P", "ssh-keygen": "NP",
-    "openssl": "kK", "security": "wp",
-}  # fmt: skip
-# These take it only with no space between: after a space comes the database.
-_JOINED = ("mysql", "mysqldump", "mysqladmin", "mariadb", "mariadb-dump", "rar", "unrar", "7z", "7za", "7zr")
-_USER_OPTIONS = ("-u", "-U", "--user", "--username", "--proxy-user", "-a")
-_READS_PASSWORD = ("-stdin", "sudo -S", "--with-token", "--passphrase-fd", "passwd")
-_MAY_READ_PASSWORD = ("pass", "login", "auth", "crypt", "secret", "key", "token", "argon", "kinit", "gpg", "vault")
-
-
-# An option, an account, a pipe, or a word with letters and digits.
-CUES = (" -", " /", "@", "|", *(f"{it}0" for it in ascii_lowercase + "!#%+^"))
+_STORES = (
+    "secret set", "secrets set", "secret put", "secret create", "secrets create", "secret add", "secrets add",
+    "kv put", "kv patch", "create secret", "put-parameter", "put-secret", "set-secret",
+)  # fmt: skip
+# An option, an account, a pipe, a word with letters and digits, or words that a secret follows.
+CUES = (
+    " -", " /", "@", "|", "<<<", "echo ", "printf ", "acl setuser",
+    *(f"{it}0" for it in LOWER + "!#%+^_"), *(f"{it}-0" for it in LOWER),
+    *(f"{it} " for it in (*ORACLE - {"exp", "imp"}, *OPERANDS)), *_STORES, *VERB_CUES,
+)  # fmt: skip
+_COMMAND = r"(?:[^;&|\n]++|(?<=\\)\n|(?<=\S)[;&|](?=\S))++"
+_WORD = r"""(?:[^\s"']++|"[^"\s]*+"|'[^'\s]*+'|["'])++"""
+_USER_OPTIONS = words_of("-u -U --user --username --proxy-user")
+_VALUE_OPTIONS = words_of("--value --body -b --data --plaintext --text -value")
+_KNOWN = frozenset(
+    [*OPTIONS, *JOINED, *WITH_USER, *ORACLE, *(it.split()[-1] for it in OPERANDS), *_USER_OPTIONS, "-a", "setuser"]
+)
+_KNOWN_LOWER = frozenset(map(str.lower, _KNOWN))
+_APART = str.maketrans("\"'(`/=\\", "       ")
+_READS_PASSWORD = (
+    "-stdin", "sudo -S", "sudo -kS", "--with-token", "--passphrase-fd", "passwd", "cryptsetup", "kinit", "argon2",
+    "secret-tool store", *_STORES,
+)  # fmt: skip
+_MAY_READ_PASSWORD = ("pass", "login", "auth", "crypt", "secret", "key", "token", "gpg", "vault", "su ")
 
 
 def in_commands(text: str, places: Sequence[int]) -> Iterator[Span]:
     if " " not in text:
         return
-    if "|" in text and ("echo " in text or "printf " in text):
-        yield from _piped(text)
     for start, end in _lines_at(text, places):
-        programs = {word.rpartition("/")[2].lstrip("\"'(") for word in text[start:end].split()}
-        is_known = not (programs.isdisjoint(_OPTIONS) and programs.isdisjoint((*_JOINED, *_USER_OPTIONS, "htpasswd")))
-        for command in pattern(r"(?:[^;&|\n]++|(?<=\\)\n|(?<=\S)[;&|](?=\S))++").finditer(text, start, end):
-            if is_known:
-                yield from _options(text, *command.span())
-            yield from in_any_command(text, *command.span())
+        line = text[start:end]
+        if "<<<" in line or "echo " in line or "printf " in line:
+            yield from _on_input(text, start, end)
+        lower = line.lower()
+        is_known = not _KNOWN_LOWER.isdisjoint(lower.translate(_APART).replace(".exe", "").split())
+        is_stored = ("secret" in lower or "put" in lower or "patch" in lower) and any(map(lower.__contains__, _STORES))
+        is_several = ";" in line or "&" in line or "|" in line
+        for span in (
+            [it.span() for it in pattern(_COMMAND).finditer(text, start, end)] if is_several else [(start, end)]
+        ):
+            if is_known or is_stored:
+                words = [it.span() for it in pattern(_WORD).finditer(text, *span) if it[0] != "\\"]
+                yield from _options(text, words)
+                yield from _operands(text, words)
+                if is_stored:
+                    yield from _stored(text, words)
+            yield from in_any_command(text, *span)
 
 
 def _lines_at(text: str, places: Sequence[int]) -> Iterator[Span]:
     """Each line that has one of the places in it. A backslash at its end joins it to the next."""
-    joined, end = text.replace("\\\n", "  "), 0
+    joined, end = text.replace("\\\n", "  ") if "\\" in text else text, 0
     for at in places:
         if at >= end:
             start, end = joined.rfind("\n", 0, at) + 1, joined.find("\n", at) + 1 or len(text)
             yield start, end
 
 
-def _options(text: str, start: int, end: int) -> Iterator[Span]:
-    words = list(pattern(r"\S+").finditer(text, start, end))
-    has_user = any(word[0] in _USER_OPTIONS[:4] for word in words)
-    letters, joined = "", False
-    for word, following in zip_longest(words, words[1:]):
-        option, after = word[0], following.start() if following else end
-        program = option.rpartition("/")[2].lstrip("\"'(")
-        if option[0] != "-":
-            if program == "htpasswd" and len(words) > 3 and words[1][0][0] == "-" and "b" in words[1][0]:
-                yield from _value(text, words[-1].start())
-            # The options after `sshpass -p x ssh` are another program's.
-            letters = "" if program in ("ssh", "scp", "rsync") else _OPTIONS.get(program, letters)
-            joined = joined or program in _JOINED
-        elif option in _USER_OPTIONS and (span := _after_user(text, after)):
-            yield span
-        elif len(option) == 2 and option[1] in letters:
+def _program(word: str) -> str:
+    return word.translate(_APART).rstrip().rpartition(" ")[2].removesuffix(".exe")
+
+
+def _options(text: str, spans: list[Span]) -> Iterator[Span]:
+    words = [text[start:end] for start, end in spans]
+    has_user = not _USER_OPTIONS.isdisjoint(words)
+    options: frozenset[str] = frozenset()
+    joined = between = ""
+    for index, word in enumerate(words):
+        start = spans[index][0]
+        after = spans[index + 1][0] if index + 1 < len(spans) else None
+        if word in options and after:
             yield from _value(text, after)
-        elif len(option) > 2 and option[1] == "p" and (joined or ("p" in letters and not option[2:].isalpha())):
-            yield from _value(text, word.start() + 2)
-        elif has_user and option in ("-p", "-P"):
+        elif word[0] != "-":
+            program = _program(word)
+            # The options after `sshpass -p x ssh` are another program's.
+            options = frozenset() if program in ("ssh", "scp", "rsync") else OPTIONS.get(program, options)
+            joined, between = JOINED.get(program, joined), WITH_USER.get(program, between)
+            if program in ORACLE and (
+                login := pattern(r""" (?:-\w+ )?["']?\w+/([^\s@/"';&|]++)""").match(text, spans[index][1])
+            ):
+                yield from (it for it in [login.span(1)] if is_secret(SECRET, login[1]))
+        elif (at := _user_at(word, start, after, between)) and (span := _after_user(text, at, between)):
+            yield span
+        elif len(word) > 2 and (word[:2] == joined or (word[:2] in options and not word[2:].isalpha())):
+            yield from _value(text, start + 2)
+        elif has_user and after and word in ("-p", "-P"):
             yield from (span for span in _value(text, after) if looks_like_password(text[slice(*span)]))
+
+
+def _user_at(word: str, start: int, after: int | None, between: str) -> int | None:
+    """Where the value of an option for a user begins."""
+    if word in _USER_OPTIONS or word == "-a" or (between and pattern(r"-[a-zA-Z]{1,4}u|-[Cn]|--auth").fullmatch(word)):
+        return after
+    option = between and pattern(r"--user(?:name)?=|-[uU]").match(word)
+    return start + option.end() if option else None
 
 
 def _value(text: str, at: int) -> Iterator[Span]:
@@ -77,33 +119,99 @@ def _value(text: str, at: int) -> Iterator[Span]:
         yield found[0]
 
 
-def _after_user(text: str, at: int) -> Span | None:
+def _after_user(text: str, at: int, between: str) -> Span | None:
     """The second half of `user:password`, which `1000:1000` and `www-data:www-data` are not."""
     if not (found := value_at(text, at)):
         return None
     start, end = found[0]
-    user, _, password = text[start:end].partition(":")
-    is_owner = password == user or (user.isdigit() and password.isdigit())
-    is_web = any(map(text[max(at - 512, 0) : at].__contains__, ("curl", "http", "xh ")))
-    if (
-        is_owner
-        or user.startswith("+")
-        or password.startswith("/")
-        or "::" in text[start:end]
-        or not is_secret(SECRET, password)
-    ):
+    user, separator, password = text[start:end].partition(between or ":")
+    if separator and len(password) < 2 and looks_like_token(user):
+        return start, start + len(user)
+    is_owner = (password == user and not between) or (user.isdigit() and password.isdigit())
+    if is_owner or user.startswith("+") or password.startswith(("/", ":")) or "::" in password or " " in user:
         return None
-    return (end - len(password), end) if is_web or looks_like_password(password) else None
+    is_found = is_secret(SECRET, password) and (between or looks_like_password(password))
+    return (end - len(password), end) if is_found else None
 
 
-def _piped(text: str) -> Iterator[Span]:
-    for echo in pattern(r"\b(?:echo|printf) (?:-n |'%s' )?").finditer(text):
-        for start, end in _value(text, echo.end()):
-            reader = pattern(r"""["']? ?\|[^;&|\n]{1,200}""").match(text, end)
-            if not reader or "git " in reader[0]:
+def _operands(text: str, spans: list[Span]) -> Iterator[Span]:
+    words = [text[start:end].lower() for start, end in spans]
+    previous = ""
+    for index, word in enumerate(words):
+        name = _program(word)
+        place, previous = OPERANDS.get(f"{previous} {name}") or OPERANDS.get(name), name
+        if name == "setuser":
+            yield from (
+                (start + 1, end) for start, end in spans[index : index + 32] if text[start] == ">" and end > start + 1
+            )
+        if not place:
+            continue
+        rest = spans[index + 1 : index + 12]
+        if name.endswith("passwd") and place == 3:
+            # With -b the password comes last. With -n there is no file.
+            flags = "".join(word for word in words[index + 1 : index + 12] if word[0] == "-")
+            place = 0 if "b" not in flags else 2 if "n" in flags else 3
+        operands = [
+            start
+            for start, end in rest
+            if text[start] not in "-<>" and not pattern(r"/\w+(?::.*)?|\d>.*").fullmatch(text[start:end])
+        ]
+        if name == "use" and operands and text[operands[0]] == "\\":
+            place = 2  # With no drive's letter.
+        if 0 < place <= len(operands):
+            yield from (
+                it
+                for it in _value(text, operands[place - 1])
+                if " " in text[slice(*it)] or may_be_password(text[slice(*it)])
+            )
+
+
+def _stored(text: str, spans: list[Span]) -> Iterator[Span]:
+    """The values that a command puts in a store of secrets, whatever their names."""
+    words = [text[start:end] for start, end in spans]
+    line = " ".join(words).lower()
+    if not (store := next((it for it in _STORES if it in line), None)):
+        return
+    if store == "put-parameter" and "securestring" not in line and not any(kind_of(it) in SENSITIVE for it in words):
+        return
+    first = line.count(" ", 0, line.index(store) + len(store)) + 1
+    for index in range(first, len(words)):
+        word, start = words[index], spans[index][0]
+        pair = pattern(r"""(?:--from-literal=)?["']?([A-Za-z][\w.-]*)=|(--value|--body)=""").match(word)
+        before = words[index - 1]
+        is_second_operand = index == first + 1 and "-" not in (word[0], before[0]) and not pair
+        if before in _VALUE_OPTIONS or (is_second_operand and store.endswith("set")):
+            yield from _value(text, start)
+        elif pair and not word.startswith("@", pair.end()):
+            is_entry = before[0] != "-" or "literal" in before + word
+            if pair[2] or (is_entry and kind_of(pair[1]) != FACT):
+                yield from _value(text, start + pair.end())
+
+
+def _on_input(text: str, start: int, end: int) -> Iterator[Span]:
+    """`echo x | sudo -S` and `sudo -S <<< x`."""
+    for source in pattern(r"\b(?:echo|printf) (?:-[ne]{1,2} |[\"']%s(?:\\n)?[\"'] )?|<<< ?").finditer(text, start, end):
+        for first, last in _value(text, source.end()):
+            if source[0][0] == "<":
+                reader = pattern(r"[;&|]").split(text[max(source.start() - 200, start) : source.start()])[-1]
+            else:
+                reader = piped[0] if (piped := pattern(r"""["']? ?\|[^;&|\n]{1,200}""").match(text, last)) else ""
+                file = pattern(r"""["']? ?> ?([\w./~-]{1,200}+)""").match(text, last)
+                if file and " " not in text[first:last] and holds_a_secret(file[1]):
+                    yield first, last
+            if "git " in reader or "grep" in reader or "/etc/passwd" in reader:
                 continue
-            may_read_one = any(map(reader[0].__contains__, _MAY_READ_PASSWORD)) and "grep" not in reader[0]
-            if any(map(reader[0].__contains__, _READS_PASSWORD)) or (
-                may_read_one and looks_like_password(text[start:end])
+            value = text[first:last]
+            if any(map(reader.__contains__, _READS_PASSWORD)) or (
+                any(map(reader.__contains__, _MAY_READ_PASSWORD)) and looks_like_password(value)
             ):
-                yield start, end
+                user = value.find(":") + 1 if "chpasswd" in reader else 0
+                yield from _lines(text, first + user, last)
+
+
+def _lines(text: str, start: int, end: int) -> Iterator[Span]:
+    """A password is often given twice, with an escaped line break between."""
+    for line in text[start:end].split("\\n"):
+        if line:
+            yield start, start + len(line)
+        start += len(line) + 2

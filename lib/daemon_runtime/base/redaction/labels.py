@@ -1,142 +1,239 @@
-"""Finds the secrets that a name points out: in flags, headers, variables, source code, config files and prose."""
+"""Finds the secrets that a name points out: in flags, headers, variables, source code, config files and markup."""
 
 from collections.abc import Iterator, Sequence
 from re import Match
-from string import ascii_letters, digits
 
-from daemon_runtime.base.redaction.names import FACT, PHRASE, PIN, SECRET, kind_of, pattern, words_of
-from daemon_runtime.base.redaction.values import Span, is_secret, looks_like_password, words_at
+from daemon_runtime.base.redaction.english import is_common
+from daemon_runtime.base.redaction.names import (
+    FACT,
+    IN_A_NAME,
+    LIKELY,
+    PASSWORD,
+    PHRASE,
+    PIN,
+    POSSIBLE,
+    SECRET,
+    SENSITIVE,
+    has_stem,
+    kind_of,
+    pattern,
+    words_of,
+)  # fmt: skip
+from daemon_runtime.base.redaction.prose import in_sentence
+from daemon_runtime.base.redaction.syntax import QUOTE, line_before, value_at
+from daemon_runtime.base.redaction.tables import in_column
+from daemon_runtime.base.redaction.values import (
+    SHORTEST_TOKEN,
+    Span,
+    is_secret,
+    looks_like_password,
+    looks_like_token,
+    may_be_password,
+    words_at,
+)  # fmt: skip
 
-_NAME_CHARACTERS = ascii_letters + digits + "_-"
-CALL_CUES = ('("', "('")
-_QUOTE = r"""\\{0,3}["']"""
 _GAP = r"[ \t]{0,40}+"
+_FIELD = rf"[\s,]{{1,40}}+(?:{QUOTE})?"
 # From the end of a name to the start of its value.
 _LINK = (
-    rf"(?P<pair>(?:{_QUOTE})?[\s,]{{1,40}}+(?:{_QUOTE})?\w{{0,12}}[Vv]alue(?:{_QUOTE})? ?[:=] ?)"
-    r"|(?P<block>: [|>][-+]?\r?\n {1,40}+(?=\S++\r?(?:\n|$)))"
-    rf"|(?P<assignment>(?:{_QUOTE}\]?|\*\*)?(?:: ?[&A-Za-z]{{3,9}}(?= = ))?"
-    rf"{_GAP}(?:=>|[:?=]?==?|:(?!:)\*{{0,2}}){_GAP})"
-    rf"|(?P<call>\((?={_QUOTE}))|(?P<next>{_QUOTE}, ?(?={_QUOTE}))"
-    r"|(?P<element>>(?=[^<\s]{1,512}+</))"
-    rf"|(?P<space>(?: (?:is|was|to|(?i:by)))?:?[ \t]{_GAP})"
+    # name="password" type="text" value=
+    rf"(?P<pair>(?:{QUOTE})?:?(?: \{{)?(?:{_FIELD}\w{{1,20}}+(?:{QUOTE})? ?[:=] ?[^\s,;&|}}>]{{1,40}}+){{0,2}}?"
+    rf"{_FIELD}(?:\w{{0,12}}[Vv]alue|default)(?:{QUOTE})? ?[:=] ?)"
+    r"|(?P<block>:(?: [|>][-+]?)?\r?\n\s{0,40}+(?:- )?(?=\S++(?<!:)\r?(?:\n|$)))"
+    rf"|(?P<fallback>:-|(?:{QUOTE})?[\])]? (?:\|\||\?\?|\?:|or|\{{) (?={QUOTE}))"
+    rf"|(?P<assignment>(?:{QUOTE}\]?|\*\*|`|\[\d{{0,3}}\])?(?:(?::[\w &'?|<>\[\]]{{3,24}}?| string)(?= = ))?"
+    rf"{_GAP}(?:=>|<-(?= )|[:?=]?==?|:(?!:)\*{{0,2}}){_GAP}| FOR \S{{1,80}}+ = |%3[Dd]|%22%3[Aa]%22)"
+    rf"|(?P<typed>[\]\"']{{1,3}}\)\.(?:(?:fill|type|send_?[kK]eys|set_?[vV]alue|val)\(|value = )(?={QUOTE}))"
+    rf"|(?P<call>\((?={QUOTE}))|(?P<next>(?:{QUOTE}\]?){{0,2}}, ?(?={QUOTE}))"
+    r"""|(?P<element>(?:"?(?: \w{1,20}+="[^"\n]{0,80}+"){0,2}>(?:<!\[CDATA\[)?"""
+    r"""|</(?:key|name)>\s{0,40}+<(?:string|value)>)"""
+    r"(?=[^<\s]{1,512}+</))"
+    r"|(?P<cell>\*{0,2} {1,40}+\| (?=\S++ {1,80}+\|\r?(?:\n|$)))"
+    rf"|(?P<space>(?:{QUOTE})?[ \t]{_GAP})"
 )
-_QUOTED = rf"[bNr@]?(?P<quote>'{{3}}|\"{{3}}|{_QUOTE})(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n])){{0,4096}}+)(?P=quote)"
-# It ends where a shell's word, a query's field or an escaped line does.
-_BARE = r"""(?:[^\s"'`;&|<>\\,$]|\$(?!\()|,(?![\w-]{1,40}=)){1,4096}+"""
 _CODE = (
-    r"[-{\[(]|\$\{|[A-Za-z_][\w.]*+(?:\[[\"']|\[$|\()"
-    r"|(?:self|this|args|os|env|process|config|settings|var|req|request|params|user)\.[A-Za-z_.]+$"
+    r"[-{\[(]|\$\{|[A-Za-z_][\w.]*+(?:\[[\"']|\[\w*$|\()|[A-Za-z_.]++\["
+    r"|(?:self|this|args|os|env|process|config|settings|var|req|request|params|user|data|form|props)\.[A-Za-z_.]+$"
 )
-_SCHEMES = words_of("bearer basic token bot apikey ssws negotiate")
-_LEADS_TO_VALUE = _SCHEMES | words_of("is was to by value")
-_NOT_VALUES = words_of(
-    "true false null none nil undefined yes no str string int bytes bool any optional required await new not the a an"
-    " is was please missing invalid expired incorrect unknown expected bearer"
+# A call that holds a secret as it is, and does not look one up.
+_WRAPPER = (
+    r"(?i)(?:new )?[\w.:\[\]]{0,40}?"
+    rf"(?:secret_?str\w*|string|byte|(?<![a-z])crypt|hash\w*|md5|sha\d|from|::new|^password)\((?=b?{QUOTE})"
 )
-
-
-def value_at(text: str, start: int) -> tuple[Span, bool] | None:
-    """The word or the quoted string at `start`, and whether it is quoted. It never takes in another command."""
-    opening = text[start : start + 5]
-    if ('"' in opening or "'" in opening) and (quoted := pattern(_QUOTED).match(text, start)):
-        value = quoted["value"]
-        # `grep "password:" a && rm "b"` has a quote there too, but it is a closing one.
-        if value[:1] in " ;&|)" and text.count(quoted["quote"], max(start - 512, 0), start) % 2:
-            return None
-        runs = "$(" in value or value.count("`") > 1
-        if not runs and not (pattern(r"[;&|]").search(value) and pattern(r"""[\s"']""").search(value)):
-            return quoted.span("value"), True
-        start = quoted.start("value")
-    elif opening.startswith(("'", '"')) and opening[1:2].isalnum():
-        start += 1  # The closing quote is cut off, or on another line.
-    bare = pattern(_BARE).match(text, start)
-    return ((start, start + len(bare[0].removesuffix("):").rstrip(",)]}"))), False) if bare else None
+_SCHEMES = words_of("bearer basic token bot apikey api-key key ssws negotiate")
+_AFTER_A_PLAIN_WORD = words_of("string value default or FOR")
 
 
 def labelled(text: str, places: Sequence[int]) -> Iterator[Span]:
     reached = 0
-    for start, end in words_at(text, places, _NAME_CHARACTERS):
-        name = text[start:end]
-        if end <= reached or (kind := _kind_at(text, start, name)) in ("", FACT):
+    for start, end in words_at(text, places, IN_A_NAME):
+        if end <= reached or (kind := _kind_at(text, start, end)) in ("", FACT):
             continue
-        link = None if name[0] != "-" and _reads_on(text[end : end + 14]) else pattern(_LINK).match(text, end)
-        spans = list(_linked(text, text[max(start - 5, 0) : start], name.lower(), kind, link)) if link else []
-        if not spans and kind in (SECRET, PHRASE) and "pass" in name.lower() and text[end : end + 1] != ".":
-            spans = list(_nearby(text, end))
-        reached = spans[-1][1] if spans else reached
-        yield from spans
+        if kind == POSSIBLE and max(map(len, text[end : end + 128].split()), default=0) < SHORTEST_TOKEN:
+            continue
+        end += 2 * text.endswith("ontrase?a", 0, end + 2)
+        name = text[start:end]
+        if name[0] != "-" and _reads_on(text[end : end + 14]):
+            spans = list(in_sentence(text, start, end, kind))
+        elif link := pattern(_LINK).match(text, end):
+            spans = list(_linked(text, start, kind, link))
+        else:
+            spans = []
+        if not spans and kind in SENSITIVE:
+            spans = list(in_column(text, start, end, kind))
+        if spans:
+            reached = max(reached, spans[0][1])
+            yield from spans
 
 
 def _reads_on(after: str) -> bool:
-    """Whether plain words follow a name, as in `the auth code path`. That spares compiling the largest pattern."""
+    """Whether a sentence goes on or ends after a name. That spares compiling the largest pattern."""
     space, word, _ = [*after.split(" ", 2), "", ""][:3]
-    return not space and len(word) < 12 and word.isalpha() and word.islower() and word not in _LEADS_TO_VALUE
+    if space:
+        return space in (".", "!", "?", "'s")
+    return not after or (word.rstrip(".,").isalpha() and word not in _AFTER_A_PLAIN_WORD)
 
 
-def _kind_at(text: str, start: int, name: str) -> str:
-    if name.lower() == "identified":  # SQL's word for it.
-        return SECRET
-    # Prose and properties part the words of one name: `API key`, `api.key`.
-    before = text[max(start - 16, 0) : start].replace(".", " ")
-    if name.isalpha() and before.endswith(" ") and (word := before[:-1].rpartition(" ")[2]).isalpha():
-        joined = kind_of(f"{word}_{name}")
-        if joined in (SECRET, PHRASE) and not kind_of(word):
+def _kind_at(text: str, start: int, end: int) -> str:
+    name = text[start:end]
+    if name.startswith("-p") and not name.replace("-", "").replace("_", "").isalpha():
+        return ""  # An option with its value joined to it.
+    if name.isalpha() and start and text[start - 1] in " .":
+        if name.lower() == "identified":  # SQL's word for it.
+            return PASSWORD if text[end : end + 3].lower() in (" by", " wi") else ""
+        # Prose and properties part the words of one name: `API key`, `api.key`.
+        word = text[max(start - 16, 0) : start - 1].replace(".", " ").rpartition(" ")[2].rpartition("\n")[2]
+        if word in ("PRAGMA", "option"):
+            return SECRET if name == "key" else ""
+        joined = kind_of(f"{word}_{name}".lower())
+        if joined in (SECRET, PHRASE, PIN, PASSWORD) and (
+            kind_of(word) in ("", FACT) or name.lower() in ("code", "key")
+        ):
             return joined
-    return kind_of(name)
+    if name.lower() == "key" and "ssid" in line_before(text, start).lower():
+        return PASSWORD
+    kind = kind_of(name)
+    # `settingKey=theme settingValue=dark`
+    is_paired = (
+        kind == LIKELY and name.lower().endswith("key") and f"{name[:-3]}value".lower() in text[end : end + 200].lower()
+    )
+    return FACT if is_paired else kind
 
 
-def _linked(text: str, before: str, name: str, kind: str, link: Match[str]) -> Iterator[Span]:
-    form, at = link.lastgroup, link.end()
+def _linked(text: str, start: int, kind: str, link: Match[str]) -> Iterator[Span]:
+    form, at, name = (
+        link.lastgroup,
+        link.end(),
+        text[link.start() - min(link.start() - start, 64) : link.start()].lower(),
+    )
+    before = line_before(text, start, 24)
     if link[0][0] == "=" and link[0].rstrip() == "=" != link[0]:
         return  # In `PASSWORD= rm x` the variable is empty.
-    if form == "next" and name[0] != "-" and not before.rstrip("\\\"'").endswith(("(", "[")):
+    if form == "next" and name[0] != "-" and not pattern(r"""[(\[] ?\\*["']#?[\w.]*$|\{$|\[\w+=\W?$""").search(before):
         return  # One name in a list of names.
-    if name.endswith("cookie") and (cookies := list(_cookies(text, at))):
+    if form == "next" and name[0] != "-" and pattern(r"""["'][A-Za-z_]+["'] ?[,\]]""").match(text, at, at + 64):
+        return
+    if form == "element" and link[0][0] == '"' and not pattern(r'(?:key|name)="[\w.]*$').search(before):
+        return  # <label for="password">
+    if form == "space" and name[0] != "-" and not (name == "bearer" or text.startswith(("'", '"'), at)):
+        yield from in_sentence(text, start, link.start(), kind)
+    elif name.endswith("cookie") and (cookies := list(_cookies(text, at))):
         yield from cookies
-    elif kind == PHRASE and link[0].endswith((": ", " = ")) and (words := _words_at(text, at)):
+    elif kind == PHRASE and link[0].endswith((": ", " = ")) and (words := _phrase_at(text, at)):
         yield words.span()
-    elif found := _after_scheme(text, at):
-        (start, end), quoted = found
-        value = text[start:end]
-        if not quoted and (value.lower() in _NOT_VALUES or _is_code(value, name, link[0])):
-            return
-        # `password reset`, `secrets:list`, `get_token("github")` and `sudo -p password: rm -r x` assign nothing.
-        is_doubtful = (
-            (form == "space" and name[0] != "-" and (name == "secret" or not quoted))
-            or (form == "next" and kind != SECRET and name[0] != "-")
-            or (form == "call" and not name.startswith(("set", "with")))
-            or link[0] == ":"
-            or before.endswith(":")
-            or (link[0] == ": " and text.startswith((" -", " /"), end))
-        )
-        if is_doubtful and not quoted:
-            value = value.rstrip(".")
-        is_number = value.isdigit() and len(value) > 2 and (kind == PIN or name.endswith(("code", "otp", "cvv", "cvc")))
-        if is_secret(kind, value) and (not is_doubtful or is_number or looks_like_password(value)):
-            yield start, start + len(value)
+    elif span := _value(text, name, before, kind, link):
+        yield span
+    elif form == "assignment" and link[0].endswith(": ") and pattern(r"[A-Za-z]+ [a-zA-Z]").match(text, at, at + 32):
+        yield from in_sentence(text, start, link.start(), kind)
 
 
-def _is_code(value: str, name: str, link: str) -> bool:
+def _value(text: str, name: str, before: str, kind: str, link: Match[str]) -> Span | None:
+    form, at = link.lastgroup, link.end()
+    if form == "assignment" and "(" in text[at : at + 48] and (wrapper := pattern(_WRAPPER).match(text[at : at + 64])):
+        at += wrapper.end()
+    if link[0] == "=" and (enclosed := pattern(r"\{[^\s{}]{1,128}+\};").match(text, at)):  # ODBC's quotes.
+        return at + 1, enclosed.end() - 2
+    # Elsewhere a shell would run what stands between backticks.
+    at += link[0].endswith((": ", "** ")) and bool(pattern(r"`[^\s`]++`").match(text, at, at + 256))
+    if not (found := _after_scheme(text, at, name)):
+        return None
+    (start, end), quoted = found
+    value, after = text[start:end], text[end : end + 12]
+    if form == "element":
+        value = value.removesuffix("]]")
+    if not quoted and (_is_code(value, name, link[0], after) or _goes_on(value, kind, link[0], after)):
+        return None
+    # In a query, a key is the caller's own.
+    if not is_secret(kind, value) and not (before.endswith(("?", "&")) and looks_like_token(value)):
+        return None
+    if name.startswith("cred") and not quoted and (after.startswith(" / ") or ":" in value):
+        return None  # A user and a password, which prose.py tells apart.
+    # `get_token("github")`, `secrets:list` and `sudo -p password: rm -r x` assign nothing.
+    is_doubtful = (
+        (form == "space" and name[0] != "-" and (kind not in (PASSWORD, SECRET) or not quoted))
+        or (form == "next" and name[0] != "-" and (kind not in (PASSWORD, SECRET) or after[1:2] not in ")}"))
+        or (form == "call" and not (name.startswith(("set", "with", "password")) and after[1:2] == ")"))
+        or (form == "block" and "|" not in link[0] and before.strip() not in ("", "-"))
+        or (link[0] == ":" and not pattern(r" /$| -pass\w* $").search(before) and name != "authorization")
+        or (before.endswith(":") and form == "assignment" and not quoted and link[0] != "=")
+        or (link[0] == ": " and after.startswith((" -", " /")))
+    )
+    if is_doubtful:
+        value = value if quoted else value.rstrip(".")
+        if not (looks_like_password(value) or looks_like_token(value) or (kind == PIN and value.isdigit())):
+            return None
+    elif _is_something_else(value, form, is_flag=name[0] == "-", is_quoted=quoted):
+        return None
+    elif link[0] == ": " and not quoted and value.endswith(".") and value[:-1].isalnum():
+        value = value[:-1]
+    return start, start + len(value)
+
+
+def _is_something_else(value: str, form: str | None, *, is_flag: bool, is_quoted: bool) -> bool:
+    """The next option or setting, or a common word in the next cell or line."""
+    if form == "space":
+        return not is_quoted and (value[0] == "-" or bool(pattern(r"[a-z]+=[^=]").match(value)))
+    return form in ("next", "block", "cell") and not (may_be_password(value) or (is_flag and " " in value))
+
+
+def _is_code(value: str, name: str, link: str, after: str) -> bool:
     """Whether a word without quotes is an expression, as in `self.password = password` or `token == self.eof`."""
-    if link == " == " or (link == " = " and value.lower() == name.strip("_")):
+    if link == " == " or (link == " = " and value.lower() == name.strip("_")) or pattern(_CODE).match(value):
         return True
-    return bool(
-        pattern(_CODE).match(value) or (link == " = " and pattern(r"[A-Za-z]*+[_.][A-Za-z_.]++").fullmatch(value))
+    if link == " = " and (is_common(value) or pattern(r"[A-Za-z]*+[_.][A-Za-z_.]++|[a-z]{1,2}").fullmatch(value)):
+        return True
+    is_variable = value.replace("_", "").replace(".", "").isalpha() and has_stem(value.lower())
+    return is_variable and (after.startswith((",", ")", " }", " |", " =")) or (after.startswith(";") and link != "="))
+
+
+def _goes_on(value: str, kind: str, link: str, after: str) -> bool:
+    """Whether a word after a colon only begins a sentence, as in `auth: refresh tokens early`."""
+    if not (link.endswith(" ") and link.strip(" *") == ":") or not value.rstrip(".").replace("-", "").isalpha():
+        return False
+    has_more = bool(pattern(r" [a-z]+(?![\w:=])").match(after))
+    is_short = len(value) < 4 and has_more
+    return (
+        is_short or is_common(value.rstrip(".")) or (has_more and kind != PASSWORD and not looks_like_password(value))
     )
 
 
-def _words_at(text: str, at: int) -> Match[str] | None:
+def _phrase_at(text: str, at: int) -> Match[str] | None:
     return pattern(r"[a-z]+(?: [a-z]+){2,23}\b").match(text, at)
 
 
-def _after_scheme(text: str, at: int) -> tuple[Span, bool] | None:
+def _after_scheme(text: str, at: int, name: str) -> tuple[Span, bool] | None:
     """As `value_at`, but of `Bearer x` only the x."""
-    if found := value_at(text, at):
-        start, end = found[0]
-        scheme = text[start:end].partition(" ")[0]
-        if scheme.lower() in _SCHEMES and text.startswith(" ", start + len(scheme)):
-            return value_at(text, start + len(scheme) + 1)
+    if not (found := value_at(text, at)):
+        return None
+    start, end = found[0]
+    scheme = text[start:end].partition(" ")[0]
+    at = start + len(scheme) + 1
+    if text[at - 1 : at] != " " or text.startswith(("'", '"'), at) or not (rest := value_at(text, at)):
+        return None if scheme.lower() in _SCHEMES and name.endswith(("authorization", "auth")) else found
+    value = text[slice(*rest[0])]
+    is_other_scheme = name.endswith("authorization") and scheme.replace("-", "").isalpha() and looks_like_token(value)
+    if scheme.lower() in _SCHEMES or is_other_scheme:
+        return None if value.startswith("token=") else rest
     return found
 
 
@@ -148,30 +245,12 @@ def _cookies(text: str, at: int) -> Iterator[Span]:
         at = cookie.end()
 
 
-def _nearby(text: str, at: int) -> Iterator[Span]:
-    """For syntax that is not known here: a password among the few words after a name for one."""
-    rest = pattern(r"[^;&|\n`]{0,100}").match(text, at)
-    words = list(pattern(r"""[^\s"'\\,(){}<>\[\]=]+""").finditer(text, *rest.span())) if rest else []
-    for word in words[:6]:
-        value = word[0].rstrip(".")
-        is_mixed = not (value.islower() or value.isupper() or value.replace("_", "").replace(".", "").isalpha())
-        if len(value) >= 8 and is_mixed and value[0] not in "-$" and looks_like_password(value):
-            yield word.start(), word.start() + len(value)
-            return
-
-
-def in_calls(text: str, places: Sequence[int]) -> Iterator[Span]:
-    """`auth=("ada", "x")` and `Credentials("ada", "x")`."""
-    if "," not in text:
-        return
-    lower = text.lower()
-    for call in pattern(r"""(?:auth|authentication|credentials?) ?=? ?\(["'][^"'\n]{0,80}+["'], ?""").finditer(lower):
-        if (found := value_at(text, call.end())) and found[1] and is_secret(SECRET, text[slice(*found[0])]):
-            yield found[0]
-    # `login("ada", "x")` and `connect("db", "ada", "x", "shop")`, where other things may stand too.
-    for call in pattern(r"""(?:login|logon|sign_?in|connect|connection|authenticate)\(["'][^()\n]{0,300}+""").finditer(
-        lower
-    ):
-        for argument in pattern(r""", ?["']([^\s"']++)""").finditer(text, *call.span()):
-            if looks_like_password(argument[1]) and not argument[1].islower():
-                yield argument.span(1)
+def in_manifests(text: str, places: Sequence[int]) -> Iterator[Span]:
+    """Whatever their names, the values of a Kubernetes Secret."""
+    for document in pattern(r"(?m)(?:^(?!---).*+\n?)++").finditer(text):
+        if pattern(r"(?m)^kind: Secret\s*?$").search(text, *document.span()):
+            for data in pattern(r"(?m)^(?:stringD|d)ata:\r?\n(?: .*+\n?)++").finditer(text, *document.span()):
+                for entry in pattern(r"(?m)^ ++([\w.-]++): ").finditer(text, *data.span()):
+                    found = kind_of(entry[1]) != FACT and value_at(text, entry.end())
+                    if found and is_secret(SECRET, text[slice(*found[0])]):
+                        yield found[0]

@@ -1,23 +1,25 @@
 """Finds the secrets that give themselves away: vendors' tokens, random keys, hashes and card numbers."""
 
 from collections.abc import Iterator, Sequence
-from string import ascii_letters, digits, hexdigits
 
-from daemon_runtime.base.redaction.names import FACT, has_stem, kind_of, pattern
+from daemon_runtime.base.redaction.names import FACT, IN_A_NAME, has_stem, kind_of, pattern
 from daemon_runtime.base.redaction.values import Span, is_address, looks_random, words_at
 
 PREFIXES = (
     "sk-", "sk_", "rk_live_", "rk_test_", "whsec_", "ghp_", "gho_", "ghs_", "ghu_", "ghr_", "github_pat_", "glpat-",
     "glrt-", "xoxa-", "xoxb-", "xoxp-", "xoxs-", "xapp-", "npm_", "pypi-AgE", "hf_", "gsk_", "xai-", "pplx-", "r8_",
     "AIza", "GOCSPX-", "AKIA", "ASIA", "shpat_", "shpss_", "sq0atp-", "sq0csp-", "lin_api_", "ntn_", "dckr_pat_",
-    "glsa_", "sbp_", "PMAK-", "NRAK-", "ATATT", "xkeysib-", "xprv", "nsec1",
+    "glsa_", "sbp_", "PMAK-", "NRAK-", "ATATT", "xkeysib-", "xprv", "nsec1", "xoxc-", "xoxe-", "dop_v1_", "doo_v1_",
+    "dapi", "tskey-", "figd_", "nfp_", "pul-", "rubygems_", "sntrys_", "sntryu_", "shpca_", "tvly-", "pcsk_", "lsv2_",
+    "glc_", "gldt-", "glptt-", "AGE-SECRET-KEY-", "pscale_pw_", "pscale_tkn_", "sb_secret_", "nvapi-", "rnd_",
+    "pat-na1-", "pat-eu1-",
 )  # fmt: skip
 _KEY_LINE = r"(?=[a-z/]*+[A-Z0-9+])[A-Za-z0-9+/=]{12,}+|[A-Za-z0-9+/=]++(?=(?:\s|\\+[nr])*+-----END)"
 _KEY_GAP = r"(?:\s|\\++[nr])"
 # What a shape begins with, and its pattern from there. The group is the secret.
 MARKS = {
     "eyJ": r"(?<![\w-])(eyJ[\w-]{6,}+\.[\w-]{6,}+\.?[\w.-]*+)",
-    **dict.fromkeys(["SG.", "ya29."], r"(?<![\w-])(\w++\.[\w.-]{20,}+)"),
+    **dict.fromkeys(["SG.", "ya29.", "hvs.", "hvb."], r"(?<![\w-])(\w++\.[\w.-]{20,}+)"),
     **dict.fromkeys(
         ["$2a$", "$2b$", "$2y$", "$1$", "$5$", "$6$", "$y$", "$apr1$", "$argon2i"], r"(\$\w++\$[\w./$=,+]{20,}+)"
     ),
@@ -27,15 +29,7 @@ MARKS = {
 CARD_CUES = ("0000 0000", "0000-0000", "0" * 14)
 # A random word is this long, and has such a run of letters and digits.
 SHORTEST_RANDOM, SHORTEST_RUN = 24, 16
-_IN_A_NAME = ascii_letters + digits + "_-"
-_IN_A_WORD = _IN_A_NAME + "+/"
-
-
-def in_urls(text: str, places: Sequence[int]) -> Iterator[Span]:
-    if "://" in text:
-        for match in pattern(r"""://[^\s/@:"']{0,128}+:((?:[^\s/@"'`;|]++@)++)""").finditer(text):
-            if not match[1].startswith(("$", "{")) and "$(" not in match[1]:
-                yield match.start(1), match.end(1) - 1
+_IN_A_WORD = IN_A_NAME + "+/"
 
 
 def marked_shapes(text: str, places: Sequence[int]) -> Iterator[Span]:
@@ -48,8 +42,8 @@ def marked_shapes(text: str, places: Sequence[int]) -> Iterator[Span]:
 
 
 def vendor_tokens(text: str, places: Sequence[int]) -> Iterator[Span]:
-    starts = [at for at in places if text.startswith(PREFIXES, at) and not (at and text[at - 1] in _IN_A_NAME)]
-    for start, end in words_at(text, starts, _IN_A_NAME):
+    starts = [at for at in places if text.startswith(PREFIXES, at) and not (at and text[at - 1] in IN_A_NAME)]
+    for start, end in words_at(text, starts, IN_A_NAME):
         # Not `sk-learn-examples`, `npm_config_registry` or `ASIA-PACIFIC-REPORT`.
         runs = text[start:end].replace("_", "-").split("-")
         if end - start >= 16 and any(len(run) >= 10 and not (run.isalpha() and run.islower()) for run in runs):
@@ -66,17 +60,19 @@ def random_words(text: str, places: Sequence[int], is_fact: bool) -> Iterator[Sp
             continue
         folder, slash, _ = word.lstrip("/").partition("/")
         if (slash and len(folder) > 2 and (folder[1:].islower() or folder.isdigit())) or before.endswith((".", "~")):
-            # A path holds ids. Only a webhook's is its own password.
-            if "hook" in before + word and "://" in before and looks_random(last := word.rpartition("/")[2]):
-                yield end - len(last), end
-        elif not is_fact and _is_key(word, before, text[end : end + 40]):
+            continue  # A path holds ids.
+        if slash and "://" in text[max(start - 200, 0) : start].rpartition(" ")[2] and "?" not in before:
+            continue
+        if not is_fact and _is_key(word, before, text[end : end + 40]):
             yield start, end
 
 
 def _is_key(word: str, before: str, after: str) -> bool:
     digest = word.replace("_", "-").rpartition("-")[2].removeprefix("0x")
-    is_digest = len(digest) in (32, 40, 64) and not digest.strip(hexdigits)
+    is_digest = len(digest) in (32, 40, 64) and not digest.strip("0123456789abcdefABCDEF")
     if (is_digest and not (before and has_stem(before.lower()))) or not looks_random(word):
+        return False
+    if "CDEFGH" in word.upper():  # An alphabet.
         return False
     label = (pattern(r"[\w-]+").findall(before) or [""])[-1]
     if kind_of(label) == FACT or label.startswith(("ssh-", "ecdsa-")) or is_address(word):

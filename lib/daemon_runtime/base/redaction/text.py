@@ -1,45 +1,48 @@
 """Masks the secrets in a text, and nothing around them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from daemon_runtime.base.redaction import commands, labels, seed_phrases, shapes
-from daemon_runtime.base.redaction.names import STEMS
+from daemon_runtime.base.redaction import calls, commands, labels, prose, seed_phrases, shapes, urls
+from daemon_runtime.base.redaction.names import ALPHANUMERIC, DIGITS, LOWER, STEMS
 from daemon_runtime.base.redaction.values import Span
 
 MASK = "[redacted]"
 CUT = "…"
 # Text is read this far past a cut, since a secret that straddles it may show its name or its shape only there.
 CONTEXT = 256
-_SHORTEST_SHAPE = 14
+# A shorter word of letters and digits is no secret by itself.
+SHORTEST_SHAPE = 14
 
 # It takes the text, and the places in it to look at, roughly in order.
 Finder = Callable[[str, Sequence[int]], Iterable[Span]]
 # A finder looks only where one of its cues begins. In a cue, case does not count, and a digit stands for any digit.
 CUES: dict[Finder, Iterable[str]] = {
     labels.labelled: STEMS,
-    labels.in_calls: labels.CALL_CUES,
+    labels.in_manifests: ["kind: Secret"],
+    prose.after_users: prose.PAIR_CUES,
+    calls.in_calls: calls.CUES,
     commands.in_commands: commands.CUES,
-    shapes.in_urls: ["@"],
+    urls.in_user_parts: ["@"],
+    urls.in_paths: urls.PATH_CUES,
     shapes.vendor_tokens: shapes.PREFIXES,
     shapes.marked_shapes: shapes.MARKS,
     shapes.card_numbers: shapes.CARD_CUES,
 }
-_FOLDED = bytes.maketrans((ascii_uppercase + digits).encode(), (ascii_lowercase + "0" * 10).encode())
+_FOLDED = bytes.maketrans((LOWER.upper() + DIGITS).encode(), (LOWER + "0" * 10).encode())
 _FINDERS, _LITERALS = zip(
     *((finder, cue) for finder, cues in CUES.items() for cue in {it.encode().translate(_FOLDED) for it in cues}),
     strict=True,
 )
 _find_cues = BytesAhoCorasick(_LITERALS, implementation=Implementation.DFA).find_matches_as_indexes
-_ALPHANUMERIC = bytes.maketrans((ascii_letters + digits).encode(), b"x" * 62)
+_ALPHANUMERIC = bytes.maketrans(ALPHANUMERIC.encode(), b"x" * 62)
 _RUN = b"x" * shapes.SHORTEST_RUN
 
 
 def find_secrets(text: str, is_fact: bool = False) -> list[Span]:
     """Their spans, in order; they may overlap. With `is_fact`, nothing is taken for a secret by its looks alone."""
-    if (length := len(text)) < _SHORTEST_SHAPE and text.isalnum():
+    if (length := len(text)) < SHORTEST_SHAPE and text.isalnum():
         return []
     raw = text.encode("ascii", "replace")  # Of the same length in either case, which other alphabets are not.
     spans: list[Span] = []
