@@ -224,7 +224,7 @@ def test_a_corrupt_database(host, seed):
         wire = host.proxy()
         assert denial_of(pay(wire, 101))
         if denial_of(answer := pay(wire)):
-            assert "restore it from a backup" in text_of(answer)
+            assert "grantgate home restore" in text_of(answer)
             host.run("doctor", status=1)
         wire.close()
     for leftover in host.home.path.glob("store.db-*"):
