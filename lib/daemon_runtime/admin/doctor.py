@@ -48,11 +48,12 @@ def examine(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
 
 def _home(location: StoreLocation) -> Iterator[Finding]:
     path, finding = location.home.path, partial(Finding, "home")
+    if path.exists() and not os.access(path, os.W_OK):
+        yield finding("fail", f"{path} is read-only, so every call is denied; make it writable")
+        return
     yield from examine_files(location.home)
     if not path.exists():
         yield finding("warn", f"{path} does not exist; the first grant or call makes it")
-    elif not os.access(path, os.W_OK):
-        yield finding("fail", f"{path} is read-only, so every call is denied; make it writable")
     elif path.stat().st_mode & 0o022:
         yield finding("fail", f"other users can write to {path}; run `chmod 700 {path}`")
     elif shutil.disk_usage(path).free < _LOW_SPACE:
