@@ -5,8 +5,8 @@ from functools import lru_cache
 from math import inf
 from typing import Any
 
-from daemon_runtime.base.redaction.fields import is_secret_value, kind_in, needs_neighbours, second_kind
-from daemon_runtime.base.redaction.names import FACT, SENSITIVE, kind_of, pattern
+from daemon_runtime.base.redaction.fields import is_secret_value, kind_in, needs_neighbours, second_kind, secret_columns
+from daemon_runtime.base.redaction.names import FACT, SENSITIVE, is_sensitive, kind_of, pattern
 from daemon_runtime.base.redaction.text import CUT, MASK, SHORTEST_SHAPE, find_secrets, masked_part, with_masks
 
 _PROGRAM_KEYS = ("command", "cmd", "program", "executable")
@@ -77,7 +77,7 @@ class Masker:
                 name, kind = self.text(key, share / len(keys)), kind_in(holder, key, outer)
             if share != inf:
                 part /= min(len(self.first), len(keys)) if key in self.first else len(keys)
-            if type(value) is list and key in ("args", "arguments", "argv"):
+            if type(value) is list and key in ("args", "arguments", "argv", *_PROGRAM_KEYS):
                 program = next((it for it in map(holder.get, _PROGRAM_KEYS) if type(it) is str), "")
                 value = (
                     self._items(value, part, kind, depth + 1, program[:256])
@@ -102,10 +102,19 @@ class Masker:
         hidden, share = _secret_words(shown, program), share / (len(shown) or 1)
         self.masked |= bool(hidden)
         self.unread |= len(shown) < len(holder)
+        if len(shown) > 1 and type(shown[0]) is list and (columns := secret_columns(shown[0])):
+            shown = [shown[0], *(self._row(row, columns) for row in shown[1:])]
         second = second_kind(shown[0], kind) if len(shown) == 2 else ""
         kinds = ["", second] if second else [kind] * len(shown)
         items = [self.copy(hidden.get(index, item), share, kinds[index], depth) for index, item in enumerate(shown)]
         return items if len(holder) <= _MOST_ITEMS else [*items[:_MOST_ITEMS], CUT]
+
+    def _row(self, row: Any, columns: dict[int, str]) -> Any:
+        if type(row) is not list:
+            return row
+        secrets = {index for index, kind in columns.items() if index < len(row) and is_secret_value(kind, row[index])}
+        self.masked |= bool(secrets)
+        return [MASK if index in secrets else cell for index, cell in enumerate(row)] if secrets else row
 
     def text(self, text: str, share: float, is_fact: bool = False) -> str:
         """The whole text, or else its start and its end."""
@@ -144,7 +153,8 @@ def _secret_words(words: list[Any], program: str | None) -> dict[int, str]:
     for index, word in enumerate(plain):
         end = start + len(word)
         first = starts.get(end, -1)
-        if first == start or (first > start and " " not in str(words[index])[:256]):
+        is_named = first == start and index and (plain[index - 1] in ("-p", "-P") or is_sensitive(plain[index - 1]))
+        if is_named or (first >= start and " " not in str(words[index])[:256]):
             hidden[index] = str(words[index])[: first - start] + MASK
         start = end + 1
     return hidden

@@ -14,7 +14,7 @@ _PLACES = {
     **dict.fromkeys(["authentication(", "credential(", "credentials(", "wifi.begin(", "bind_s(", "basic("], 1),
     **dict.fromkeys(["smtp(", "imap(", "smtpclient(", "ldap(", "jenkins("], _BY_LOOKS),
     **dict.fromkeys(["sequelize(", "keyring.set_password("], 2),
-    "store.load(": 1,
+    **dict.fromkeys(["store.load(", "loginas(", "login_as(", "userpassword("], 1),
     **dict.fromkeys(["jwt.sign(", "jwt.verify(", "jwt.encode(", "jwt.decode(", "createhmac("], 1),
     **dict.fromkeys(["create_user(", "createuser(", "superuser(", "add_user(", "adduser(", "andpassword("], _LAST),
     **dict.fromkeys(["hashpw(", "checkpw(", "crypt.hash(", "hashsync(", "hmac.new(", "fernet(", "password_hash("], 0),
@@ -49,6 +49,8 @@ def _in_call(text: str, name: str, literals: list[Span | None]) -> Iterator[Span
     place = _PLACES[name]
     if place == _LAST:
         place = len(literals) - 1 if len(literals) > 2 or name == "andpassword(" else _BY_LOOKS
+    if name.startswith("login") and len(literals) == 3 and not literals[0]:
+        place = 2  # A page or a client comes first.
     if name == "connect(" and len(literals) > 1 and not literals[1]:
         place = _BY_LOOKS  # A host and a port.
     for index, span in enumerate(literals):

@@ -48,7 +48,7 @@ def in_commands(text: str, places: Sequence[int]) -> Iterator[Span]:
         return
     for start, end in _lines_at(text, places):
         line = text[start:end]
-        if "<<<" in line or "echo " in line or "printf " in line:
+        if "<<<" in line or "echo " in line or "printf " in line or "yes " in line:
             yield from _on_input(text, start, end)
         lower = line.lower()
         is_known = not _KNOWN_LOWER.isdisjoint(lower.translate(_APART).replace(".exe", "").split())
@@ -190,12 +190,18 @@ def _stored(text: str, spans: list[Span]) -> Iterator[Span]:
 
 def _on_input(text: str, start: int, end: int) -> Iterator[Span]:
     """`echo x | sudo -S` and `sudo -S <<< x`."""
-    for source in pattern(r"\b(?:echo|printf) (?:-[ne]{1,2} |[\"']%s(?:\\n)?[\"'] )?|<<< ?").finditer(text, start, end):
+    for source in pattern(r"\b(?:echo|printf|yes) (?:-[ne]{1,2} |[\"']%s(?:\\n)?[\"'] )?|<<< ?").finditer(
+        text, start, end
+    ):
         for first, last in _value(text, source.end()):
             if source[0][0] == "<":
                 reader = pattern(r"[;&|]").split(text[max(source.start() - 200, start) : source.start()])[-1]
             else:
-                reader = piped[0] if (piped := pattern(r"""["']? ?\|[^;&|\n]{1,200}""").match(text, last)) else ""
+                reader = (
+                    piped[0]
+                    if (piped := pattern(r"""["']?(?:; echo \S++)?\)? ?\|[^;&|\n]{1,200}""").match(text, last))
+                    else ""
+                )
                 file = pattern(r"""["']? ?> ?([\w./~-]{1,200}+)""").match(text, last)
                 if file and " " not in text[first:last] and holds_a_secret(file[1]):
                     yield first, last

@@ -7,6 +7,7 @@ SETTINGS = words_of(
     "true false null none nil undefined yes no on off str string text varchar int bytes bool boolean any optional"
     " required await new not missing invalid expired incorrect unknown expected bearer basic digest oauth oauth2 oidc"
     " saml ldap include omit same-origin inherit read write auto enabled disabled prompt redacted hidden masked empty"
+    " pending approved denied granted"
 )
 JOINING = words_of("the a an to of for and or is was are with in on at by that this please your my our it as if from")
 _COMMON = words_of(
@@ -24,6 +25,7 @@ _COMMON = words_of(
     " viewer editor weak were what whatever when where which will within without work works would written wrong"
     " yesterday yours mandatory necessary temporary obsolete plaintext cleartext elsewhere identical random auth"
     " monday tuesday wednesday thursday friday saturday sunday characters requirements settings entry access stale"
+    " numeric alphanumeric second third final"
 )
 _ENDINGS = ("ed", "ing", "ly", "tion", "tions", "sion", "able", "ible", "ive", "ous", "ity", "ment", "ness", "less")
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from daemon_runtime.base.redaction.names import (
     FACT,
+    KEY,
     LIKELY,
     PASSWORD,
     PIN,
@@ -23,6 +24,7 @@ _VALUE_KEYS = ("value", "values", "val", "text", "content", "data", "input", "ke
 _NAME_KEYS = (
     "name", "key", "id", "field", "header", "label", "element", "selector", "variable", "var", "type", "placeholder",
     "locator", "xpath", "target", "setting", "parameter", "param", "property", "option", "path", "mount", "kind",
+    "purpose",
 )  # fmt: skip
 # A key that holds a secret only beside a key with one of these words.
 _BESIDE = {
@@ -34,7 +36,7 @@ _SECRET_TYPES = words_of("securestring encrypted sensitive secret secret_text co
 _SECRET_FLAGS = words_of("secret sensitive masked secure secured encrypted concealed")
 # The words of a label that say what kind of thing it labels.
 _CONTROLS = words_of("field input box textbox entry txt")
-_MOST_NEIGHBOURS = 12
+_MOST_NEIGHBOURS, _MOST_COLUMNS = 12, 40
 
 
 def needs_neighbours(key: str) -> bool:
@@ -66,7 +68,8 @@ def _labelled_kind(holder: dict[str, Any], key: str, lower: str) -> str:
         if other == key or type(label) is not str or len(label) > 128 or not name.endswith(_NAME_KEYS):
             continue
         is_whole_file = lower.endswith(("content", "text")) and name.endswith(("path", "filename", "file_name"))
-        is_stored = name.startswith("secret") or (name.endswith(("type", "kind")) and label.lower() in _SECRET_TYPES)
+        is_typed = lower != "text" and name.endswith(("type", "kind")) and label.lower() in _SECRET_TYPES
+        is_stored = is_typed or name.startswith("secret")
         if is_stored or (
             name.endswith(("path", "mount")) and label.startswith(("secret/", "kv/")) and not is_whole_file
         ):
@@ -77,7 +80,8 @@ def _labelled_kind(holder: dict[str, Any], key: str, lower: str) -> str:
         if is_whole_file or (lower.endswith(("content", "data")) and " " in label):
             continue
         if (kind := kind_of(_subject(label))) in SENSITIVE:
-            return SECRET if kind == STORED else kind
+            is_text = lower in ("text", "content") and kind in (LIKELY, STORED)
+            return KEY if is_text else SECRET if kind == STORED else kind
     return ""
 
 
@@ -100,8 +104,16 @@ def second_kind(first: object, outer: str) -> str:
     return LIKELY if not outer and "=" not in first and " " not in first and kind_of(first) in SENSITIVE else ""
 
 
+def secret_columns(header: list[Any]) -> dict[int, str]:
+    """The kinds of a sheet's columns. A first row that begins with such a name is a pair, and no header."""
+    if len(header) > _MOST_COLUMNS or not all(type(it) is str and it[:1].isalpha() for it in header):
+        return {}
+    kinds = {index: kind for index, name in enumerate(header) if (kind := kind_of(name)) in SENSITIVE}
+    return {} if 0 in kinds and len(header) == 2 else kinds
+
+
 def is_secret_value(kind: str, value: object) -> bool:
     if kind in ("", FACT) or value is None or type(value) is bool:
         return False
     # A chip's pin is a small number, and never a string.
-    return is_secret(SECRET if kind == PIN and type(value) is str and value.isdigit() else kind, str(value)[:512])
+    return (kind == PIN and type(value) is str and value.isdigit()) or is_secret(kind, str(value)[:512])

@@ -38,10 +38,10 @@ _FIELD = rf"[\s,]{{1,40}}+(?:{QUOTE})?"
 _LINK = (
     # name="password" type="text" value=
     rf"(?P<pair>(?:{QUOTE})?:?(?: \{{)?(?:{_FIELD}\w{{1,20}}+(?:{QUOTE})? ?[:=] ?[^\s,;&|}}>]{{1,40}}+){{0,2}}?"
-    rf"{_FIELD}(?:\w{{0,12}}[Vv]alue|default)(?:{QUOTE})? ?[:=] ?)"
+    rf"{_FIELD}(?:\w{{0,12}}[Vv]alue|default|content(?==))(?:{QUOTE})? ?[:=] ?)"
     r"|(?P<block>:(?: [|>][-+]?)?\r?\n\s{0,40}+(?:- )?(?=\S++(?<!:)\r?(?:\n|$)))"
     rf"|(?P<fallback>:-|(?:{QUOTE})?[\])]? (?:\|\||\?\?|\?:|or|\{{) (?={QUOTE}))"
-    rf"|(?P<assignment>(?:{QUOTE}\]?|\*\*|`|\[\d{{0,3}}\])?(?:(?::[\w &'?|<>\[\]]{{3,24}}?| string)(?= = ))?"
+    rf"|(?P<assignment>(?:{QUOTE}\]?|\*\*?|`|\[\d{{0,3}}\])?(?:(?::[\w &'?|<>\[\]]{{3,24}}?| string)(?= = ))?"
     rf"{_GAP}(?:=>|<-(?= )|[:?=]?==?|:(?!:)\*{{0,2}}){_GAP}| FOR \S{{1,80}}+ = |%3[Dd]|%22%3[Aa]%22)"
     rf"|(?P<typed>[\]\"']{{1,3}}\)\.(?:(?:fill|type|send_?[kK]eys|set_?[vV]alue|val)\(|value = )(?={QUOTE}))"
     rf"|(?P<call>\((?={QUOTE}))|(?P<next>(?:{QUOTE}\]?){{0,2}}, ?(?={QUOTE}))"
@@ -60,6 +60,7 @@ _WRAPPER = (
     r"(?i)(?:new )?[\w.:\[\]]{0,40}?"
     rf"(?:secret_?str\w*|string|byte|(?<![a-z])crypt|hash\w*|md5|sha\d|from|::new|^password)\((?=b?{QUOTE})"
 )
+_YOUR_CODE = r"\b[Yy]our (?:(?!zip|post|error|status|area|promo|discount|order|book|track|refer|source|exit)\w+ )?$"
 _SCHEMES = words_of("bearer basic token bot apikey api-key key ssws negotiate")
 _AFTER_A_PLAIN_WORD = words_of("string value default or FOR")
 
@@ -72,8 +73,11 @@ def labelled(text: str, places: Sequence[int]) -> Iterator[Span]:
         if kind == POSSIBLE and max(map(len, text[end : end + 128].split()), default=0) < SHORTEST_TOKEN:
             continue
         end += 2 * text.endswith("ontrase?a", 0, end + 2)
-        name = text[start:end]
-        if name[0] != "-" and _reads_on(text[end : end + 14]):
+        if text[start - 1 : start] == "." and (flag := line_before(text, start, 64).rpartition(" ")[2]).startswith(
+            "--"
+        ):
+            start -= len(flag)
+        if text[start] != "-" and _reads_on(text[end : end + 14]):
             spans = list(in_sentence(text, start, end, kind))
         elif link := pattern(_LINK).match(text, end):
             spans = list(_linked(text, start, kind, link))
@@ -103,6 +107,12 @@ def _kind_at(text: str, start: int, end: int) -> str:
             return PASSWORD if text[end : end + 3].lower() in (" by", " wi") else ""
         # Prose and properties part the words of one name: `API key`, `api.key`.
         word = text[max(start - 16, 0) : start - 1].replace(".", " ").rpartition(" ")[2].rpartition("\n")[2]
+        if (
+            name == "code"
+            and "our " in text[max(start - 24, 0) : start]
+            and pattern(_YOUR_CODE).search(line_before(text, start, 40))
+        ):
+            return PIN
         if word in ("PRAGMA", "option"):
             return SECRET if name == "key" else ""
         joined = kind_of(f"{word}_{name}".lower())
@@ -153,8 +163,10 @@ def _value(text: str, name: str, before: str, kind: str, link: Match[str]) -> Sp
         at += wrapper.end()
     if link[0] == "=" and (enclosed := pattern(r"\{[^\s{}]{1,128}+\};").match(text, at)):  # ODBC's quotes.
         return at + 1, enclosed.end() - 2
+    if link[0] == " = " and (opening := pattern(rf"\[(?={QUOTE})|\({QUOTE}[\w.@-]++{QUOTE}, ?").match(text, at)):
+        at = opening.end() if kind in (PASSWORD, SECRET) else at
     # Elsewhere a shell would run what stands between backticks.
-    at += link[0].endswith((": ", "** ")) and bool(pattern(r"`[^\s`]++`").match(text, at, at + 256))
+    at += link[0].endswith((": ", "** ", " = ", ":= ")) and bool(pattern(r"`[^\s`]++`").match(text, at, at + 256))
     if not (found := _after_scheme(text, at, name)):
         return None
     (start, end), quoted = found
@@ -162,6 +174,8 @@ def _value(text: str, name: str, before: str, kind: str, link: Match[str]) -> Sp
     if form == "element":
         value = value.removesuffix("]]")
     if not quoted and (_is_code(value, name, link[0], after) or _goes_on(value, kind, link[0], after)):
+        return None
+    if (kind == POSSIBLE and link[0] == ":") or before.endswith("--- "):  # A cache's key, or a test that passed.
         return None
     # In a query, a key is the caller's own.
     if not is_secret(kind, value) and not (before.endswith(("?", "&")) and looks_like_token(value)):
@@ -174,7 +188,11 @@ def _value(text: str, name: str, before: str, kind: str, link: Match[str]) -> Sp
         or (form == "next" and name[0] != "-" and (kind not in (PASSWORD, SECRET) or after[1:2] not in ")}"))
         or (form == "call" and not (name.startswith(("set", "with", "password")) and after[1:2] == ")"))
         or (form == "block" and "|" not in link[0] and before.strip() not in ("", "-"))
-        or (link[0] == ":" and not pattern(r" /$| -pass\w* $").search(before) and name != "authorization")
+        or (
+            link[0] == ":"
+            and not pattern(r" /$| -[\w-]*pass\w* $|\$\{[\w.]*$").search(before)
+            and name != "authorization"
+        )
         or (before.endswith(":") and form == "assignment" and not quoted and link[0] != "=")
         or (link[0] == ": " and after.startswith((" -", " /")))
     )

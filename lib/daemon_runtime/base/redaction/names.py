@@ -18,9 +18,10 @@ PHRASE = "phrase"  # A secret of several words.
 PIN = "pin"  # A few digits, unless it is a chip's pin or a version.
 STORED = "stored"  # A secret, or the name under which one is stored: {"secret": "db-credentials"}.
 LIKELY = "likely"  # A secret, unless the value reads as something else: {"token": "USDC"}.
+KEY = "key"  # A secret, unless the value reads as a name: {"eventKey": "OrderCreated2"}.
 POSSIBLE = "possible"  # A secret only if the value looks random: {"key": "colour"}.
 FACT = "fact"  # An id, a payee or an amount, however random it looks.
-SENSITIVE = frozenset([PASSWORD, SECRET, PHRASE, PIN, STORED, LIKELY])
+SENSITIVE = frozenset([PASSWORD, SECRET, PHRASE, PIN, STORED, LIKELY, KEY])
 
 # Each name that may hold a secret has one of these in it.
 STEMS = (
@@ -88,6 +89,7 @@ _FACTS = words_of(
     " hash sha digest checksum etag commit tx txid cid cursor fingerprint thumbprint pubkey domain port namespace"
     " document doc spreadsheet playlist list video channel project database description fd command cmd algorithm"
     " encoder strength error message placeholder status source location timeout rotation changed role tenant"
+    " profile engine used alias labels annotations metadata principal audience issuer accessor"
 )
 # Before `key`, `token` or `pass`, these name something that opens nothing.
 _HARMLESS = words_of(
@@ -122,6 +124,8 @@ def _unglued(word: str) -> list[str]:
     for last, (firsts, _) in _PAIRS.items():
         if word.endswith(last) and word.removesuffix(last) in firsts and word not in _ANYWHERE:
             return [word.removesuffix(last), last]
+    if word.endswith("apikey"):
+        return ["api", "key"]
     for last in _GLUED:
         if word.endswith(last) and word != last and word not in _NOT_GLUED:
             return [word.removesuffix(last), last]
@@ -158,7 +162,8 @@ def _kind(name: str) -> str:
         return FACT
     if name.isupper() and before and last in ("key", "token", "pat"):  # A variable of the environment.
         return SECRET
-    return LIKELY if before and last in ("key", "pat") else _LAST.get(last, plain)
+    is_qualified = name.isupper() and last not in _LAST and ("key" in words or "token" in words)  # TOKEN_GITHUB
+    return KEY if is_qualified or (before and last in ("key", "pat")) else _LAST.get(last, plain)
 
 
 def kind_of(name: str) -> str:

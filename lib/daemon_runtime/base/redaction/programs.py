@@ -12,7 +12,7 @@ OPTIONS = {
     **_each(
         "sshpass mongo mongosh mongodump mongorestore mongoexport mongoimport login cqlsh cypher-shell rabbitmqadmin"
         " rdesktop xfreerdp psexec evil-winrm steghide stegsnow chpass useradd usermod beeline nodetool influx"
-        " elasticdump vncviewer ncftp ncftpget ncftpput racadm govc wsadmin iscsiadm-auth pdfcrack cbq couchbase-cli",
+        " elasticdump vncviewer ncftp ncftpget ncftpput racadm govc wsadmin veracrypt cbq couchbase-cli",
         "-p",
     ),
     **_each("redis-cli valkey-cli keydb-cli redis-benchmark", "-a"),
@@ -58,7 +58,9 @@ OPERANDS = {
     "mosquitto_passwd": 3, "create_ap": 4, "-setairportnetwork": 3, "convertto-securestring": 1, "openssl passwd": 1,
     "mkpasswd": 1, "zrok enable": 1, "snmp-server community": 1, "rocommunity": 1, "rwcommunity": 1,
     "rclone obscure": 1, "walletpassphrase": 1, "encryptwallet": 1, "importprivkey": 1, "key-string": 1,
-    "isakmp key": 1, "server key": 1, "x11vnc -storepasswd": 1, "nickserv identify": 1, "authenticate_user": 2,
+    "isakmp key": 1, "tacacs-server key": 1,
+    "radius-server key": 1, "pro attach": 1,
+    "x11vnc -storepasswd": 1, "nickserv identify": 1, "authenticate_user": 2,
     "cargo login": 1,
 }  # fmt: skip
 # Their short options and operands are never secrets, but for those above.

@@ -27,11 +27,13 @@ from daemon_runtime.base.redaction.values import (
 _MOST_WORDS = 14
 # What opens a word, the word, and what closes it.
 _WORD = r"""(["'`*(]{0,2}+)([^\s"'`;&|<>\\]*?)([.,:?)"'`*]{0,4}+)(?:[ \t]++|(?=[\r\n;&|<>\\])|\Z)"""
-# The secret comes straight after one of these. A `?` is a dash or an arrow from outside ASCII.
+# The secret comes straight after one of these. So it does after a `?`, which stands for a dash or an arrow.
 _LEADS = words_of("is was are be now still remains = - -- -> => ist es est lautet")
 _CHANGES = ("set ", "chang", "updat", "rotat")
+# After one of these, `to` leads to a person.
+_HANDS_ON = ("sen", "gave", "give", "mail", "email", "shar", "hand", "forward")
 # A plain word ends its clause before one of these.
-_ENDS = words_of("and for but so if then on in at please this now today ok from which - ?")
+_ENDS = words_of(":) and for but so if then on in at please this now today ok from which - ?")
 # One of these comes before whom or what a secret is for.
 _OWNERS = words_of("for of in on at to from account user ticket order issue host server commit request id via see")
 # `user ada`, just before the name of a password.
@@ -57,20 +59,18 @@ def in_sentence(text: str, start: int, end: int, kind: str) -> Iterator[Span]:
 
 
 def _following(text: str, start: int, end: int, kind: str, before: str) -> Span | None:
+    name, is_chosen = text[start:end].lower(), kind in (PASSWORD, PHRASE)
     words = text[end : end + 400].partition("\n")[0].split(None, _MOST_WORDS)[:_MOST_WORDS]
-    is_chosen = kind in (PASSWORD, PHRASE)
-    if (
-        not is_chosen
-        and kind != STORED
-        and all(it[1:].islower() and it.strip(".,:").isalpha() for it in words if it[1:])
-    ):
-        return None
-    name = text[start:end].lower()
-    if words and kind_of(words[0]) == FACT and words[0].isalpha() and words[0] not in _BEFORE_A_VALUE:
+    if not words or (words[0].isalpha() and kind_of(words[0]) == FACT and words[0] not in _BEFORE_A_VALUE):
         return None  # `the password policy`
-    has_user = (is_chosen or kind == STORED) and " " in before and bool(pattern(_AFTER_A_USER).search(before))
-    is_setting = has_user or _is_directive(name, kind, before, words)
+    is_setting = _is_directive(name, kind, before, words)
+    if (is_chosen or kind == STORED) and not is_setting:
+        is_setting = " " in before and bool(pattern(_AFTER_A_USER).search(before))
+    if not (is_chosen or is_setting) and all(it[1:].islower() and it.strip(".,").isalpha() for it in words if it[1:]):
+        return None
     is_changed = any(map(f"{before}{' '.join(words[:5])}".lower().__contains__, _CHANGES))
+    # What is revoked is named by its id.
+    is_revoked = not is_chosen and any(map(f"{before.lower()} {words[0]}".__contains__, ("revok", "delet", "disabl")))
     is_led, previous = text.startswith((":", "'s "), end), ""
     at = end + is_led + text.startswith("'s ", end)
     at += len(gap := text[at : at + 40]) - len(gap.lstrip(" \t"))
@@ -80,22 +80,29 @@ def _following(text: str, start: int, end: int, kind: str, before: str) -> Span 
         (opening, value, closing), at = word.groups(), word.end()
         # A router's config has the kind of encryption in between.
         is_first = count == 0 or (count == 1 and previous in ("0", "5", "7", "number"))
-        is_other = "(" in value or "[" in value or (":" in value and name.startswith("cred"))
-        if not is_other and (is_led or previous not in _OWNERS) and is_secret(kind, value):
-            following = text[at : at + 16].partition(" ")[0]
-            is_last = bool(opening or closing) or following[:1] in "\r\n;&|(<\\" or following.lower() in _ENDS
-            is_long = len(value) > 5 or value.isdigit()
-            is_expected = (is_first and is_setting) or (is_chosen and is_led and is_last and is_long)
-            if (is_expected and may_be_password(value)) or _looks_so(
-                kind if name != "pass" else SECRET, value, is_led or is_first
-            ):
+        is_about = not is_led and (is_revoked or previous in _OWNERS or (count > 1 and kind_of(previous) == FACT))
+        is_syntax = value[:1] == "-" or "(" in value or "[" in value or (":" in value and name.startswith("cred"))
+        if not (is_about or is_syntax) and is_secret(kind, value):
+            is_led_to = is_chosen and is_led and (len(value) > 5 or value.isdigit())
+            is_expected = (is_first and is_setting) or (is_led_to and (opening or closing or _ends_clause(text, at)))
+            # `pass` is a verb too.
+            looks_so = _looks_so(kind if name != "pass" or is_led else SECRET, value, is_led or is_first)
+            if looks_so or (is_expected and may_be_password(value)):
                 return word.span(2)
         if value and closing.endswith((".", "?")):
             break
         previous = value.lower()
+        is_changed &= not previous.startswith(_HANDS_ON)
         is_led = previous in _LEADS or closing == "?" or closing.endswith(":")
-        is_led |= (previous == "to" and is_changed) or (previous == "by" and name == "identified")
+        is_led |= (previous in ("to", "as") and is_changed) or (previous == "by" and name == "identified")
+        if closing.endswith(":") and (below := pattern(r"\r?\n\s{0,8}+(?=\S++\r?(?:\n|$))").match(text, at)):
+            at, is_chosen = below.end(), False  # A plain word there may be a command.
     return None
+
+
+def _ends_clause(text: str, at: int) -> bool:
+    following = text[at : at + 16].partition(" ")[0]
+    return following[:1] in "\r\n;&|(<\\" or following.lower() in _ENDS
 
 
 def _is_directive(name: str, kind: str, before: str, words: list[str]) -> bool:
@@ -116,6 +123,10 @@ def _looks_so(kind: str, value: str, is_next: bool) -> bool:
         return is_next and bool(pattern(r"(?!\d{4}-\d\d-)(?=.*\d)(?:[\d-]{3,}|[\w-]{6,})").fullmatch(value))
     if kind == POSSIBLE:
         return is_next
+    if kind == STORED:
+        return looks_like_token(value) or (
+            is_next and (is_strong(value) or not value.istitle()) and looks_like_password(value)
+        )
     if value.replace("_", "").replace(".", "").replace("-", "").isalpha():
         return (
             len(value) > 11

@@ -78,7 +78,8 @@ def _is_key(word: str, before: str, after: str) -> bool:
     if kind_of(label) == FACT or label.startswith(("ssh-", "ecdsa-")) or is_address(word):
         return False
     if is_digest:
-        return has_stem(label.lower())  # A commit, a digest or a transaction, far more often than a key.
+        # A commit, a digest or a transaction, far more often than a key. So is that of `session:…` in a cache.
+        return has_stem(label.lower()) and not before.endswith(f"{label}:")
     # An id such as Stripe's, a package's checksum, a file's name, or a script in disguise.
     return not (
         pattern(r"[a-z]{2,6}_[A-Za-z0-9]{14,27}|sha\d+-.*").fullmatch(word)

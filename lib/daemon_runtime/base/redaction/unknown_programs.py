@@ -34,7 +34,9 @@ _TAKES_PASSWORD = (
     "connect", "wifi", "wlan", "wpa", "ssid", "psk", "network", "bind",
 )  # fmt: skip
 # What follows one of these is the name of something that exists.
-_LOOKS_UP = words_of("get list ls show info view describe delete del remove rm revoke disable status inspect logs")
+_LOOKS_UP = words_of(
+    "get list ls show info view describe delete del remove rm revoke disable status inspect logs up down"
+)
 _UNJOINED = str.maketrans("", "", "-_:")
 _IN_A_PATH = str.maketrans("", "", "-_./,")
 _ROLES = words_of("administrator administrators developer developers operator readonly superuser moderator")
@@ -43,10 +45,11 @@ _PLAIN = r"[\w!#%@+^*?~$-]{6,64}"
 # A commit, `node2`, a slug, or an account at a host.
 _PLAIN_NAME = r"[0-9a-f]{7,40}|[a-z]+\d|[a-z\d]+(?:[-_@][a-z\d]+)+|[a-z]+@[A-Z]+"
 # How a subcommand that takes a user and then a password ends, less any `-`, `_` or `:` before its last word.
-_ADDS_USER = ("adduser", "createuser", "superuser", "newuser", "useradd", "usercreate", "createadmin", "login")
+_ADDS_USER = ("adduser", "createuser", "superuser", "newuser", "useradd", "usercreate", "createadmin")
 _SETS_PASSWORD = r"(?:\w+:)?(?:change|set|reset|update)[-_:]?(?:\w+[-_])?pass(?:word|wd)?(?:\.\w+)?"
 VERB_CUES = (
-    *_ADDS_USER, "auth ", "-user ", "_user ", ":user ", "-add ", "_add ", ":add ", "-create ", "_create ", ":create ",
+    *_ADDS_USER, "auth ", "login ",
+    "-user ", "_user ", ":user ", "-add ", "_add ", ":add ", "-create ", "_create ", ":create ",
     "-admin ", "_admin ", "-pass", "_pass", ":pass", "setpass", "changepass", "updatepass",
 )  # fmt: skip
 # `user:password@host`, Samba's `user%password`, Oracle's `user/password@service`, and `domain/user:password`.
@@ -126,7 +129,7 @@ class _CommandWords:
         words = self._words
         if words[0] == "auth" and len(words) < 4:  # Redis's own command.
             return len(words) - 1 if program == "AUTH" or _is_password(words[-1]) else None
-        if words[-2] == "auth" and words[0].endswith("-cli") and words[0].startswith(("redis", "valkey")):
+        if "auth" in words[-3:-1] and words[0] in ("redis-cli", "valkey-cli", "hello"):
             return len(words) - 1
         if self._looks_up or not (program.islower() or "/" in program):
             return None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from daemon_runtime.base.redaction.english import JOINING, SETTINGS, is_common
 from daemon_runtime.base.redaction.names import (
+    KEY,
     LIKELY,
     PASSWORD,
     PIN,
@@ -34,7 +35,7 @@ _ADDRESS = (
 )
 # A word, a ticker, a number, an issue's key, a setting's name or a URL.
 _ORDINARY = (
-    r"[a-z]{1,8}|[a-z]{0,3}\d?[A-Z]{2,6}(?:\.e)?|[A-Z][a-z]{1,7}|\d{1,12}|\d+\.[\d.]+|[A-Z]+-[A-Z]*\d+|[a-z]+(?:[_.-][a-z]+)+"
+    r"[a-z]{1,8}|[a-z]{0,3}\d?[A-Z]{2,6}(?:\.e)?|[A-Z][a-z]{1,7}|\d{1,12}|\d+\.[\d.]+|[A-Z]+-[A-Z]*\d+|[A-Z]{2,5}\d{1,4}|[a-z]+(?:[_.-][a-z]+)+"
     r"|\w+://.*|\W+|[\w.+-]+@[a-z0-9-]+(?:\.[a-z]+)+"
 )
 # A slug, a number with its unit, a URL, an assignment, an email address or the name of a standard.
@@ -138,7 +139,10 @@ def is_secret(kind: str, value: str) -> bool:
     if kind == STORED and value.islower() and len(parts := value.replace("_", "-").split("-")) > 1:
         is_name = not _IN_A_STORED_NAME.isdisjoint(parts) or (len(parts) == 2 and parts[1].isalpha())
         return not is_name or "secret" in parts or not all(part.isalpha() or part.isdigit() for part in parts)
-    if kind == LIKELY:
+    if kind == KEY and not any(map(value.lower().__contains__, _SAYS_SO)):
+        is_name = pattern(r"(?:[A-Z]?[a-z]{2,}+|[A-Z]++|\d{1,4}+(?![a-z])|[_.:/-])++").fullmatch(value)
+        return looks_like_token(value) or is_strong(value) or (not is_name and looks_like_password(value))
+    if kind in (LIKELY, KEY):
         is_ordinary = pattern(_ORDINARY).fullmatch(value) and not any(map(value.__contains__, _SAYS_SO))
         return not (is_ordinary or is_address(value) or is_common(value))
     return not (_is_message(value) or (kind == PASSWORD and len(value) < 4 and value.isdigit()))
