@@ -140,6 +140,14 @@ _WITH_PASSWORD = [
     {"argv": ["mysql", "--password", "§", "shop"]},
     {"argv": ["curl", "-u", "ada:§", "https://example.org"]},
     {"api_keys": ["§"]},
+    {"cmd": ["sh", "-c", "mysql -uroot -p§"]},
+    {"cmd": ["rabbitmqctl", "add_user", "app", "§"]},
+    {"values": [["user", "password"], ["ada", "§"]]},
+    {"ParameterKey": "DBPassword", "ParameterValue": "§"},
+    "arangosh --server.username root --server.password §",
+    "Your API key is:\n\n§",
+    "creds = ('ada', '§')",
+    "TOKEN_GITHUB=§",
 ]
 # Here even a plain word is a password.
 _WITH_PLAIN_WORD = [
@@ -363,6 +371,8 @@ SECRETS = [
         "-----BEGIN OPENSSH PRIVATE KEY-----\n§\n-----END OPENSSH PRIVATE KEY-----",
         f"{_random(70)}\n{_random(70)}\nAQ==",
     ),
+    ("https://api.telegram.org/bot123456789:§/deleteMessage?chat_id=5", _random(35)),
+    ("https://discord.com/api/webhooks/123456789012345678/§/messages/7", _random(68)),
     ("ada:§", "$2b$12$" + _random(53)),
 ]
 
@@ -508,6 +518,10 @@ FACTS = [
     "connect flight BA2490 seat 14C",
     "SELECT name FROM users WHERE team = Team2027",
     "conn = connect('db1', 'orders_2027')",
+    {"settingKey": "DarkMode2", "settingValue": "on"},
+    {"eventKey": "OrderCreated2", "courseKey": "CS101-2027"},
+    "redis-cli DEL session:9fceb02d0ae598e95dc970b74767f193",
+    "I reset the password and sent it to Marguerite.",
     # Payees and amounts
     {"token": "USDC", "token_amount": 5000},
     {"token": "0x52908400098527886E0F7030069857D2E4169EE7"},

@@ -31,10 +31,8 @@ _COMMAND = r"(?:[^;&|\n]++|(?<=\\)\n|(?<=\S)[;&|](?=\S))++"
 _WORD = r"""(?:[^\s"']++|"[^"\s]*+"|'[^'\s]*+'|["'])++"""
 _USER_OPTIONS = words_of("-u -U --user --username --proxy-user")
 _VALUE_OPTIONS = words_of("--value --body -b --data --plaintext --text -value")
-_KNOWN = frozenset(
-    [*OPTIONS, *JOINED, *WITH_USER, *ORACLE, *(it.split()[-1] for it in OPERANDS), *_USER_OPTIONS, "-a", "setuser"]
-)
-_KNOWN_LOWER = frozenset(map(str.lower, _KNOWN))
+_WITH_OPTIONS = frozenset(it.lower() for it in (*OPTIONS, *JOINED, *WITH_USER, *ORACLE, *_USER_OPTIONS, "-a"))
+_WITH_OPERANDS = frozenset(it.split()[-1] for it in (*OPERANDS, "setuser"))
 _APART = str.maketrans("\"'(`/=\\", "       ")
 _READS_PASSWORD = (
     "-stdin", "sudo -S", "sudo -kS", "--with-token", "--passphrase-fd", "passwd", "cryptsetup", "kinit", "argon2",
@@ -51,19 +49,27 @@ def in_commands(text: str, places: Sequence[int]) -> Iterator[Span]:
         if "<<<" in line or "echo " in line or "printf " in line or "yes " in line:
             yield from _on_input(text, start, end)
         lower = line.lower()
-        is_known = not _KNOWN_LOWER.isdisjoint(lower.translate(_APART).replace(".exe", "").split())
-        is_stored = ("secret" in lower or "put" in lower or "patch" in lower) and any(map(lower.__contains__, _STORES))
-        is_several = ";" in line or "&" in line or "|" in line
-        for span in (
-            [it.span() for it in pattern(_COMMAND).finditer(text, start, end)] if is_several else [(start, end)]
+        names = set(parts := lower.translate(_APART).replace(".exe", "").split())
+        readers = []
+        if ("-" in line or "/" in line) and not names.isdisjoint(_WITH_OPTIONS):
+            readers.append(_options)
+        if not names.isdisjoint(_WITH_OPERANDS) and (
+            "setuser" in names or any(map(" ".join(parts).__contains__, OPERANDS))
         ):
-            if is_known or is_stored:
+            readers.append(_operands)
+        if ("secret" in lower or "put" in lower or "patch" in lower) and any(map(lower.__contains__, _STORES)):
+            readers.append(_stored)
+        for span in _commands_in(text, start, line):
+            if readers:
                 words = [it.span() for it in pattern(_WORD).finditer(text, *span) if it[0] != "\\"]
-                yield from _options(text, words)
-                yield from _operands(text, words)
-                if is_stored:
-                    yield from _stored(text, words)
+                yield from (found for reader in readers for found in reader(text, words))
             yield from in_any_command(text, *span)
+
+
+def _commands_in(text: str, start: int, line: str) -> list[Span]:
+    if ";" in line or "&" in line or "|" in line:
+        return [it.span() for it in pattern(_COMMAND).finditer(text, start, start + len(line))]
+    return [(start, start + len(line))]
 
 
 def _lines_at(text: str, places: Sequence[int]) -> Iterator[Span]:

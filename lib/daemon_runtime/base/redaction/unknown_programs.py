@@ -87,7 +87,12 @@ def _may_hold_one(words: list[str]) -> bool:
     """Most lines are source code or prose, which this tells without a pattern."""
     if words[1] in ("=", "==", ":=", "+=") or "(" in words[0]:
         return False
-    return words[0] in _WRAPPERS or "=" in words[0] or not _is_prose(words[0], words)
+    if words[0] not in _WRAPPERS and "=" not in words[0] and _is_prose(words[0], words):
+        return False
+    if not (_PASSWORD_OPTIONS.isdisjoint(map(str.lower, words)) and all(map(_is_ordinary, words[1:]))):
+        return True
+    line = " ".join(words).lower()
+    return "user" in line or "admin" in line or "pass" in line or "auth" in line
 
 
 def _is_ordinary(word: str) -> bool:
@@ -107,10 +112,10 @@ def _is_everyday(words: list[str]) -> bool:
 
 
 def _is_prose(first: str, lower: list[str]) -> bool:
-    if any(word[0] == "-" and len(word) > 1 for word in lower):
-        return False
     # A short command may have one such word, as in `encryption on`.
-    return len(_PROSE.intersection(lower)) > (1 if first.islower() and len(lower) < 6 else 0)
+    if len(_PROSE.intersection(lower)) <= (1 if first.islower() and len(lower) < 6 else 0):
+        return False
+    return " -" not in " ".join(["", *lower, ""]).replace(" - ", " ")
 
 
 class _CommandWords:
