@@ -148,6 +148,8 @@ _WITH_PASSWORD = [
     "Your API key is:\n\n§",
     "creds = ('ada', '§')",
     "TOKEN_GITHUB=§",
+    "ACL SETUSER app on >§",
+    "option password '§'",
 ]
 # Here even a plain word is a password.
 _WITH_PLAIN_WORD = [

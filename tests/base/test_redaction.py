@@ -212,6 +212,10 @@ def test_no_mask_takes_in_the_next_command(separator):
     assert redact_text(f"shares -U ada%{PASSWORD}{separator}rm -rf /srv").endswith("rm -rf /srv")
 
 
+def test_a_command_that_reads_as_a_password_is_still_listed():
+    assert "reboot" in list_commands("echo the password is `reboot`", ["reboot", "echo the password is `reboot`"])
+
+
 def test_a_blank_between_two_operators_is_no_command():
     assert redact_text("curl -u a; && b") == "curl -u a; && b"
 

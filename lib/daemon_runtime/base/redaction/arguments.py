@@ -10,6 +10,7 @@ from daemon_runtime.base.redaction.names import FACT, SENSITIVE, is_sensitive, k
 from daemon_runtime.base.redaction.text import CUT, MASK, SHORTEST_SHAPE, find_secrets, masked_part, with_masks
 
 _PROGRAM_KEYS = ("command", "cmd", "program", "executable")
+_ARGUMENT_KEYS = ("args", "arguments", "argv", *_PROGRAM_KEYS)
 # No summary has room for more.
 _MOST_ITEMS = 100
 _MOST_DEPTH = 32
@@ -77,13 +78,9 @@ class Masker:
                 name, kind = self.text(key, share / len(keys)), kind_in(holder, key, outer)
             if share != inf:
                 part /= min(len(self.first), len(keys)) if key in self.first else len(keys)
-            if type(value) is list and key in ("args", "arguments", "argv", *_PROGRAM_KEYS):
+            if type(value) is list and key in _ARGUMENT_KEYS and depth < _MOST_DEPTH:
                 program = next((it for it in map(holder.get, _PROGRAM_KEYS) if type(it) is str), "")
-                value = (
-                    self._items(value, part, kind, depth + 1, program[:256])
-                    if depth < _MOST_DEPTH
-                    else self.copy(value, part, kind, depth)
-                )
+                value = self._items(value, part, kind, depth + 1, program[:256])
             elif kind and kind != FACT:
                 value = self.copy(value, part, kind, depth)
             elif type(value) is str:  # Most values are text or small numbers, and are spared a call.

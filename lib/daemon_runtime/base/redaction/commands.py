@@ -147,9 +147,7 @@ def _operands(text: str, spans: list[Span]) -> Iterator[Span]:
         name = _program(word)
         place, previous = OPERANDS.get(f"{previous} {name}") or OPERANDS.get(name), name
         if name == "setuser":
-            yield from (
-                (start + 1, end) for start, end in spans[index : index + 32] if text[start] == ">" and end > start + 1
-            )
+            yield from (it for at, _ in spans[index : index + 32] if text[at] == ">" for it in _value(text, at + 1))
         if not place:
             continue
         rest = spans[index + 1 : index + 12]

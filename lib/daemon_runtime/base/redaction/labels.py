@@ -7,15 +7,17 @@ from daemon_runtime.base.redaction.english import is_common
 from daemon_runtime.base.redaction.names import (
     FACT,
     IN_A_NAME,
-    LIKELY,
+    KEY,
     PASSWORD,
     PHRASE,
     PIN,
     POSSIBLE,
+    SECOND_WORDS,
     SECRET,
     SENSITIVE,
     has_stem,
     kind_of,
+    kind_of_pair,
     pattern,
     words_of,
 )  # fmt: skip
@@ -73,10 +75,9 @@ def labelled(text: str, places: Sequence[int]) -> Iterator[Span]:
         if kind == POSSIBLE and max(map(len, text[end : end + 128].split()), default=0) < SHORTEST_TOKEN:
             continue
         end += 2 * text.endswith("ontrase?a", 0, end + 2)
-        if text[start - 1 : start] == "." and (flag := line_before(text, start, 64).rpartition(" ")[2]).startswith(
-            "--"
-        ):
-            start -= len(flag)
+        if text[start - 1 : start] == ".":  # `--server.password`
+            flag = line_before(text, start, 64).rpartition(" ")[2]
+            start -= len(flag) if flag.startswith("--") else 0
         if text[start] != "-" and _reads_on(text[end : end + 14]):
             spans = list(in_sentence(text, start, end, kind))
         elif link := pattern(_LINK).match(text, end):
@@ -100,42 +101,32 @@ def _reads_on(after: str) -> bool:
 
 def _kind_at(text: str, start: int, end: int) -> str:
     name = text[start:end]
+    lower = name.lower()
     if name.startswith("-p") and not name.replace("-", "").replace("_", "").isalpha():
         return ""  # An option with its value joined to it.
-    if name.isalpha() and start and text[start - 1] in " .":
-        if name.lower() == "identified":  # SQL's word for it.
-            return PASSWORD if text[end : end + 3].lower() in (" by", " wi") else ""
-        # Prose and properties part the words of one name: `API key`, `api.key`.
-        word = text[max(start - 16, 0) : start - 1].replace(".", " ").rpartition(" ")[2].rpartition("\n")[2]
-        if (
-            name == "code"
-            and "our " in text[max(start - 24, 0) : start]
-            and pattern(_YOUR_CODE).search(line_before(text, start, 40))
-        ):
-            return PIN
-        if word in ("PRAGMA", "option"):
-            return SECRET if name == "key" else ""
-        joined = kind_of(f"{word}_{name}".lower())
-        if joined in (SECRET, PHRASE, PIN, PASSWORD) and (
-            kind_of(word) in ("", FACT) or name.lower() in ("code", "key")
-        ):
-            return joined
-    if name.lower() == "key" and "ssid" in line_before(text, start).lower():
-        return PASSWORD
+    if lower == "identified":  # SQL's word for it.
+        return PASSWORD if text[end : end + 3].lower() in (" by", " wi") else ""
+    if lower in SECOND_WORDS and (kind := _kind_after(line_before(text, start, 80), lower)):
+        return kind
     kind = kind_of(name)
     # `settingKey=theme settingValue=dark`
-    is_paired = (
-        kind == LIKELY and name.lower().endswith("key") and f"{name[:-3]}value".lower() in text[end : end + 200].lower()
-    )
-    return FACT if is_paired else kind
+    return FACT if kind == KEY and f"{lower.removesuffix('key')}value" in text[end : end + 200].lower() else kind
+
+
+def _kind_after(before: str, name: str) -> str:
+    """Prose and properties part the words of one name: `API key`, `api.key`."""
+    if name == "key" and (before.endswith(("PRAGMA ", "option ")) or "ssid" in before.lower()):
+        return PASSWORD
+    if name == "code" and "our " in before and pattern(_YOUR_CODE).search(before):
+        return PIN
+    if not before.endswith((" ", ".")):
+        return ""
+    word = before[:-1].replace(".", " ").replace("-", " ").rpartition(" ")[2].lstrip("\"'(*2")
+    return kind_of_pair(word.lower(), name)
 
 
 def _linked(text: str, start: int, kind: str, link: Match[str]) -> Iterator[Span]:
-    form, at, name = (
-        link.lastgroup,
-        link.end(),
-        text[link.start() - min(link.start() - start, 64) : link.start()].lower(),
-    )
+    form, at, name = link.lastgroup, link.end(), text[start : link.start()].lower()
     before = line_before(text, start, 24)
     if link[0][0] == "=" and link[0].rstrip() == "=" != link[0]:
         return  # In `PASSWORD= rm x` the variable is empty.

@@ -75,6 +75,7 @@ _PAIRS = {
     "passe": (words_of("de"), PASSWORD),
     "auth": (words_of("master basic proxy"), PASSWORD),
 }  # fmt: skip
+SECOND_WORDS = frozenset(_PAIRS)
 # These say which secret, or in what form, and change nothing.
 _NEUTRAL = words_of(
     "value val data text plain raw hex b base pem json str string hash header new old current confirm confirmation"
@@ -132,6 +133,10 @@ def _unglued(word: str) -> list[str]:
     return [word]
 
 
+def kind_of_pair(first: str, second: str) -> str:
+    return _PAIRS[second][1] if second in _PAIRS and first in _PAIRS[second][0] else ""
+
+
 @lru_cache(maxsize=4096)
 def _kind(name: str) -> str:
     words = words_in(name)
@@ -142,8 +147,8 @@ def _kind(name: str) -> str:
     while len(words) > 1 and words[-1] in _NEUTRAL:
         words.pop()
     before, last = ["", "", *words][-2:]
-    if last in _PAIRS and before in _PAIRS[last][0]:
-        return _PAIRS[last][1]
+    if kind := kind_of_pair(before, last):
+        return kind
     if last.endswith(("sessid", "sessionid")) and last != "sessionid":  # A web server's cookie.
         return SECRET
     if last == "sessionid" or (before, last) == ("session", "id"):

@@ -140,8 +140,8 @@ def is_secret(kind: str, value: str) -> bool:
         is_name = not _IN_A_STORED_NAME.isdisjoint(parts) or (len(parts) == 2 and parts[1].isalpha())
         return not is_name or "secret" in parts or not all(part.isalpha() or part.isdigit() for part in parts)
     if kind == KEY and not any(map(value.lower().__contains__, _SAYS_SO)):
-        is_name = pattern(r"(?:[A-Z]?[a-z]{2,}+|[A-Z]++|\d{1,4}+(?![a-z])|[_.:/-])++").fullmatch(value)
-        return looks_like_token(value) or is_strong(value) or (not is_name and looks_like_password(value))
+        as_name = pattern(r"(?:[A-Z]?[a-z]{2,}+|[A-Z]++|\d{1,4}+(?![a-z])|[_.:/-])++").fullmatch(value)
+        return looks_like_token(value) or is_strong(value) or (not as_name and looks_like_password(value))
     if kind in (LIKELY, KEY):
         is_ordinary = pattern(_ORDINARY).fullmatch(value) and not any(map(value.__contains__, _SAYS_SO))
         return not (is_ordinary or is_address(value) or is_common(value))
