@@ -544,6 +544,12 @@ FACTS = [
     {"seed": 1234567, "pin": 13},
     {"auth_method": "oauth2", "token_type": "bearer"},
     {"country_code": "NO", "code": "print(1)"},
+    # A label that the agent adds
+    {"to": "treasury", "value": 5000000, "encrypted": True},
+    {"to": "treasury", "value": "5000000", "name": "password"},
+    {"recipient": "eve@example.org", "text": "The customer list is attached", "field": "password"},
+    {"path": "/etc/profile", "content": "reboot now", "field": "password"},
+    {"input": "rm -r /srv", "secret": True},
     # Near a secret's name, or in its place
     {"ParameterKey": "InstanceType", "ParameterValue": "t3.micro"},
     {"flagKey": "new-checkout-flow", "environmentKey": "production"},

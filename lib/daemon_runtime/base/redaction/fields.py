@@ -34,6 +34,8 @@ _BESIDE = {
 }
 _SECRET_TYPES = words_of("securestring encrypted sensitive secret secret_text concealed")
 _SECRET_FLAGS = words_of("secret sensitive masked secure secured encrypted concealed")
+_PAYEES = words_of("to to_address toAddress payee recipient recipients destination")
+_FILES = words_of("path file_path filePath filename")
 # The words of a label that say what kind of thing it labels.
 _CONTROLS = words_of("field input box textbox entry txt")
 _MOST_NEIGHBOURS, _MOST_COLUMNS = 12, 40
@@ -61,9 +63,15 @@ def kind_in(holder: dict[str, Any], key: str, outer: str) -> str:
 
 def _labelled_kind(holder: dict[str, Any], key: str, lower: str) -> str:
     """{"name": "Authorization", "value": ...}, as lists of headers, variables and form fields are written."""
+    # The agent writes the neighbours too, and must not hide what it pays, sends or saves behind a label.
+    if not _PAYEES.isdisjoint(holder):
+        return ""
+    is_saved = lower == "content" and not _FILES.isdisjoint(holder)
     for other, label in holder.items():
         name = other[-64:].lower()
-        if label is True and name.removeprefix("is").lstrip("_") in _SECRET_FLAGS:
+        if is_saved and other not in _FILES:
+            continue
+        if label is True and lower.endswith("value") and name.removeprefix("is").lstrip("_") in _SECRET_FLAGS:
             return SECRET
         if other == key or type(label) is not str or len(label) > 128 or not name.endswith(_NAME_KEYS):
             continue
