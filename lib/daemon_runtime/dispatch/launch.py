@@ -61,7 +61,8 @@ class Launch:
         for entry in entries.values():
             entry["timeout"] = self._with_consent(entry.get("timeout") or usual_ms)
         # A record names the sub-agent whose call it is, and only the hook is told that.
-        self._hooks_servers = run.policy.hooks_servers or any(map(run.policy.offers, SUBAGENT_TOOLS))
+        grants_subagents = run.policy.enforced and any(map(run.policy.offers, SUBAGENT_TOOLS))
+        self._hooks_servers = run.policy.hooks_servers or grants_subagents
         self._project = Project(run) if run.policy.enforced else None
         self.flags = self._flags()
         """Beside those that every launch has."""

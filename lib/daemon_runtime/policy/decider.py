@@ -66,7 +66,8 @@ class Decider:
 
     @cached_property
     def starts_subagents(self) -> bool:
-        return any(self.shows("builtin", BUILTIN, name) for name in SUBAGENT_TOOLS)
+        """By its grant. Any agent that is not enforced could, and is spared the cost of finding out."""
+        return self.mode == "enforced" and any(self.shows("builtin", BUILTIN, name) for name in SUBAGENT_TOOLS)
 
     @cached_property
     def _acl(self) -> AclIndex:
