@@ -29,6 +29,8 @@ def scrape(client):
 
 def test_metrics_count_each_call_of_the_hosts_proxies_once(host, wire):
     wire.call("echo")
+    # An outcome is written after its answer, and this one must be older than the server.
+    wire.request("ping")
     with serving(host) as server:
         client = server.client()
         assert server.client(None).get("/health").json() == {"status": "ok"}

@@ -9,6 +9,7 @@ import pytest
 
 from tests.gateway.support import Agent, calls_run, events, gateway, prompts, scripted
 from tests.store.neotoma.conftest import served  # noqa: F401
+from tests.support.forked import sdk_python
 from tests.support.host import AGENT, OPERATOR, Host
 from tests.support.keys import run_token
 from tests.support.wire import call_message, denial_of, eventually, text_of
@@ -154,7 +155,7 @@ def test_a_protected_server_behind_a_wrapper_charges_and_records_no_call_again(h
     ssh.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{folder / "copying_wrapper.py"}" "$@"\n')
     ssh.chmod(0o700)
     settings = [f"GRANTGATE_HOME={host.home.path}", f"OPERATOR_ID={OPERATOR}", f"AGENT_SUB={AGENT}"]
-    entry = {"command": str(ssh), "args": ["env", *settings, sys.executable, str(folder / "servers.py"), "stdio"]}
+    entry = {"command": str(ssh), "args": ["env", *settings, *sdk_python(folder / "servers.py", "stdio")]}
     with gateway(host, {"vault": entry}) as running:
         agent = running.agent(server="vault")
         assert [text_of(agent.call("send", {"amount_sats": 1})) for _ in range(2)] == ["sent 1"] * 2

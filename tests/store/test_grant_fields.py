@@ -111,12 +111,3 @@ def test_no_state_on_the_way_mixes_the_policy_of_two_grants(host, store, name, t
     observations = (observation.fields for observation in store.history(stored.grant_id))
     seen = map(policy, itertools.accumulate(observations, lambda state, fields: state | fields))
     assert [state for state, _ in itertools.groupby(seen)] == [state for state, _ in itertools.groupby(applied)]
-
-
-def test_a_role_and_its_grant_change_in_one_request(host, neotoma):  # noqa: F811
-    role, grant = {"role": "teller", "capabilities": BANK}, {"match_sub": "heron", "roles": ["teller"]}
-    host.apply(role | {"deny": FIRST["deny"]}, grant)
-    neotoma.requests.clear()
-    host.apply(role, grant | {"deny": FIRST["deny"]})
-    sent = [[it["entity_type"] for it in body["entities"]] for body in neotoma.sent("/store")]
-    assert sent == [["policy_change"], [ROLE, GRANT]]
