@@ -17,7 +17,7 @@ from tests.support.peers import npm_program
 from tests.support.scripted_api import claude, use
 
 MORE_SERVERS = 8
-ROUNDS, AT_ONCE, AGENTS, BUILT_IN_CALLS = 7, 20, 10_000, 50
+ROUNDS, AT_ONCE, AGENTS, BUILT_IN_CALLS = 15, 20, 10_000, 50
 
 
 def _compare(bench, label, goal=""):

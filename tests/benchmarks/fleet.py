@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from daemon_runtime.admin.freeze import freeze, unfreeze
 from daemon_runtime.admin.grants.export import as_yaml
 from tests.benchmarks._commands import command, scaled
+from daemon_runtime.sync.refresh import refresh
 from tests.benchmarks._measure import made_up_record, report, timed
 from tests.support.host import Host
 from tests.support.postgres import Postgres
@@ -88,6 +89,8 @@ def _freeze(folder, postgres, url):
 
         seconds = []
         with operator.store() as store:
+            # Or the first freeze would also fill this new home's copy, long after it has bound the others.
+            refresh(store)
             for _ in range(3):
                 until(True)
                 time.sleep(2)
