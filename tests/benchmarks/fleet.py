@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 from daemon_runtime.admin.freeze import freeze, unfreeze
 from daemon_runtime.admin.grants.export import as_yaml
-from tests.benchmarks._commands import command, scaled
 from daemon_runtime.sync.refresh import refresh
+from tests.benchmarks._commands import command, scaled
 from tests.benchmarks._measure import made_up_record, report, timed
 from tests.support.host import Host
 from tests.support.postgres import Postgres
