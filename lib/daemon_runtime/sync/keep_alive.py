@@ -109,8 +109,9 @@ def _spawn(location: StoreLocation, lock: int) -> Callable[[], int]:
     reading, writing = os.pipe()
     try:
         worker = subprocess.Popen(
-            # -P: the working folder is the agent's, and may hold modules of its making.
             [sys.executable, "-P", "-c", program, "grantgate-worker", str(reading)],
+            # Our own folder may be the agent's, which holds modules of its making and which the worker outlives.
+            cwd="/",
             env=environ,
             stdin=lock,
             stdout=log,

@@ -236,7 +236,6 @@ def main() -> None:
     # The thread that started us may have had signals blocked.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.nice(10)
-    os.chdir("/")
     with open(int(sys.argv[-1]), "rb") as pipe:
         credentials = msgspec.json.decode(pipe.readline(), type=dict[str, str])
     location = locate({**os.environ, **credentials})
