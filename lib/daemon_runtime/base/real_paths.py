@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Mapping
 
 # Of ASCII, only these have a second encoding: the Kelvin sign, and two of Greek punctuation.
 _ENCODED_TWICE = frozenset("K;`")
@@ -24,3 +25,7 @@ def resolve_path(path: str) -> str:
         except (NotADirectoryError, PermissionError):
             pass
     return resolved
+
+
+def user_home(environ: Mapping[str, str]) -> str:
+    return environ.get("HOME") or os.path.expanduser("~")

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from daemon_runtime.base import environment
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.real_paths import user_home
 from daemon_runtime.dispatch import control_client, hook
 from daemon_runtime.dispatch.admission import LONGEST_TOOL_NAME, Refused, identity_variables
 from daemon_runtime.dispatch.backend import LocalBackend
@@ -77,8 +78,7 @@ class GatedRun:
         self.config, self._ungated = (config.servers, config.ungated) if config else ({}, {})
         entries = config.secret_holders() if config else []
         self.home, self._outside, self._any_program = Home.from_environment(environ), environ, claude is None
-        user_home = environ.get("HOME") or os.path.expanduser("~")
-        workspace = Workspace(os.path.realpath(cwd or "."), os.path.realpath(user_home))
+        workspace = Workspace(os.path.realpath(cwd or "."), os.path.realpath(user_home(environ)))
         secrets = (path for it in entries for path in it.in_folder(workspace.folder).secret_files(environ))
         self.protected = ProtectedFiles([self.home.path, *filter(None, [config.file if config else None]), *secrets])
         self.handlers: dict[str, TopicHandler] = {}

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from daemon_runtime.audit.recorder import Outcome, Recorder
 from daemon_runtime.base import exact_json
 from daemon_runtime.base.errors import GrantgateError, RecordError
+from daemon_runtime.base.real_paths import user_home
 from daemon_runtime.base.settings import consent_timeout
 from daemon_runtime.gate.live_policy import LivePolicy
 from daemon_runtime.gate.ticket import Ticket
@@ -49,7 +50,7 @@ _FRESH_SECONDS = 10.0
 def own_workspace(environ: Mapping[str, str]) -> Workspace | None:
     """Where this process runs. None if its folder is gone."""
     with suppress(OSError):
-        return Workspace(os.getcwd(), environ.get("HOME") or os.path.expanduser("~"))
+        return Workspace(os.getcwd(), user_home(environ))
     return None
 
 

@@ -22,7 +22,7 @@ from daemon_runtime.base.errors import GrantgateError, StoreError
 from daemon_runtime.base.progress import tracked
 from daemon_runtime.gate.agents import policy_of, read_agents, read_roles
 from daemon_runtime.policy.comparison import compare, effect_of
-from daemon_runtime.policy.grant import FORMAT_KEY
+from daemon_runtime.policy.grant import FORMAT_KEY, key_holder
 from daemon_runtime.policy.role import Role
 from daemon_runtime.policy.subject import Identity, SubjectPolicy
 from daemon_runtime.store.protocol import ACL, ROLE, Change, Entity
@@ -150,6 +150,6 @@ def _is_wider(policy: SubjectPolicy, than: SubjectPolicy, now: float) -> bool:
 
 def _hold(subject: str, mark: str) -> Change:
     # A grant that names only a key binds whichever subject proves it.
-    agent = "*" if subject.startswith("key:") else exactly(subject)
+    agent = "*" if subject.startswith(key_holder("")) else exactly(subject)
     parts = {"operator": "*", "agent": agent, "tool": "*:*", "effect": "deny"}
     return new_row({"rule_id": name_digest(mark, agent), **parts}, mark)

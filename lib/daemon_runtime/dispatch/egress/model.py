@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from daemon_runtime.base.environment import is_on
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.real_paths import user_home
 from daemon_runtime.dispatch.egress.sign_ins import Authorize, ClaudeLogin, CloudSignIn
 from daemon_runtime.mcp.model_providers import CLOUD_PREFIXES, MESSAGES_PATHS, PROVIDERS, Provider, chosen_providers
 from daemon_runtime.policy.hosts import Destination, url_destination
@@ -84,7 +85,7 @@ def config_folder(environ: Mapping[str, str], home: str) -> str:
 def model_access(environ: Mapping[str, str], claude: str | None = None) -> ModelAccess:
     """Without `claude` the program is unknown, and only APIs that the variables name are opened."""
     environ = {name: value.strip() for name, value in environ.items() if value.strip()}
-    home, providers = environ.get("HOME") or os.path.expanduser("~"), chosen_providers(environ)
+    home, providers = user_home(environ), chosen_providers(environ)
     apis = [_of_provider(provider, environ) for provider in providers]
     files = [path for it in providers for path in _sign_in_files(it.cloud, environ, home)]
     keys = [name for name in (_KEY, _TOKEN) if name in environ] or [_LOGIN_TOKEN] * (_LOGIN_TOKEN in environ)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from daemon_runtime.base.real_paths import user_home
 from daemon_runtime.dispatch import control_client
 from daemon_runtime.dispatch.control_socket import ControlSocket, runtime_folder
 from daemon_runtime.dispatch.egress import Egress
@@ -25,8 +26,7 @@ from daemon_runtime.policy.calls import Workspace
 @contextmanager
 def confined(server: StdioServer, secret_files: list[str], environ: Mapping[str, str]) -> Iterator[StdioServer]:
     """For an expanded entry with a `sandbox` key: one that reaches it there. Its connections are not recorded."""
-    home = environ.get("HOME") or os.path.expanduser("~")
-    workspace = Workspace(os.path.realpath(server.cwd or "."), os.path.realpath(home))
+    workspace = Workspace(os.path.realpath(server.cwd or "."), os.path.realpath(user_home(environ)))
     confinement = server_confinement(server, workspace)
     assert confinement is not None
     view, hosts = confinement

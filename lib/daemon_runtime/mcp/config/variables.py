@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from daemon_runtime.base.errors import InputError
+from daemon_runtime.base.real_paths import user_home
 from daemon_runtime.base.text_files import read_text
 
 # `claude` also stands for the clients that write their files as it does.
@@ -54,7 +55,7 @@ class Origin:
         if name == "CLAUDE_PROJECT_DIR":
             return environ.get(name) or self.project or os.getcwd()
         if name == "userHome":
-            return environ.get("HOME") or os.path.expanduser("~")
+            return user_home(environ)
         return "/" if name in ("/", "pathSeparator") else None
 
     def variables(self, text: str) -> set[str]:
